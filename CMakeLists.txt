@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.24)
+project(pymoe C CXX)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
+    message(FATAL_ERROR "pymoe runs on Linux only.")
+endif()
+find_package(Python REQUIRED COMPONENTS Interpreter)
+if(DEFINED ENV{XDG_CACHE_HOME})
+    set(PYMOE_CACHE $ENV{XDG_CACHE_HOME}/pymoe)
+else()
+    set(PYMOE_CACHE $ENV{HOME}/.cache/pymoe)
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_PLATFORM_NO_VERSIONED_SONAME ON)  # a wheel cannot hold symlinks
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN")
+find_program(CCACHE ccache)
+if(CCACHE)
+    set(CMAKE_C_COMPILER_LAUNCHER ccache)
+    set(CMAKE_CXX_COMPILER_LAUNCHER ccache)
+endif()
+
+include(cmake/upstream.cmake)
+add_subdirectory(moe)
+include(cmake/hooks.cmake)
+include(cmake/package.cmake)

@@ -1,0 +1,67 @@
+// One blocking pread per thread.
+#include <unistd.h>
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "core/drive.h"
+
+namespace moe {
+namespace {
+
+class ThreadDrive final : public Drive {
+public:
+    ThreadDrive(int depth, Completion completion) : completion_(std::move(completion)), ring_(depth) {
+        for (int i = 0; i < depth; ++i) workers_.emplace_back([this] { work(); });
+    }
+
+    ~ThreadDrive() override {
+        {
+            const std::lock_guard lock(mutex_);
+            stopping_ = true;
+        }
+        wake_.notify_all();
+        for (std::thread& worker : workers_) worker.join();
+    }
+
+    void submit(Request* const* requests, size_t count) override {
+        {
+            const std::lock_guard lock(mutex_);
+            for (size_t i = 0; i < count; ++i) ring_[added_++ % ring_.size()] = requests[i];
+        }
+        for (size_t i = 0; i < count; ++i) wake_.notify_one();
+    }
+
+    const char* name() const override { return "threads"; }
+
+private:
+    void work() {
+        prefer_quick_wakeups();
+        for (;;) {
+            std::unique_lock lock(mutex_);
+            wake_.wait(lock, [&] { return stopping_ || taken_ < added_; });
+            if (taken_ == added_) return;
+            Request& request = *ring_[taken_++ % ring_.size()];
+            lock.unlock();
+            const ssize_t got = pread(request.fd, request.into, request.bytes, request.offset);
+            completion_(request, got < 0 ? -errno : got);
+        }
+    }
+
+    const Completion completion_;
+    std::mutex mutex_;
+    std::condition_variable wake_;
+    std::vector<Request*> ring_;
+    uint64_t added_ = 0, taken_ = 0;
+    bool stopping_ = false;
+    std::vector<std::thread> workers_;
+};
+
+}  // namespace
+
+std::unique_ptr<Drive> open_thread_drive(int depth, Completion completion) {
+    return std::make_unique<ThreadDrive>(depth, std::move(completion));
+}
+
+}  // namespace moe

@@ -1,0 +1,48 @@
+// The memory behind the slots.
+#pragma once
+
+#include "core/directory.h"
+#include "core/layout.h"
+#include "core/pages.h"
+
+namespace moe {
+
+// One bank's memory. Slots are numbered from 0 within it.
+class Store {
+public:
+    virtual ~Store() = default;
+
+    // Aligned host memory that the drive can fill with the blocks around a part, or null to use write().
+    virtual uint8_t* blocks(int /*slot*/, int /*part*/) { return nullptr; }
+    // Called from reader threads. The data is only good during the call.
+    virtual void write(int /*slot*/, int /*part*/, uint64_t /*at*/, const uint8_t* /*data*/, size_t /*size*/) {}
+    // Copies a part out, or in, for the RAM tier. The memory is in use until flush().
+    virtual void download(int /*slot*/, int /*part*/, uint8_t* /*into*/) {}
+    virtual void upload(int /*slot*/, int /*part*/, const uint8_t* /*from*/) {}
+    // Returns once everything asked for so far has arrived.
+    virtual void flush() {}
+    // Memory for the RAM tier, which lives as long as the store; null where there is no such tier.
+    virtual uint8_t* allocate_tier(uint64_t /*bytes*/) { return nullptr; }
+    // Does a few milliseconds of setting up that would otherwise delay a read. False when none is left.
+    virtual bool prepare_some() { return false; }
+};
+
+using Stores = std::vector<std::unique_ptr<Store>>;
+
+// Slots in RAM. The drive writes straight into them, so a miss costs the CPU no copy.
+class HostStore final : public Store {
+public:
+    HostStore(const Index& index, const Bank& bank);
+
+    bool lock() const { return pages_.lock(); }
+    uint8_t* blocks(int slot, int part) override { return pages_.data() + slot * slot_bytes_ + part_offsets_[part]; }
+    bool prepare_some() override;
+
+private:
+    const uint64_t slot_bytes_;
+    uint64_t part_offsets_[kMaxParts + 1] = {};
+    Pages pages_;
+    uint64_t populated_ = 0;
+};
+
+}  // namespace moe

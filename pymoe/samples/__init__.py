@@ -1,0 +1,1 @@
+"""Models to test and measure with: one small real one, and synthetic ones of any size."""

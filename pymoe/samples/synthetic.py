@@ -1,0 +1,120 @@
+"""Write a qwen3moe GGUF of any geometry, with random Q4_K/Q6_K experts, in seconds per GiB.
+
+Without routes the model is chaotic: one wrong expert byte changes the logits.
+
+With routes (ids, [tokens, layers, top-k]) any llama.cpp build replays that recording. Token
+FIRST+t has a large one-hot embedding, column t of each router holds step t's experts, and the
+output head maps FIRST+t to FIRST+t+1. Prompt with FIRST..FIRST+p and decode greedily.
+Prediction is perfect on such a model, so it says nothing about prefetch or quality.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from pymoe.errors import InputError
+
+FIRST = 259  # after <unk>, <s>, </s> and the 256 byte tokens
+GEOMETRIES = {
+    "tiny": dict(layers=4, embd=256, ff=256, experts=16, used=4, heads=2, kv_heads=1, vocab=512),
+    "small": dict(layers=12, embd=1024, ff=512, experts=128, used=8, heads=8, kv_heads=2, vocab=4096),
+    # gpt-oss-120b's routing with experts of 3.8 MB: 18 GB.
+    "bench": dict(layers=36, embd=2048, ff=1024, experts=128, used=4, heads=16, kv_heads=4, vocab=4096),
+    # An F16 head of 65,536 rows costs the same bytes per token as the real Q6_K one.
+    "qwen3-30b": dict(layers=48, embd=2048, ff=768, experts=128, used=8, heads=32, kv_heads=4, vocab=65536),
+}
+HEAD = 128
+REPLAY_KEY = "pymoe.replay_tokens"
+Tensor = tuple[str, tuple[int, ...], Type, Callable[[], np.ndarray]]
+
+
+def random_blocks(rng: np.random.Generator, shape: tuple[int, ...], kind: Type) -> np.ndarray:
+    """Random quantized blocks whose scales give weights of about 0.02."""
+    size = gguf.GGML_QUANT_SIZES[kind][1]
+    count = int(np.prod(shape)) // 256
+    blocks = rng.bit_generator.random_raw(-(-count * size // 8)).view(np.uint8)[: count * size].reshape(count, size)
+    if kind == Type.Q4_K:
+        blocks[:, :4] = np.array([8e-5, 6e-4], np.float16).view(np.uint8)
+    else:
+        blocks[:, -2:] = np.array([1.5e-5], np.float16).view(np.uint8)
+    return blocks
+
+
+def tensors(g: dict[str, int], routes: np.ndarray | None, rng: np.random.Generator) -> Iterator[Tensor]:
+    embd, ff, experts, vocab = g["embd"], g["ff"], g["experts"], g["vocab"]
+
+    def quantized(name: str, shape: tuple[int, ...], kind: Type = Type.Q4_K) -> Tensor:
+        return name, shape, kind, lambda: random_blocks(rng, shape, kind)
+
+    def ones(name: str, n: int) -> Tensor:
+        return name, (n,), Type.F32, lambda: np.ones(n, np.float32)
+
+    def table(shift: int, scale: float) -> np.ndarray:
+        if routes is None:
+            return (rng.standard_normal((vocab, embd), np.float32) * 0.1).astype(np.float16)
+        out = np.zeros((vocab, embd), np.float16)
+        rows = np.arange(FIRST, FIRST + len(routes)) if shift else np.arange(vocab)
+        out[rows, (rows - FIRST - shift) % len(routes)] = scale
+        return out
+
+    def router(layer: int) -> np.ndarray:
+        if routes is None:
+            return rng.standard_normal((experts, embd), np.float32) * 0.05
+        out = np.zeros((experts, embd), np.float32)
+        out[routes[:, layer], np.arange(len(routes))[:, None]] = np.linspace(0.12, 0.08, g["used"])
+        return out
+
+    yield "token_embd.weight", (vocab, embd), Type.F16, lambda: table(0, 4000)
+    yield "output.weight", (vocab, embd), Type.F16, lambda: table(1, 1)
+    yield ones("output_norm.weight", embd)
+    for i in range(g["layers"]):
+        blk = f"blk.{i}."
+        yield from (ones(f"{blk}{n}_norm.weight", embd) for n in ("attn", "ffn"))
+        yield from (ones(f"{blk}attn_{n}_norm.weight", HEAD) for n in "qk")
+        yield quantized(blk + "attn_q.weight", (g["heads"] * HEAD, embd))
+        yield from (quantized(f"{blk}attn_{n}.weight", (g["kv_heads"] * HEAD, embd)) for n in "kv")
+        yield quantized(blk + "attn_output.weight", (embd, g["heads"] * HEAD))
+        yield blk + "ffn_gate_inp.weight", (experts, embd), Type.F32, partial(router, i)
+        yield from (quantized(f"{blk}ffn_{n}_exps.weight", (experts, ff, embd)) for n in ("gate", "up"))
+        # Half the layers use a wider type, as Q4_K_M does: two size classes.
+        yield quantized(blk + "ffn_down_exps.weight", (experts, embd, ff), Type.Q6_K if i % 2 else Type.Q4_K)
+
+
+def write(path: str | Path, g: dict[str, int], routes: np.ndarray | None = None, seed: int = 0) -> None:
+    w = gguf.GGUFWriter(path, "qwen3moe")
+    if routes is not None:
+        routes = routes[: min(g["embd"], g["vocab"] - FIRST), : g["layers"]].astype(np.int64)
+        if routes.shape[1:] != (g["layers"], g["used"]) or routes.max() >= g["experts"]:
+            raise InputError(f"routes of shape {routes.shape}, with ids up to {routes.max()}, do not fit {g}")
+        w.add_uint32(REPLAY_KEY, len(routes))
+    w.add_block_count(g["layers"])
+    w.add_context_length(32768)
+    w.add_embedding_length(g["embd"])
+    w.add_feed_forward_length(g["ff"] * g["used"])
+    w.add_expert_feed_forward_length(g["ff"])
+    w.add_expert_count(g["experts"])
+    w.add_expert_used_count(g["used"])
+    w.add_head_count(g["heads"])
+    w.add_head_count_kv(g["kv_heads"])
+    w.add_key_length(HEAD)
+    w.add_value_length(HEAD)
+    w.add_layer_norm_rms_eps(1e-6)
+    words = [f"▁t{i}" for i in range(g["vocab"] - FIRST)]
+    w.add_tokenizer_model("llama")
+    w.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), *words])
+    w.add_token_types([2, 3, 3] + [6] * 256 + [1] * len(words))
+    w.add_token_scores([0.0] * g["vocab"])
+    plan = list(tensors(g, routes, np.random.default_rng(seed)))
+    for name, shape, kind, _ in plan:
+        block, size = gguf.GGML_QUANT_SIZES[kind]
+        w.add_tensor_info(name, shape, np.dtype(np.float32), int(np.prod(shape)) // block * size, raw_dtype=kind)
+    w.write_header_to_file()
+    w.write_kv_data_to_file()
+    w.write_ti_data_to_file()
+    for *_, make in plan:
+        w.write_tensor_data(make())
+    w.close()
