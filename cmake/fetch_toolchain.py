@@ -7,7 +7,8 @@ from pathlib import Path
 
 import rattler
 
-PACKAGES = ["shaderc>=2025", "libvulkan-headers>=1.4", "spirv-headers"]
+# With an older optimizer, glslc accepts extensions that it then fails to compile.
+PACKAGES = ["shaderc>=2026.3", "spirv-tools>=2026.4", "libvulkan-headers>=1.4"]
 
 
 async def install(prefix: Path) -> None:

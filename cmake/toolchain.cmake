@@ -23,7 +23,6 @@ endif()
 if((glslc_is_old OR headers_are_old) AND EXISTS ${toolchain}/complete)
     set(Vulkan_GLSLC_EXECUTABLE ${toolchain}/bin/glslc CACHE FILEPATH "" FORCE)
     set(Vulkan_INCLUDE_DIR ${toolchain}/include CACHE PATH "" FORCE)
-    set(SPIRV-Headers_DIR ${toolchain}/share/cmake/SPIRV-Headers CACHE PATH "" FORCE)
     set_target_properties(Vulkan::Vulkan PROPERTIES INTERFACE_INCLUDE_DIRECTORIES ${toolchain}/include)
 elseif(headers_are_old)
     message(FATAL_ERROR "The Vulkan headers are ${Vulkan_VERSION}, 1.3.275 is needed, and conda-forge's could not be "

@@ -9,6 +9,13 @@
 #include <string_view>
 #include <vector>
 
+// For loops that gain from wide vectors. Sanitizers cannot run the resolver that picks a clone.
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__clang__)
+#define MOE_VECTORIZED __attribute__((target_clones("avx2", "default")))
+#else
+#define MOE_VECTORIZED
+#endif
+
 namespace moe {
 
 // A cause that the user can act on. The message names it and, where there is one, the remedy.

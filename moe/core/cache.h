@@ -51,6 +51,7 @@ public:
     const Directory& directory() const { return directory_; }
     const Stores& stores() const { return stores_; }
     Reader& reader() { return reader_; }
+    const char* engine() const { return reader_.engine(); }
 
     // Bytes of guesses that had been asked of the drive by the time their layer's route was known.
     struct Earnings {

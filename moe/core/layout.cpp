@@ -88,6 +88,12 @@ Shape Layout::shape(const Index& index) const {
     return shape;
 }
 
+void require_room(const Layout& layout, uint64_t needed, uint64_t available, const char* memory) {
+    if (needed <= available) return;
+    throw Error(format("ONEBIT_MOE_SLOTS asks for %s of %s and %s is available: use at most %d, or auto", format_size(needed).c_str(),
+                       memory, format_size(available).c_str(), int(0.9 * layout.slots() * available / needed)));
+}
+
 Layout lay_out(const Index& index, const std::vector<Placement>& placements, Budget budget, bool per_layer) {
     const bool in_bytes = budget.unit == Budget::Unit::Bytes;
     double whole = 0;

@@ -39,6 +39,9 @@ struct Layout {
 // A budget that is too small for that throws, naming the smallest that works.
 Layout lay_out(const Index& index, const std::vector<Placement>& placements, Budget budget, bool per_layer);
 
+// Throws, naming a budget that fits, if the slots need more of some memory than it has.
+void require_room(const Layout& layout, uint64_t needed, uint64_t available, const char* memory);
+
 // What one part takes in a host slot: room to read it in whole blocks from any file offset.
 inline uint64_t host_span(uint64_t part_bytes, uint32_t alignment) { return round_up(part_bytes, alignment) + alignment; }
 

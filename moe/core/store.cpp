@@ -1,5 +1,7 @@
 #include "core/store.h"
 
+#include "core/memory.h"
+
 namespace moe {
 
 HostStore::HostStore(const Index& index, const Bank& bank) : slot_bytes_(bank.slot_bytes), pages_(bank.slots * bank.slot_bytes) {
@@ -15,6 +17,22 @@ bool HostStore::prepare_some() {
     pages_.populate(populated_, kStep);
     populated_ += kStep;
     return true;
+}
+
+void add_host_stores(const Index& index, const Layout& layout, bool lock, const Log& log, Stores& stores) {
+    uint64_t bytes = 0;
+    for (const Bank& bank : layout.banks) bytes += bank.placement.host ? bank.slots * bank.slot_bytes : 0;
+    require_room(layout, bytes, read_host_memory().available, "RAM");
+
+    bool locked = true;
+    stores.resize(layout.banks.size());
+    for (size_t i = 0; i < stores.size(); ++i) {
+        if (!layout.banks[i].placement.host) continue;
+        auto store = std::make_unique<HostStore>(index, layout.banks[i]);
+        if (lock) locked &= store->lock();
+        stores[i] = std::move(store);
+    }
+    if (!locked) log("the memlock limit is too low to lock the slots, so they could be swapped out; raise ulimit -l");
 }
 
 }  // namespace moe

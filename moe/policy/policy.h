@@ -43,6 +43,8 @@ public:
 
     // A route is known. The calls below follow for its experts.
     virtual void visit(const Visit&) {}
+    // A good moment for work that visit() has put off.
+    virtual void catch_up() {}
     // A resident expert is used.
     virtual void use(Key key) = 0;
     // An expert becomes resident.
