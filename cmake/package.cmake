@@ -1,1 +1,39 @@
-add_custom_target(programs ALL DEPENDS llama-server llama-cli llama-bench llama-perplexity llama-quantize llama-gguf-split)
+# What goes into the wheel: pymoe/_native holds the libraries, upstream's programs and the bindings.
+set(native pymoe/_native)
+set(programs llama-server llama-cli llama-bench llama-perplexity llama-quantize llama-gguf-split)
+set(libraries llama ggml ggml-base llama-common mtmd llama-server-impl llama-cli-impl llama-bench-impl
+    llama-perplexity-impl llama-quantize-impl ${GGML_AVAILABLE_BACKENDS})
+
+set(include ${PYMOE_LLAMA_DIR}/ggml/include)
+set(headers ${PYMOE_LLAMA_DIR}/include/llama.h ${include}/ggml.h ${include}/ggml-alloc.h ${include}/ggml-backend.h
+    ${PROJECT_SOURCE_DIR}/moe/pymoe.h)
+add_custom_command(
+    OUTPUT bindings.py
+    COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/generate_bindings.py bindings.py
+            ${include} ${PYMOE_LLAMA_DIR}/include -- ${headers}
+    DEPENDS ${headers} ${CMAKE_CURRENT_LIST_DIR}/generate_bindings.py
+    VERBATIM)
+add_custom_target(package-files ALL DEPENDS bindings.py ${programs} ${libraries})
+
+foreach(target ${programs} ${libraries})
+    install(PROGRAMS $<TARGET_FILE:${target}> DESTINATION ${native})
+endforeach()
+install(FILES ${PROJECT_BINARY_DIR}/bindings.py DESTINATION ${native})
+install(FILES ${PYMOE_LLAMA_DIR}/LICENSE DESTINATION ${native}/licenses RENAME LICENSE-llama.cpp)
+install(FILES ${PYMOE_LLAMA_DIR}/vendor/cpp-httplib/LICENSE DESTINATION ${native}/licenses RENAME LICENSE-cpp-httplib)
+install(DIRECTORY ${PYMOE_LLAMA_DIR}/licenses DESTINATION ${native})
+
+# For the tests: upstream's writer of a tiny model per architecture, given enough experts to choose between.
+option(PYMOE_TEST_TOOLS "Also build what only the tests need" OFF)
+if(PYMOE_TEST_TOOLS)
+    set(upstream_writer ${PYMOE_LLAMA_DIR}/tests/test-llama-archs.cpp)
+    file(READ ${upstream_writer} source)
+    string(REPLACE "arch == LLM_ARCH_CLOVER_MOE ? 4 : 2))" "8))" source "${source}")
+    string(REPLACE "dst[i] = 2.0f*i;" "dst[i] = 1e-4f*i;" source "${source}")  # a bias that leaves the router a say
+    file(WRITE ${PROJECT_BINARY_DIR}/write-architectures.in "${source}")
+    file(COPY_FILE ${PROJECT_BINARY_DIR}/write-architectures.in ${PROJECT_BINARY_DIR}/write-architectures.cpp ONLY_IF_DIFFERENT)
+    add_executable(write-architectures ${PROJECT_BINARY_DIR}/write-architectures.cpp)
+    target_include_directories(write-architectures PRIVATE ${PYMOE_LLAMA_DIR}/tests)
+    target_link_libraries(write-architectures PRIVATE llama-common)
+    install(PROGRAMS $<TARGET_FILE:write-architectures> DESTINATION ${native})
+endif()

@@ -1,0 +1,19 @@
+"""Run mixture-of-experts models that do not fit in memory, with the resident model's exact logits."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pymoe.errors import Error, InputError
+
+if TYPE_CHECKING:
+    from pymoe.model import Model
+    from pymoe.stream import Stats, Stream
+
+__all__ = ["Error", "InputError", "Model", "Stats", "Stream"]
+
+
+# On first use, so that the llama-server launcher does not wait for numpy.
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'pymoe' has no attribute {name!r}")
+    return getattr(import_module("pymoe.model" if name == "Model" else "pymoe.stream"), name)

@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "core/memory.h"
 #include "core/streamer.h"
 
 namespace moe {
@@ -88,7 +89,7 @@ private:
 Json replay(const Index& index, const Trace& trace, const Settings& settings, const Replay& options, const Log& log) {
     const Layout layout = lay_out(index, std::vector<Placement>(index.layers.size()), *settings.slots, settings.per_layer);
     Stores stores;
-    add_host_stores(index, layout, options.lock, log, stores);
+    add_host_stores(index, layout, read_host_memory().available, options.lock, log, stores);
     for (const auto& store : stores) {
         while (store->prepare_some()) {
         }

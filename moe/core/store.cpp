@@ -1,7 +1,5 @@
 #include "core/store.h"
 
-#include "core/memory.h"
-
 namespace moe {
 
 HostStore::HostStore(const Index& index, const Bank& bank) : slot_bytes_(bank.slot_bytes), pages_(bank.slots * bank.slot_bytes) {
@@ -19,10 +17,10 @@ bool HostStore::prepare_some() {
     return true;
 }
 
-void add_host_stores(const Index& index, const Layout& layout, bool lock, const Log& log, Stores& stores) {
+void add_host_stores(const Index& index, const Layout& layout, uint64_t available, bool lock, const Log& log, Stores& stores) {
     uint64_t bytes = 0;
     for (const Bank& bank : layout.banks) bytes += bank.placement.host ? bank.slots * bank.slot_bytes : 0;
-    require_room(layout, bytes, read_host_memory().available, "RAM");
+    require_room(layout, bytes, available, "RAM");
 
     bool locked = true;
     stores.resize(layout.banks.size());

@@ -45,7 +45,8 @@ private:
     uint64_t populated_ = 0;
 };
 
-// Gives every host bank its store, and leaves the others' places empty. Throws if they outgrow the memory there is.
-void add_host_stores(const Index& index, const Layout& layout, bool lock, const Log& log, Stores& stores);
+// Gives every host bank its store, and leaves the others' places empty. Throws if they need more than
+// `available` bytes.
+void add_host_stores(const Index& index, const Layout& layout, uint64_t available, bool lock, const Log& log, Stores& stores);
 
 }  // namespace moe

@@ -8,7 +8,6 @@ namespace moe {
 namespace {
 
 constexpr uint64_t kSecond = 1'000'000'000;
-constexpr uint64_t kStalledNs = kSecond;    // from here on a client's cancel ends the wait
 constexpr uint64_t kDeadNs = 60 * kSecond;  // twice the kernel's NVMe timeout
 
 class Stopwatch {
@@ -35,7 +34,7 @@ Streamer::Streamer(Settings settings, Index index, Layout layout, Stores stores,
       stand_ins_(settings_.subst_rule, settings_.subst),
       zeros_(index_.largest_part()),
       impatient_([this](uint64_t waited) {
-          return failed_ || waited > kDeadNs || (waited > kStalledNs && interrupted_) || (batch_.cancelled && batch_.cancelled());
+          return failed_ || waited > kDeadNs || (batch_.cancelled && batch_.cancelled(waited));
       }),
       slot_of_expert_(index_.experts, kNoSlot),
       at_hand_(index_.experts),
@@ -48,7 +47,7 @@ void Streamer::begin_batch(Batch batch) {
     batch_ = std::move(batch);
     batch_start_ = now_ns();
     visit_.prompt = batch_.tokens > settings_.max_batch;
-    failed_ = interrupted_ = false;
+    failed_ = false;
     for (const auto& shard : index_.shards) {
         if (!shard->unchanged()) fail(shard->describe_change());
     }

@@ -15,7 +15,7 @@ public:
     struct Batch {
         int tokens = 0;
         bool dry = false;                // a warm-up: kernels run, and no expert is read
-        std::function<bool()> cancelled;  // asked while a read is overdue; may be empty
+        Cache::Impatience cancelled;  // may be empty
     };
     // The predictor's input for one layer.
     struct Input {
@@ -46,8 +46,6 @@ public:
     void remap(int pass, int part, int parts, int32_t* slots);
     bool stalled(int layer) const { return stalled_[layer]; }
 
-    // Gives up the current wait if it has stalled. For any thread, and safe in a signal handler.
-    void interrupt() { interrupted_ = true; }
     // The server is healthy, so the hot set may be read.
     void ready();
     // Ends background work and saves the hot set. False if the drive still holds reads: then do not destroy this.
@@ -57,6 +55,7 @@ public:
     const Index& index() const { return index_; }
     Stats& stats() { return stats_; }
     Report report() const;
+    // Call between batches.
     void describe_router(int layer, Predictor::Source source);
 
 private:
@@ -88,7 +87,7 @@ private:
     int passes_ = 1;
     bool looked_ahead_ = true;
 
-    std::atomic<bool> failed_{false}, interrupted_{false}, timing_wait_{false};
+    std::atomic<bool> failed_{false}, timing_wait_{false};
     std::mutex error_mutex_;
     std::string error_;
 

@@ -1,0 +1,138 @@
+#include "glue/budget.h"
+
+#include <algorithm>
+
+#include "core/memory.h"
+#include "glue/devices.h"
+#include "glue/model_stream.h"
+#include "llama-cpp.h"
+#include "llama-ext.h"
+#include "llama-model.h"
+
+namespace moe {
+namespace {
+
+constexpr uint64_t kProgramBytes = 48 * MiB;  // code, stacks and the HTTP server
+constexpr uint64_t kBytesPerVocabularyEntry = 600;  // the tokenizer's tables, logits and samplers
+constexpr uint64_t kDriverBytes = 256 * MiB;
+constexpr uint64_t kGpuMargin = 768 * MiB;  // the desktop, and scratch that the backend allocates as it goes
+constexpr uint32_t kAssumedContext = 32768;
+
+struct Pool {
+    double room = 0, experts = 0;
+
+    double share() const { return experts > 0 ? room / experts : room >= 0 ? 1 : 0; }
+};
+
+class Measurement {
+public:
+    Measurement(const std::vector<std::string>& paths, llama_model_params params, const Settings& settings) {
+        LoadContext& load = load_context();
+        const std::string device = "ONEBIT_MOE_DEVICE=" + settings.device;
+        const char* variables[] = {"ONEBIT_MOE_SLOTS=100%", device.c_str(), nullptr};
+        const Variables outer = std::exchange(load.variables, variables_from(variables));
+        std::vector<const char*> names;
+        for (const std::string& path : paths) names.push_back(path.c_str());
+        params.no_alloc = true;
+        params.load_mode = LLAMA_LOAD_MODE_NONE;
+        model.reset(llama_model_load_from_splits(names.data(), names.size(), params));
+        load.variables = outer;
+
+        llama_context_params wanted = load.context.value_or(llama_context_default_params());
+        if (model && !load.context) wanted.n_ctx = std::min<uint32_t>(kAssumedContext, llama_model_n_ctx_train(model.get()));
+        if (model) context.reset(llama_init_from_model(model.get(), wanted));
+        if (!context) throw Error("cannot measure the memory that " + paths[0] + " needs");
+    }
+
+    llama_model_ptr model;
+    llama_context_ptr context;
+};
+
+}  // namespace
+
+LoadContext& load_context() {
+    thread_local LoadContext context;
+    return context;
+}
+
+Settings LoadContext::settings() const {
+    return parse_settings(variables ? variables : [](const std::string& name) -> const char* { return getenv(name.c_str()); });
+}
+
+uint64_t usable_host_memory() {
+    const HostMemory memory = read_host_memory();
+    // A cgroup's limit has already left the rest of the machine its room.
+    return minus(memory.available, memory.limited ? std::max(64 * MiB, memory.total / 25) : std::clamp(memory.total / 10, 512 * MiB, 6 * GiB));
+}
+
+Plan make_plan(const std::vector<std::string>& paths, llama_model_params params, const Settings& settings, uint64_t memory) {
+    const Measurement measured(paths, params, settings);
+    const ModelStream* stream = measured.model->moe_stream.get();
+    Plan plan;
+    plan.budget = memory ? memory : usable_host_memory();
+    plan.context = llama_n_ctx(measured.context.get());
+    plan.prompt_cache = load_context().prompt_cache;
+    plan.overhead = kProgramBytes + kBytesPerVocabularyEntry * measured.model->vocab.n_tokens() +
+                    (measured.model->devices.empty() ? 0 : kDriverBytes + uint64_t(settings.reads_in_flight) * settings.chunk_bytes);
+
+    // Unified memory is charged to the GPU's own limit and to RAM, and counted once in the total.
+    Pool host{double(plan.budget) - plan.prompt_cache - plan.overhead, 0};
+    std::map<ggml_backend_dev_t, Pool> gpus;
+    const auto charge = [&](ggml_backend_dev_t device, double bytes, double experts) {
+        if (device && !is_cpu(device)) {
+            const auto [pool, first] = gpus.try_emplace(device, Pool{double(minus(free_memory(device), kGpuMargin)), 0});
+            pool->second = {pool->second.room - bytes, pool->second.experts + experts};
+            if (first) host.room += carve_out(device);
+        }
+        if (!device || shares_host_memory(device)) host = {host.room - bytes, host.experts + experts};
+    };
+    for (const auto& [type, sizes] : llama_get_memory_breakdown(measured.context.get())) {
+        charge(ggml_backend_buft_is_host(type) ? nullptr : ggml_backend_buft_get_device(type), sizes.total(), 0);
+        plan.dense += sizes.model;
+        plan.kv += sizes.context;
+        plan.compute += sizes.compute;
+    }
+    double expert_bytes = 0;
+    if (stream) {
+        charge(nullptr, -double(stream->lazy_bytes), 0);
+        plan.dense = minus(plan.dense, stream->lazy_bytes + stream->layout.bytes());
+        plan.experts = stream->index->total_experts();
+        for (const Bank& bank : stream->layout.banks) {
+            double bytes = 0;
+            for (int layer : bank.layers) bytes += double(stream->index->layers[layer].experts) * bank.slot_bytes;
+            charge(stream->devices[bank.placement.device], -double(bank.slots * bank.slot_bytes), bytes);
+            expert_bytes += bytes;
+        }
+    }
+    plan.device = ggml_backend_dev_name(stream ? stream->devices.back() : measured.model->dev_output());
+
+    const double tier = gpus.empty() ? 0 : settings.ram_bytes;
+    plan.share = std::min(1.0, host.share());
+    for (const auto& gpu : gpus) plan.share = std::min(plan.share, gpu.second.share());
+    plan.resident = plan.share >= 1;
+    if (!plan.resident && host.experts > 0) plan.share = std::min(plan.share, (host.room - tier) / host.experts);
+    plan.slots = int(std::max(0.0, plan.share) * plan.experts);
+    plan.slot_bytes = uint64_t(expert_bytes * plan.slots / std::max(1, plan.experts));
+    plan.spare_ram = uint64_t(std::max(0.0, std::min(host.room - plan.share * host.experts, (1 - plan.share) * (expert_bytes - host.experts))));
+    return plan;
+}
+
+Json Plan::json() const {
+    Json parts;
+    parts.add("dense", dense).add("kv", kv).add("compute", compute).add("prompt_cache", prompt_cache).add("overhead", overhead).add("slots", slot_bytes);
+    Json out;
+    out.add("resident", resident).add("slots", slots).add("experts", experts).add("context", context).add("device", device);
+    return out.add("budget_bytes", budget).add("memory_bytes", total()).add("spare_ram_bytes", spare_ram).add("memory", parts);
+}
+
+std::vector<std::string> Plan::explain() const {
+    const auto size = [](uint64_t bytes) { return format_size(bytes); };
+    return {
+        "auto: " + size(budget) + " of RAM may be used; dense weights " + size(dense) + ", KV cache " + size(kv) +
+            format(" (%u tokens), compute ", context) + size(compute) + ", prompt cache " + size(prompt_cache) + ", program " + size(overhead),
+        resident ? "auto: all experts fit (" + size(slot_bytes) + "), so the model runs resident on " + device
+                 : "auto: that leaves " + size(slot_bytes) + " on " + device + format(" for %d of %d experts", slots, experts),
+    };
+}
+
+}  // namespace moe

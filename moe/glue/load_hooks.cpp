@@ -1,0 +1,153 @@
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <regex>
+
+#include "core/header.h"
+#include "glue/budget.h"
+#include "glue/hooks.h"
+#include "glue/model_stream.h"
+#include "llama-impl.h"
+#include "llama-model-loader.h"
+#include "llama-model.h"
+
+namespace moe::hook {
+namespace {
+
+// A draft is loaded after its target, so a first MoE model that ONEBIT_MOE_FILE does not name is a mistake.
+bool is_named_file(const std::string& named, const llama_model_loader& loader, const std::string& path) {
+    static std::atomic<bool> seen{false};
+    struct stat wanted, actual;
+    if (stat(named.c_str(), &wanted) != 0) throw Error("ONEBIT_MOE_FILE names " + named + ": " + describe_errno(errno));
+    for (const auto& file : loader.files) {
+        if (fstat(file->file_id(), &actual) == 0 && actual.st_dev == wanted.st_dev && actual.st_ino == wanted.st_ino) return seen = true;
+    }
+    if (loader.no_alloc || (seen && !load_context().variables)) return false;
+    throw Error("ONEBIT_MOE_FILE names " + named + ", another model than " + path + ": name that one, or unset it");
+}
+
+// False if the whole model fits.
+bool size_budget(Settings& settings, const llama_model_params& params, const std::string& path, const std::vector<std::string>& splits) {
+    if (path.empty()) throw Error("ONEBIT_MOE_SLOTS=auto needs the model's path: give a count, a share or a size");
+    const Plan plan = make_plan(splits.empty() ? std::vector{path} : splits, params, settings, 0);
+    for (const std::string& line : plan.explain()) log_line(line);
+    if (plan.slots == 0) {
+        throw Error("ONEBIT_MOE_SLOTS=auto finds no memory left for experts: lower --ctx-size, --ubatch-size or --cache-ram, or use a smaller quant");
+    }
+    settings.slots = Budget{Budget::Unit::Count, double(plan.slots)};
+    return !plan.resident;
+}
+
+void note_overrides(const llama_model_tensor_buft_override* overrides, const ModelStream& stream) {
+    for (; overrides && overrides->pattern; ++overrides) {
+        const std::regex pattern(overrides->pattern);
+        for (const auto& entry : stream.placeholders) {
+            if (!std::regex_search(entry.first, pattern)) continue;
+            return log_line("-ot and --n-cpu-moe do not move streamed experts; ONEBIT_MOE_DEVICE does");
+        }
+    }
+}
+
+}  // namespace
+
+void open(llama_model& model, llama_model_loader& loader, const llama_model_params& params, const std::string& path, const std::vector<std::string>& splits) {
+    Settings settings = load_context().settings();
+    if (!settings.slots || loader.files.empty()) return;
+    const auto is_expert = [](const auto& weight) { return expert_block(weight.first).has_value(); };
+    if (std::none_of(loader.weights_map.begin(), loader.weights_map.end(), is_expert)) {
+        if (!loader.no_alloc) log_line(path + " has no routed experts, so it loads as usual");
+        return;
+    }
+    if (!settings.file.empty() && !is_named_file(settings.file, loader, path)) return;
+
+    // Upstream would map a large per-layer embedding table on some devices only.
+    if (loader.lazy.mode == LLAMA_LAZY_MODE_AUTO) loader.lazy.mode = LLAMA_LAZY_MODE_ON;
+    if (settings.slots->unit == Budget::Unit::Auto && !loader.no_alloc && !size_budget(settings, params, path, splits)) return;
+
+    // A mapping would page experts in, and raise SIGBUS if the file shrank.
+    loader.use_mmap = false;
+    Shards shards;
+    for (const auto& file : loader.files) {
+        shards.push_back(std::make_shared<Shard>(file->file_id()));
+        posix_fadvise(file->file_id(), 0, 0, POSIX_FADV_RANDOM);  // read-ahead would run on into the experts
+    }
+    const auto stream = model.moe_stream = std::make_shared<ModelStream>(settings, shards, loader.no_alloc);
+    for (const auto& [name, weight] : loader.weights_map) {
+        const ggml_tensor* t = weight.tensor;
+        stream->tensors[name] = {name, t->type, {t->ne[0], t->ne[1], t->ne[2]}, ggml_nbytes(t), weight.idx, weight.offs};
+    }
+    stream->context.reset(ggml_init({stream->tensors.size() * ggml_tensor_overhead(), nullptr, true}));
+}
+
+ggml_tensor* create_tensor(llama_model& model, llama_model_loader& loader, const LLM_TN_IMPL& named, const std::initializer_list<int64_t>& shape, int flags) {
+    using Loader = llama_model_loader;
+    ModelStream* stream = model.moe_stream.get();
+    const std::string name = stream ? named.str() : "";
+    if (!stream || !stream->tensors.count(name) || (flags & Loader::TENSOR_SKIP)) return nullptr;
+    if ((flags & Loader::TENSOR_READ_LAZY) && loader.lazy.mode == LLAMA_LAZY_MODE_ON) stream->lazy_bytes += stream->tensors[name].bytes;
+    if (!expert_block(name) || shape.size() != 3 || (flags & Loader::TENSOR_ALLOW_RESHAPE)) return nullptr;
+
+    const ggml_tensor* described = loader.check_tensor_dims(name, shape, true, false);
+    ggml_tensor*& tensor = stream->placeholders[name];
+    if (tensor) return tensor;
+    tensor = ggml_set_name(ggml_dup_tensor(stream->context.get(), described), name.c_str());
+    model.tensors_by_name.emplace_back(name, tensor);
+    ++loader.n_created;
+    loader.size_data -= ggml_nbytes(tensor);
+    return tensor;
+}
+
+void allocate(llama_model& model) {
+    if (model.moe_stream && model.moe_stream->placeholders.empty()) model.moe_stream.reset();  // all were skipped
+    if (!model.moe_stream) return;
+    model.moe_stream->allocate(model);
+    if (model.moe_stream->dry_load) return;
+    for (const auto& [name, tensor] : model.tensors_by_name) {
+        if (!tensor->buffer || ggml_expert_stream_of(tensor)) continue;
+        ggml_backend_dev_t device = ggml_backend_buft_get_device(ggml_backend_buffer_get_type(tensor->buffer));
+        const bool in_ram = !device || ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU;
+        if (in_ram && tensor->data == ggml_backend_buffer_get_base(tensor->buffer)) prefer_huge_pages(tensor->data, ggml_backend_buffer_get_size(tensor->buffer));
+    }
+}
+
+void loaded(llama_model& model, const llama_model_loader& loader) {
+    const ModelStream* stream = model.moe_stream.get();
+    if (!stream || stream->dry_load) return;
+    note_overrides(loader.tensor_buft_overrides, *stream);
+    for (const auto& [name, tensor] : stream->tensors) {  // the dense weights now have a copy of their own
+        if (!stream->placeholders.count(name)) stream->shards[tensor.shard]->drop_from_page_cache(tensor.offset, tensor.bytes);
+    }
+    for (const auto& shard : stream->shards) {
+        if (!shard->unchanged()) throw Error(shard->path() + " changed while it was loading: wait for the download to finish");
+    }
+}
+
+void explain_failure(const std::string& path) {
+    try {
+        if (path.empty() || !load_context().settings().slots) return;
+    } catch (const Error&) {
+        return;  // that was the failure
+    }
+    try {
+        read_header(path);
+    } catch (const Error& error) {
+        LLAMA_LOG_ERROR("moe-stream: %s\n", error.what());
+    }
+}
+
+void add_slot_memory(const llama_model& model, std::map<ggml_backend_buffer_type_t, size_t>& sizes) {
+    const ModelStream* stream = model.moe_stream.get();
+    if (!stream || stream->streams.empty()) return;
+    for (const Bank& bank : stream->layout.banks) {
+        sizes[ggml_backend_dev_buffer_type(stream->devices[bank.placement.device])] += bank.slots * bank.slot_bytes;
+    }
+}
+
+size_t moe_cache_size(const llama_model& model, size_t asked) {
+    if (!model.moe_stream) return asked;
+    if (asked && !model.moe_stream->dry_load) log_line("--moe-cache-mib is ignored: the slots are the cache");
+    return 0;
+}
+
+}  // namespace moe::hook

@@ -1,0 +1,83 @@
+// What pymoe adds to libllama's C API. Upstream's own ABI is unchanged.
+//
+// A function that returns text returns memory that is good until the thread's next such call, or NULL
+// on failure, when pymoe_error() has the cause. `variables` is a NULL-terminated list of
+// "ONEBIT_MOE_NAME=value" strings.
+#pragma once
+
+#include "llama.h"
+
+#define PYMOE_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+PYMOE_API const char* pymoe_error(void);
+
+// Loading. These hold for the calling thread until they are called again.
+
+// Loads take these instead of the environment. NULL goes back to the environment.
+PYMOE_API void pymoe_use_variables(const char* const* variables);
+// Tells SLOTS=auto what else will need memory: this context, and a prompt cache of so many MiB.
+// Returns the prompt cache's size, which is lowered if it is only a default and too large for this machine.
+PYMOE_API int32_t pymoe_expect(const struct llama_context_params* context, int32_t prompt_cache_mib, bool is_default);
+// While the calls with `true` outnumber those with `false`, batches are warm-ups that read no expert.
+PYMOE_API void pymoe_warming_up(bool warming);
+
+// Running.
+
+// JSON, or an empty string for a model that is not streamed.
+PYMOE_API const char* pymoe_stats(const struct llama_model* model);
+// Why the model's last batch failed, or an empty string.
+PYMOE_API const char* pymoe_batch_error(const struct llama_model* model);
+// The counters of the first streamed model in the process, in Prometheus' text format.
+PYMOE_API const char* pymoe_metrics(void);
+// Fails the running batches if they are, or get, stuck on a read. Safe in a signal handler.
+PYMOE_API void pymoe_interrupt(void);
+
+// Tools. Each returns a JSON object.
+
+PYMOE_API const char* pymoe_check_variables(const char* const* variables);
+PYMOE_API const char* pymoe_parse_size(const char* text);
+PYMOE_API const char* pymoe_host_memory(void);
+PYMOE_API const char* pymoe_inspect(const char* path);
+// What SLOTS=auto would decide. `memory` replaces the RAM that is available, unless it is 0.
+PYMOE_API const char* pymoe_plan(const char* path, const char* const* variables, const struct llama_model_params* model, uint64_t memory);
+PYMOE_API const char* pymoe_measure_drive(const char* path, const char* const* variables, double seconds);
+
+struct pymoe_trace;
+PYMOE_API struct pymoe_trace* pymoe_trace_open(const char* path);
+PYMOE_API void pymoe_trace_close(struct pymoe_trace* trace);
+PYMOE_API const char* pymoe_trace_summary(const struct pymoe_trace* trace);
+PYMOE_API const char* pymoe_trace_routes(const struct pymoe_trace* trace);
+
+struct pymoe_simulation {
+    const char* policy;
+    const char* slots;
+    int32_t warm_tokens;
+    int32_t window;
+    double accepted;
+};
+PYMOE_API const char* pymoe_simulate(const struct pymoe_trace* trace, const struct pymoe_simulation* simulation);
+
+struct pymoe_replay_options {
+    int32_t prefetch;  // none, k, 2k, oracle
+    int32_t lookahead;
+    double compute_ms;
+    double attention_share;
+    int32_t warm_tokens;
+    int32_t tokens;
+    bool lock;
+};
+PYMOE_API const char* pymoe_replay(const char* path, const struct pymoe_trace* trace, const char* const* variables,
+                                   const struct pymoe_replay_options* options);
+
+#ifdef __cplusplus
+}
+
+struct pymoe_warm_up_scope {
+    pymoe_warm_up_scope() { pymoe_warming_up(true); }
+    ~pymoe_warm_up_scope() { pymoe_warming_up(false); }
+};
+#endif

@@ -1,0 +1,202 @@
+"""A model and one context on it."""
+
+import codecs
+import ctypes
+import json
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pymoe import hub, native
+from pymoe.errors import Error, InputError
+from pymoe.native import lib
+from pymoe.stream import Stats, Stream
+
+
+class Model:
+    """A GGUF model, resident or streamed. Close it, or use it in a `with` block.
+
+    `path` is any shard, or `repo:quant` on Hugging Face. `device` is a ggml name such as "Vulkan0" or
+    "cpu"; None prefers GPUs. `context` and `batch` count tokens, and the context is shared by `sequences`.
+    Repacked CPU kernels round differently, so with `repack` a resident model is no reference for a streamed one.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        stream: Stream | None = None,
+        device: str | None = None,
+        *,
+        context: int = 4096,
+        batch: int = 512,
+        sequences: int = 1,
+        threads: int | None = None,
+        repack: bool = False,
+    ) -> None:
+        threads = native.default_threads() if threads is None else threads
+        if min(context, batch, sequences, threads) < 1 or max(context, batch) >= 2**31 or threads > 512:
+            raise InputError("context, batch, sequences and threads must be at least 1, and of a size that can exist")
+        self.path = hub.resolve(path)
+        self._lock = threading.RLock()
+        self._final_stats = Stats()
+        self._resets = 0
+
+        wanted = lib.llama_context_default_params()
+        wanted.n_ctx, wanted.n_batch, wanted.n_ubatch = context, batch, batch
+        wanted.n_seq_max, wanted.kv_unified = sequences, True
+        wanted.n_threads = wanted.n_threads_batch = threads
+        params = native.model_params(device)
+        params.use_extra_bufts = repack
+        with ExitStack() as cleanup:
+            self._model = self._load(params, wanted, stream)
+            cleanup.callback(lib.llama_model_free, self._model)
+            self._context = lib.llama_init_from_model(self._model, wanted)
+            if not self._context:
+                raise Error(f"cannot create a context for {self.path}: {native.take_logged_error()}")
+            cleanup.callback(lib.llama_free, self._context)
+            self.batch_size: int = lib.llama_n_ubatch(self._context)
+            self._batch = lib.llama_batch_init(self.batch_size, 0, 1)
+            cleanup.callback(lib.llama_batch_free, self._batch)
+            self._free = weakref.finalize(self, cleanup.pop_all().close)
+        self._vocabulary = lib.llama_model_get_vocab(self._model)
+        self._sequences = sequences
+        self.vocabulary_size: int = lib.llama_vocab_n_tokens(self._vocabulary)
+        self.context_size: int = lib.llama_n_ctx(self._context)
+
+    def _load(self, params: Any, context: Any, stream: Stream | None) -> Any:
+        native.take_logged_error()
+        lib.pymoe_use_variables(native.variable_list(stream.variables() if stream else {}))
+        lib.pymoe_expect(context, 0, False)
+        try:
+            model = lib.llama_model_load_from_file(os.fsencode(self.path), params)
+        finally:
+            lib.pymoe_use_variables(None)
+            lib.pymoe_expect(None, 0, False)
+        if not model:
+            raise InputError(f"cannot load {self.path}: {native.take_logged_error()}")
+        return model
+
+    def close(self) -> None:
+        with self._lock:
+            self._final_stats = self.stats
+            self._free()
+
+    def __enter__(self) -> "Model":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _open(self) -> Iterator[None]:
+        with self._lock:
+            if not self._free.alive:
+                raise Error("the model is closed")
+            yield
+
+    @property
+    def stats(self) -> Stats:
+        """The streamer's counters since loading. They stay readable after closing."""
+        with self._lock:
+            if not self._free.alive:
+                return self._final_stats
+            return Stats(**json.loads(native.text_of(lib.pymoe_stats(self._model)) or "{}"))
+
+    def tokenize(self, text: str) -> list[int]:
+        """With the start token where the model wants one. Control tokens in the text are recognised."""
+        data = text.encode(errors="replace")
+        tokens = (lib.llama_token * (3 * len(data) + 8))()
+        with self._open():
+            if lib.llama_vocab_type(self._vocabulary) == lib.LLAMA_VOCAB_TYPE_NONE:
+                raise InputError(f"{self.path} has no tokenizer")
+            count = lib.llama_tokenize(self._vocabulary, data, len(data), tokens, len(tokens), True, True)
+        return tokens[:count]
+
+    def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> str:
+        """Messages with a "role" and a "content", in the model's chat format, up to where its reply starts."""
+        texts = [ctypes.create_string_buffer(m[key].encode(errors="replace")) for m in messages for key in ("role", "content")]
+        chat = (lib.llama_chat_message * len(messages))()
+        for message, role, content in zip(chat, texts[::2], texts[1::2], strict=True):
+            message.role, message.content = lib.String(role), lib.String(content)
+        with self._open():
+            template = os.fsencode(native.text_of(lib.llama_model_chat_template(self._model, None)) or "chatml")
+        size = lib.llama_chat_apply_template(template, chat, len(chat), True, None, 0)
+        if size < 0:
+            raise InputError("only llama-server can apply this model's chat template")
+        out = ctypes.create_string_buffer(size + 1)
+        lib.llama_chat_apply_template(template, chat, len(chat), True, out, len(out))
+        return out.raw[:size].decode(errors="replace")
+
+    def logits(self, tokens: Sequence[int], batch: int | None = None) -> NDArray[np.float32]:
+        """[tokens, vocabulary], from an empty context, `batch` tokens at a time."""
+        return self.parallel_logits([tokens], batch)[0]
+
+    def parallel_logits(self, sequences: Sequence[Sequence[int]], batch: int | None = None) -> NDArray[np.float32]:
+        """[sequences, tokens, vocabulary] for sequences of one length, which share every batch."""
+        batch = self.batch_size if batch is None else batch
+        if not 1 <= len(sequences) <= min(self._sequences, batch) or len({len(s) for s in sequences}) != 1:
+            raise InputError(f"give 1 to {self._sequences} sequences of one length, and a batch that holds a token of each")
+        if batch > self.batch_size:
+            raise InputError(f"the model was opened for batches of up to {self.batch_size} tokens")
+        length, step = len(sequences[0]), batch // len(sequences)
+        with self._open():
+            self._reset([token for sequence in sequences for token in sequence])
+            out = np.empty((len(sequences), length, self.vocabulary_size), np.float32)
+            for start in range(0, length, step):
+                rows = [(s, p) for s in range(len(sequences)) for p in range(start, min(length, start + step))]
+                self._decode([(sequences[s][p], p, s, True) for s, p in rows])
+                for i, row in enumerate(rows):
+                    out[row] = np.ctypeslib.as_array(lib.llama_get_logits_ith(self._context, i), out.shape[-1:])
+        return out
+
+    def generate(self, prompt: str | Sequence[int], max_tokens: int = 128, temperature: float = 0, seed: int = 0) -> Iterator[str]:
+        """Yields one piece of text for each token, from an empty context. Greedy at temperature 0."""
+        tokens = self.tokenize(prompt) if isinstance(prompt, str) else list(prompt)
+        if not tokens:
+            raise InputError("the prompt is empty")
+        with self._open():
+            turn = self._reset(tokens)
+        return self._generate(tokens, min(max_tokens, self.context_size - len(tokens) + 1), temperature, seed, turn)
+
+    def _generate(self, pending: list[int], count: int, temperature: float, seed: int, turn: int) -> Iterator[str]:
+        random, decoder = np.random.default_rng(seed), codecs.getincrementaldecoder("utf-8")("replace")
+        piece, position = ctypes.create_string_buffer(1024), 0
+        for _ in range(count):
+            with self._open():
+                if turn != self._resets:
+                    raise Error("the model has been used for something else since this generation began")
+                entries = [(token, position + i, 0, i == len(pending) - 1) for i, token in enumerate(pending)]
+                for start in range(0, len(entries), self.batch_size):
+                    self._decode(entries[start : start + self.batch_size])
+                scores = np.ctypeslib.as_array(lib.llama_get_logits_ith(self._context, -1), (self.vocabulary_size,))
+                token = int(np.argmax(scores + temperature * random.gumbel(size=len(scores)) if temperature else scores))
+                if lib.llama_vocab_is_eog(self._vocabulary, token):
+                    return
+                size = lib.llama_token_to_piece(self._vocabulary, token, piece, len(piece), 0, False)
+            position, pending = position + len(pending), [token]
+            yield decoder.decode(piece.raw[: max(size, 0)])
+
+    def _reset(self, tokens: Sequence[int]) -> int:
+        if len(tokens) > self.context_size:
+            raise InputError(f"{len(tokens)} tokens do not fit a context of {self.context_size}")
+        if not all(isinstance(token, int | np.integer) and 0 <= token < self.vocabulary_size for token in tokens):
+            raise InputError(f"tokens must be integers from 0 to {self.vocabulary_size - 1}")
+        lib.llama_memory_clear(lib.llama_get_memory(self._context), False)
+        self._resets += 1
+        return self._resets
+
+    def _decode(self, entries: Sequence[tuple[int, int, int, bool]]) -> None:
+        batch = self._batch
+        batch.n_tokens = len(entries)
+        for i, (token, position, sequence, wanted) in enumerate(entries):
+            batch.token[i], batch.pos[i], batch.logits[i] = int(token), position, wanted
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, sequence
+        if lib.llama_decode(self._context, batch) != 0:
+            logged = native.take_logged_error()
+            raise Error(native.text_of(lib.pymoe_batch_error(self._model)) or f"decoding failed: {logged}")

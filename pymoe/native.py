@@ -1,0 +1,106 @@
+"""The generated bindings, and the conventions for calling them."""
+
+import atexit
+import ctypes
+import json
+import logging
+import os
+import threading
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from pymoe import programs
+from pymoe.errors import Error, InputError
+
+programs.folder()  # says so plainly if there is no build
+lib: Any = import_module("pymoe._native.bindings")
+logger = logging.getLogger("pymoe")
+_thread = threading.local()
+_PREFIX = "moe-stream: "
+
+
+def _on_log(level: int, text: Any, _: object) -> None:
+    line = (ctypes.cast(text, ctypes.c_char_p).value or b"").decode(errors="replace").strip()
+    if level == lib.GGML_LOG_LEVEL_ERROR:
+        _thread.errors = [*getattr(_thread, "errors", [])[-8:], line]
+    elif line.startswith(_PREFIX):
+        routine = line.removeprefix(_PREFIX).startswith(("streaming with", "auto:"))
+        logger.log(logging.INFO if routine else logging.WARNING, line)
+    else:
+        logger.debug(line)
+
+
+_log_callback = lib.ggml_log_callback(_on_log)
+lib.llama_log_set(_log_callback, None)
+atexit.register(lib.llama_log_set, lib.ggml_log_callback(), None)
+
+
+def take_logged_error() -> str:
+    """The cause of this thread's last failure: upstream logs it first, and then each caller's echo."""
+    errors, _thread.errors = getattr(_thread, "errors", []), []
+    return errors[0].split("error loading model: ")[-1] if errors else "no cause was logged"
+
+
+def text_of(result: Any) -> str:
+    return os.fsdecode(ctypes.cast(result, ctypes.c_char_p).value or b"")
+
+
+def call(function: str, *arguments: object, failure: type[Error] = InputError) -> dict[str, Any]:
+    """Call one of pymoe.h's functions that return JSON."""
+    encoded = [os.fsencode(a) if isinstance(a, str | os.PathLike) else a for a in arguments]
+    result = text_of(getattr(lib, f"pymoe_{function}")(*encoded))
+    if not result:
+        raise failure(text_of(lib.pymoe_error()))
+    return json.loads(result)
+
+
+def variable_list(variables: Mapping[str, str]) -> Any:
+    entries = [os.fsencode(f"{name}={value}") for name, value in variables.items()]
+    return ctypes.cast((ctypes.c_char_p * (len(entries) + 1))(*entries), ctypes.POINTER(ctypes.POINTER(ctypes.c_char)))
+
+
+def parse_size(text: str) -> int:
+    return call("parse_size", text)["bytes"]
+
+
+@cache
+def devices() -> dict[str, Any]:
+    """ggml's devices by name. The first call loads the backends."""
+    if lib.ggml_backend_reg_count() == 0:
+        lib.ggml_backend_load_all_from_path(os.fsencode(programs.folder()))
+    lib.llama_backend_init()
+    found = [lib.ggml_backend_dev_get(i) for i in range(lib.ggml_backend_dev_count())]
+    return {text_of(lib.ggml_backend_dev_name(device)): device for device in found}
+
+
+def find_device(name: str) -> str:
+    """ggml's spelling of a device's name."""
+    for known in devices():
+        if known.lower() == name.strip().lower():
+            return known
+    hint = "" if len(devices()) > 1 else " (a software Vulkan device needs GGML_VK_VISIBLE_DEVICES=0)"
+    raise InputError(f"there is no device {name!r}: use {', '.join(devices())}{hint}")
+
+
+def default_threads() -> int:
+    """The physical cores that this process may use; sibling threads only slow ggml down."""
+    cores = set()
+    for cpu in os.sched_getaffinity(0):
+        try:
+            with open(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") as siblings:
+                cores.add(siblings.read())
+        except OSError:
+            cores.add(str(cpu))
+    return len(cores)
+
+
+def model_params(device: str | None) -> Any:
+    """Every layer on that device; None leaves the choice to upstream, which prefers GPUs."""
+    devices()
+    params = lib.llama_model_default_params()
+    if device is not None:
+        chosen = [] if find_device(device) == "CPU" else [devices()[find_device(device)]]
+        params.devices = (lib.ggml_backend_dev_t * (len(chosen) + 1))(*chosen)
+    return params
