@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from typing import Any
 
 from pymoe import native
 from pymoe.errors import Error, InputError
+from pymoe.folders import cache_folder
 
 REPO = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<quant>[\w.-]+))?")
 SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
@@ -86,8 +88,6 @@ def pick(repo: str, quants: dict[str, Files], wanted: str | None) -> str:
 
 
 def repo_folder(repo: str) -> Path:
-    from pymoe.folders import cache_folder
-
     return cache_folder() / "models" / repo.replace("/", "--")
 
 
@@ -129,3 +129,15 @@ def download_headers(repo: str, files: Files, folder: Path) -> Path:
         except InputError as error:
             failure = error
     raise failure
+
+
+def headers(model: str, scratch: Path, every_quant: bool) -> Iterator[tuple[str, Path]]:
+    """Names and first shards, without downloading any weights. A repository without a quant may give them all."""
+    remote = parse(model)
+    if not remote:
+        yield model, resolve(model)
+        return
+    repo, wanted = remote
+    quants = list_quants(repo)
+    for quant in sorted(quants, key=lambda q: sum(quants[q].values())) if every_quant and not wanted else [pick(repo, quants, wanted)]:
+        yield f"{repo}:{quant}", download_headers(repo, quants[quant], Path(tempfile.mkdtemp(dir=scratch)))

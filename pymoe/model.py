@@ -46,6 +46,7 @@ class Model:
         self._lock = threading.RLock()
         self._final_stats = Stats()
         self._resets = 0
+        self._generated: list[int] = []  # the tokens in the context
 
         wanted = lib.llama_context_default_params()
         wanted.n_ctx, wanted.n_batch, wanted.n_ubatch = context, batch, batch
@@ -155,39 +156,49 @@ class Model:
                     out[row] = np.ctypeslib.as_array(lib.llama_get_logits_ith(self._context, i), out.shape[-1:])
         return out
 
-    def generate(self, prompt: str | Sequence[int], max_tokens: int = 128, temperature: float = 0, seed: int = 0) -> Iterator[str]:
-        """Yields one piece of text for each token, from an empty context. Greedy at temperature 0."""
+    def generate(self, prompt: str | Sequence[int], max_tokens: int = 128, temperature: float = 0, seed: int = 0, reuse: bool = False) -> Iterator[str]:
+        """Yields one piece of text for each token. Greedy at temperature 0.
+
+        With `reuse`, what the prompt shares with the previous generation is not run again, as in a chat.
+        """
         tokens = self.tokenize(prompt) if isinstance(prompt, str) else list(prompt)
         if not tokens:
             raise InputError("the prompt is empty")
         with self._open():
-            turn = self._reset(tokens)
-        return self._generate(tokens, min(max_tokens, self.context_size - len(tokens) + 1), temperature, seed, turn)
+            shared = len(os.path.commonprefix([self._generated, tokens[:-1]])) if reuse else 0  # type: ignore[list-item]
+            turn = self._reset(tokens, shared)
+        return self._generate(tokens[len(self._generated) :], min(max_tokens, self.context_size - len(tokens) + 1), temperature, seed, turn)
 
     def _generate(self, pending: list[int], count: int, temperature: float, seed: int, turn: int) -> Iterator[str]:
         random, decoder = np.random.default_rng(seed), codecs.getincrementaldecoder("utf-8")("replace")
-        piece, position = ctypes.create_string_buffer(1024), 0
+        piece = ctypes.create_string_buffer(1024)
         for _ in range(count):
             with self._open():
                 if turn != self._resets:
                     raise Error("the model has been used for something else since this generation began")
-                entries = [(token, position + i, 0, i == len(pending) - 1) for i, token in enumerate(pending)]
+                entries = [(token, len(self._generated) + i, 0, i == len(pending) - 1) for i, token in enumerate(pending)]
                 for start in range(0, len(entries), self.batch_size):
                     self._decode(entries[start : start + self.batch_size])
+                self._generated += pending
                 scores = np.ctypeslib.as_array(lib.llama_get_logits_ith(self._context, -1), (self.vocabulary_size,))
                 token = int(np.argmax(scores + temperature * random.gumbel(size=len(scores)) if temperature else scores))
                 if lib.llama_vocab_is_eog(self._vocabulary, token):
                     return
                 size = lib.llama_token_to_piece(self._vocabulary, token, piece, len(piece), 0, False)
-            position, pending = position + len(pending), [token]
+            pending = [token]
             yield decoder.decode(piece.raw[: max(size, 0)])
 
-    def _reset(self, tokens: Sequence[int]) -> int:
+    def _reset(self, tokens: Sequence[int], keep: int = 0) -> int:
         if len(tokens) > self.context_size:
             raise InputError(f"{len(tokens)} tokens do not fit a context of {self.context_size}")
         if not all(isinstance(token, int | np.integer) and 0 <= token < self.vocabulary_size for token in tokens):
             raise InputError(f"tokens must be integers from 0 to {self.vocabulary_size - 1}")
-        lib.llama_memory_clear(lib.llama_get_memory(self._context), False)
+        memory = lib.llama_get_memory(self._context)
+        # Recurrent and sliding-window layers cannot go back.
+        if not (keep and lib.llama_memory_seq_pos_min(memory, 0) == 0 and lib.llama_memory_seq_rm(memory, 0, keep, -1)):
+            lib.llama_memory_clear(memory, False)
+            keep = 0
+        del self._generated[keep:]
         self._resets += 1
         return self._resets
 

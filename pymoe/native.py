@@ -22,7 +22,7 @@ _PREFIX = "moe-stream: "
 
 
 def _on_log(level: int, text: Any, _: object) -> None:
-    line = (ctypes.cast(text, ctypes.c_char_p).value or b"").decode(errors="replace").strip()
+    line = (text.data or b"").decode(errors="replace").strip()
     if level == lib.GGML_LOG_LEVEL_ERROR:
         _thread.errors = [*getattr(_thread, "errors", [])[-8:], line]
     elif line.startswith(_PREFIX):
@@ -44,7 +44,7 @@ def take_logged_error() -> str:
 
 
 def text_of(result: Any) -> str:
-    return os.fsdecode(ctypes.cast(result, ctypes.c_char_p).value or b"")
+    return os.fsdecode(result or b"")
 
 
 def call(function: str, *arguments: object, failure: type[Error] = InputError) -> dict[str, Any]:
@@ -104,3 +104,14 @@ def model_params(device: str | None) -> Any:
         chosen = [] if find_device(device) == "CPU" else [devices()[find_device(device)]]
         params.devices = (lib.ggml_backend_dev_t * (len(chosen) + 1))(*chosen)
     return params
+
+
+def device_memory(name: str) -> tuple[int, int]:
+    """Free and total bytes."""
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    lib.ggml_backend_dev_memory(devices()[name], free, total)
+    return free.value, total.value
+
+
+def default_device() -> str:
+    return next((name for name in devices() if name != "CPU"), "CPU")

@@ -154,6 +154,16 @@ const char* pymoe_inspect(const char* path) {
     return guarded([&] { return inspect(read_header(path)).text(); });
 }
 
+const char* pymoe_size_slots(const char* path, const char* slots) {
+    return guarded([&] {
+        const std::string variable = std::string("ONEBIT_MOE_SLOTS=") + slots;
+        const char* variables[] = {variable.c_str(), nullptr};
+        const Index index = read_header(path).index();
+        const Layout layout = lay_out(index, std::vector<Placement>(index.layers.size()), *settings_from(variables).slots, false);
+        return Json().add("slots", layout.slots()).add("bytes", layout.bytes()).text();
+    });
+}
+
 const char* pymoe_plan(const char* path, const char* const* variables, const llama_model_params* model, uint64_t memory) {
     return guarded([&] { return make_plan({shard_paths(path)[0]}, *model, settings_from(variables), memory).json().text(); });
 }

@@ -27,7 +27,7 @@ bool is_named_file(const std::string& named, const llama_model_loader& loader, c
     throw Error("ONEBIT_MOE_FILE names " + named + ", another model than " + path + ": name that one, or unset it");
 }
 
-// False if the whole model fits.
+// False if the model is to run resident.
 bool size_budget(Settings& settings, const llama_model_params& params, const std::string& path, const std::vector<std::string>& splits) {
     if (path.empty()) throw Error("ONEBIT_MOE_SLOTS=auto needs the model's path: give a count, a share or a size");
     const Plan plan = make_plan(splits.empty() ? std::vector{path} : splits, params, settings, 0);
@@ -36,7 +36,7 @@ bool size_budget(Settings& settings, const llama_model_params& params, const std
         throw Error("ONEBIT_MOE_SLOTS=auto finds no memory left for experts: lower --ctx-size, --ubatch-size or --cache-ram, or use a smaller quant");
     }
     settings.slots = Budget{Budget::Unit::Count, double(plan.slots)};
-    return !plan.resident;
+    return !plan.resident || !settings.trace.empty();  // only the streamer sees the routes
 }
 
 void note_overrides(const llama_model_tensor_buft_override* overrides, const ModelStream& stream) {

@@ -1,0 +1,5 @@
+import sys
+
+from pymoe.cli import main
+
+sys.exit(main())

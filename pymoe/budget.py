@@ -1,0 +1,73 @@
+"""Chooses the context and batch sizes for a server. The memory arithmetic is libllama's own, as for SLOTS=auto."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pymoe import hub, native
+from pymoe.native import lib
+from pymoe.stream import Stream
+
+UPSTREAM_PROMPT_CACHE_MIB = 8192
+UPSTREAM_PARALLEL = 4
+CONTEXTS = (131072, 65536, 32768, 16384, 8192, 4096)
+AGENT_CONTEXT = 32768  # what a coding agent needs to be of use
+BATCHES = (4096, 2048, 1024, 512)
+MOST_FOR_KV = 0.15
+MOST_FOR_AGENT_KV = 0.4
+MOST_FOR_COMPUTE = 0.12
+
+
+@dataclass(frozen=True)
+class Server:
+    """llama-server's settings that take memory. None is ours to choose."""
+
+    context: int | None = None
+    batch: int | None = None
+    prompt_cache_mib: int | None = None
+    device: str | None = None
+
+
+def measure(path: Path, server: Server, stream: Stream, memory: int = 0) -> dict[str, Any]:
+    wanted = lib.llama_context_default_params()
+    wanted.n_ctx, wanted.n_ubatch, wanted.n_batch = server.context, server.batch, max(2048, server.batch or 0)
+    wanted.n_seq_max = wanted.n_outputs_max = UPSTREAM_PARALLEL
+    wanted.kv_unified, wanted.swa_full = True, False
+    variables = native.variable_list(replace(stream, slots="auto").variables())
+    cache = server.prompt_cache_mib
+    if cache is None and memory:
+        cache = min(UPSTREAM_PROMPT_CACHE_MIB, memory // 16 >> 20)
+    lib.pymoe_use_variables(variables)
+    try:
+        lib.pymoe_expect(wanted, UPSTREAM_PROMPT_CACHE_MIB if cache is None else cache, cache is None)
+        native.take_logged_error()
+        plan = native.call("plan", path, variables, native.model_params(server.device), memory)
+    finally:
+        lib.pymoe_use_variables(None)
+        lib.pymoe_expect(None, 0, False)
+    return plan | {"batch": server.batch}
+
+
+def choose(path: Path, server: Server, stream: Stream, memory: int = 0) -> dict[str, Any]:
+    """The plan for the largest context and batch that take no more than their share from the experts."""
+    trained = hub.inspect(path)["context_length"] or CONTEXTS[-1]
+    batch = server.batch or BATCHES[-1]
+
+    def plan_for(context: int, batch: int) -> dict[str, Any]:
+        return measure(path, replace(server, context=context, batch=batch), stream, memory)
+
+    def share(plan: dict[str, Any], use: str) -> float:
+        return plan["memory"][use] / sum(plan["memory"][each] for each in ("kv", "compute", "slots"))
+
+    contexts = [server.context] if server.context is not None else sorted({min(trained, size) for size in CONTEXTS}, reverse=True)
+    fits = plan_for(min(contexts[0], AGENT_CONTEXT), batch)["resident"]
+    for context in contexts:
+        plan = plan_for(context, batch)
+        most = MOST_FOR_KV if context > AGENT_CONTEXT else MOST_FOR_AGENT_KV
+        if plan["resident"] or (not fits and plan["slots"] and share(plan, "kv") <= most):
+            break
+    # A prompt batch reads nearly every expert once, so a streamed prompt's speed grows with its size.
+    for larger in BATCHES[:-1] if server.batch is None and not (plan["resident"] and stream.slots == "auto") else ():
+        if larger <= plan["context"] and (tried := plan_for(context, larger))["slots"] and share(tried, "compute") <= MOST_FOR_COMPUTE:
+            return tried
+    return plan

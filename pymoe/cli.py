@@ -1,0 +1,71 @@
+"""The `pymoe` command. Each module in `commands` adds its arguments and returns a result to print."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from pymoe.errors import Error, InputError
+
+COMMANDS = {
+    "serve": "size the budget and become llama-server",
+    "run": "generate, then print rates and hits",
+    "verify": "compare streamed with resident",
+    "inspect": "layers, experts, size classes, bytes per token",
+    "plan": "what fits, and the speed to expect",
+    "doctor": "check the drive, the filesystem, the GPU and the limits",
+    "trace": "record routes and predictions",
+    "policy": "hit rates and drive ceilings of a trace",
+    "moe-cache": "replay a trace through the real cache with real reads",
+    "bench": "time a model against its peers, the drive, or one layer's experts",
+    "sweep": "quants by slots by substitution: KL against speed",
+    "top": "live view of a running server",
+    "guard": "end a command if available memory falls below a floor",
+    "sample": "fetch the small real model, or write a synthetic one",
+    "fork": "materialise the llama.cpp fork, export its patches, or check them",
+}
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="pymoe", description="Run MoE models that do not fit in memory.")
+    parser.add_argument("--version", action="version", version=f"pymoe {version('pymoe-stream')}")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND", dest="name")
+    chosen = next((word for word in argv if not word.startswith("-")), None)
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name == chosen:  # the others' imports would only slow this one down
+            module = import_module(f"pymoe.commands.{name.replace('-', '_')}")
+            import_module("pymoe.commands").add_json_flag(subparser)
+            module.add_arguments(subparser)
+            subparser.set_defaults(module=module)
+    if chosen == "serve":
+        return import_module("pymoe.commands.serve").parse(parser, argv)
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    logging.basicConfig(format="%(message)s")
+    as_json = False
+    try:
+        args = parse(sys.argv[1:] if argv is None else argv)
+        as_json = args.json
+        result = args.module.run(args)
+        if as_json or result.text:
+            print(json.dumps(result.data) if as_json else result.text, flush=True)
+        return result.status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (Error, OSError, MemoryError) as error:
+        print(f"pymoe: {error}", file=sys.stderr)
+        if as_json:
+            print(json.dumps({"error": str(error)}))
+        usage = (InputError, FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
+        return 2 if isinstance(error, usage) else 1

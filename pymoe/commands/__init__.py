@@ -1,0 +1,55 @@
+"""One module per command, each with `add_arguments(parser)` and `run(args) -> Result`."""
+
+import argparse
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pymoe.errors import InputError
+
+MODEL_HELP = "a GGUF file (any shard), or repo:quant on Hugging Face"
+SLOTS_HELP = "a count, a share (25%%), a size (24G) or auto"
+
+
+@dataclass
+class Result:
+    data: dict[str, Any]
+    text: str
+    status: int = 0
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON object")
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", "--model", required=True, help=MODEL_HELP)
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="Vulkan0, cpu, ...; default: a GPU if there is one")
+    parser.add_argument("-t", "--threads", type=number(1, 512), help="default: the physical cores")
+
+
+def number(low: float, high: float = 2**31 - 1, kind: type = int) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            raise argparse.ArgumentTypeError(f"{text!r} is not {'a whole' if kind is int else 'a'} number from {low} to {high}")
+        return value
+
+    return parse
+
+
+def read_text(path: Path) -> str:
+    data = path.read_bytes()
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text: {error.reason} at byte {error.start}") from error
+    return text.replace("\r\n", "\n")

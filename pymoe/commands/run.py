@@ -1,0 +1,40 @@
+import argparse
+import time
+from dataclasses import asdict
+
+from pymoe import display, stream
+from pymoe.commands import SLOTS_HELP, Result, add_device, add_model, number
+from pymoe.model import Model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("-p", "--prompt", default="A mixture-of-experts model is")
+    parser.add_argument("-n", "--tokens", type=number(0, 1 << 20), default=128, help="the most to generate")
+    parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
+    parser.add_argument("--moe-slots", help=SLOTS_HELP)
+    add_device(parser)
+
+
+def run(args: argparse.Namespace) -> Result:
+    settings = stream.from_environment(slots=args.moe_slots)
+    context = len(args.prompt.encode(errors="replace")) + args.tokens + 256
+    with Model(args.model, settings, args.device, context=context, threads=args.threads) as model:
+        prompt = model.tokenize(model.chat_prompt([{"role": "user", "content": args.prompt}]) if args.chat else args.prompt)
+        pieces, times = [], [time.perf_counter()]
+        for piece in model.generate(prompt, args.tokens):
+            pieces.append(piece)
+            times.append(time.perf_counter())
+            if not args.json:
+                print(piece, end="", flush=True)
+    stats = model.stats
+    prompt_rate = len(prompt) / (times[1] - times[0]) if pieces else 0.0
+    decode_rate = (len(pieces) - 1) / (times[-1] - times[1]) if len(pieces) > 1 else 0.0
+    streaming = (
+        f"{stats.slots} slots ({display.size(stats.slot_bytes)}) on {stats.device}: "
+        f"hit rate {stats.hit_rate:.1%}, {display.size(stats.bytes_read)} read"
+    )
+    return Result(
+        {"text": "".join(pieces), "prompt_tok_s": prompt_rate, "decode_tok_s": decode_rate, "stats": asdict(stats)},
+        f"\n\nprompt {prompt_rate:.1f} tok/s, decode {decode_rate:.1f} tok/s\n" + (streaming if stats.slots else "resident"),
+    )

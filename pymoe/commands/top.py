@@ -1,0 +1,102 @@
+import argparse
+import http.client
+import os
+import re
+import sys
+import time
+import urllib.error
+import urllib.request
+from typing import Any
+
+from pymoe.commands import Result, number
+from pymoe.display import printable, size
+from pymoe.errors import Error, InputError
+
+SHADES = " ▁▂▃▄▅▆▇█"
+SAMPLE = re.compile(r'^pymoe_(\w+?)(?:_total)?(?:\{layer="(\d+)"\})? (\d+)$', re.MULTILINE)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("url", nargs="?", default="http://127.0.0.1:8080")
+    parser.add_argument("--interval", type=number(0.1, 3600, float), default=1.0, help="seconds between samples")
+    parser.add_argument("--once", action="store_true", help="print one view; the default unless stdout is a terminal")
+    parser.add_argument("--api-key", default=os.environ.get("LLAMA_API_KEY"))
+
+
+def scrape(url: str, key: str | None) -> dict[str, Any]:
+    address = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/metrics").removesuffix("/v1")
+    if not address.startswith(("http://", "https://")):
+        raise InputError(f"{url} is not an HTTP address")
+    try:
+        request = urllib.request.Request(f"{address}/metrics", headers={"Authorization": f"Bearer {key}"} if key else {})
+        with urllib.request.urlopen(request, timeout=10) as reply:
+            text = reply.read(1 << 22).decode(errors="replace")
+    except urllib.error.HTTPError as error:
+        hint = {401: "give --api-key", 503: "it is still loading"}.get(error.code, "start it with --metrics")
+        raise Error(f"{address} answered {error.code}: {hint}") from error
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise Error(f"no server answers at {address}: {getattr(error, 'reason', error)}") from error
+    samples = SAMPLE.findall(text)
+    if not samples:
+        raise Error(f"the server at {address} is not streaming: its model is resident or asleep")
+    figures: dict[str, Any] = {name: int(value) for name, layer, value in samples if not layer}
+    return figures | {"layers": {layer: int(value) for _, layer, value in samples if layer}, "time": time.monotonic()}
+
+
+def name_limit(view: dict[str, Any]) -> str:
+    if not view["used"] and not view["drive_bytes_per_s"]:
+        return "nothing: the server is idle"
+    if view["read_errors"]:
+        return "read errors: check the drive, and the server's log"
+    if view["waiting_share"] < 0.15:
+        return "compute: the drive keeps up"
+    if not view["direct_io"]:
+        return "buffered reads: move the model to a filesystem that allows O_DIRECT"
+    if view["prompt_tok_s"] > view["decode_tok_s"]:
+        return "the drive, in prompts: a larger --ubatch-size reads each expert for more tokens"
+    return "the drive: more slots, a smaller quant or a faster drive would help"
+
+
+def difference(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    seconds = now["time"] - before["time"]
+    change = {name: max(0, now[name] - before[name]) for name in now if name not in ("layers", "time")}
+    # Compute is added up when a batch ends, so in the middle of a long one take it from the clock.
+    batches = change["decode_tokens"] + change["prompt_tokens"]
+    busy = max(1, change["remap_ms"] + change["between_ms"] if batches else 1000 * seconds)
+    view = {
+        "decode_tok_s": change["decode_tokens"] / seconds,
+        "prompt_tok_s": change["prompt_tokens"] / seconds,
+        "hit_rate": 1 - change["misses"] / change["used"] if change["used"] else None,
+        "drive_bytes_per_s": change["bytes_read"] / seconds,
+        "waiting_share": min(1, change["wait_ms"] / busy),
+        "bookkeeping_share": max(0, change["remap_ms"] - change["wait_ms"]) / busy,
+        **{name: change[name] for name in ("used", "read_errors")},
+        **{name: now[name] for name in ("slots", "slot_bytes", "direct_io", "experts_per_layer", "layers")},
+    }
+    return view | {"limit": name_limit(view)}
+
+
+def render(url: str, view: dict[str, Any]) -> str:
+    shades = "".join(SHADES[min(8, -(-8 * count // view["experts_per_layer"]))] for count in view["layers"].values())
+    compute = max(0, 1 - view["waiting_share"] - view["bookkeeping_share"])
+    split = f"{compute:.0%} compute, {view['waiting_share']:.0%} waiting for the drive, {view['bookkeeping_share']:.0%} bookkeeping"
+    return (
+        f"{printable(url)}: {view['slots']} slots, {size(view['slot_bytes'])}\n\n"
+        f"speed     {view['decode_tok_s']:.1f} tok/s decode, {view['prompt_tok_s']:.1f} tok/s prompt\n"
+        f"hit rate  {'-' if view['hit_rate'] is None else format(view['hit_rate'], '.1%')}\n"
+        f"drive     {view['drive_bytes_per_s'] / 1e9:.2f} GB/s\n"
+        f"time      {split if view['used'] else '-'}\n"
+        f"layers    |{shades}|  share of each in slots\n\n"
+        f"limited by {view['limit']}"
+    )
+
+
+def run(args: argparse.Namespace) -> Result:
+    now = scrape(args.url, args.api_key)
+    while True:
+        time.sleep(args.interval)
+        before, now = now, scrape(args.url, args.api_key)
+        view = difference(before, now)
+        if args.once or args.json or not sys.stdout.isatty():
+            return Result(view, render(args.url, view))
+        print(f"\033[H\033[J{render(args.url, view)}", flush=True)
