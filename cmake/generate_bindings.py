@@ -24,7 +24,15 @@ _libs = {"llama": _Library()}
 
 
 def main(out: Path, includes: list[str], headers: list[str]) -> None:
-    command = [sys.executable, "-c", "from ctypesgen.main import main; main()", "--cpp", "cc -E -std=c11", "-l", "llama"]
+    command = [
+        sys.executable,
+        "-c",
+        "from ctypesgen.main import main; main()",
+        "--cpp",
+        "cc -E -std=c11",
+        "-l",
+        "llama",
+    ]
     command += ["--no-macro-warnings", "-o", str(out), *(f"-I{folder}" for folder in includes), *headers]
     subprocess.run(command, check=True, capture_output=True)
     text, count = re.subn(r"(?s)# End preamble.*# End libraries", lambda _: LOADER, out.read_text())

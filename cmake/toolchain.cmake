@@ -1,6 +1,13 @@
 # Finds what the Vulkan backend and the reader need, or says what to install.
 set(install_hint "On Debian or Ubuntu: sudo apt-get install libvulkan-dev glslc spirv-headers liburing-dev libssl-dev")
 
+function(fetch_tools folder)
+    if(NOT EXISTS ${folder}/complete)
+        message(STATUS "The system's are too old or missing, so fetching ${ARGN} from conda-forge into ${folder}")
+        execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/fetch_tools.py ${folder} ${ARGN})
+    endif()
+endfunction()
+
 find_package(Vulkan QUIET COMPONENTS glslc)
 if(NOT Vulkan_LIBRARY OR NOT Vulkan_INCLUDE_DIR OR NOT Vulkan_GLSLC_EXECUTABLE)
     message(FATAL_ERROR "pymoe needs the Vulkan loader, its headers and glslc. ${install_hint}")
@@ -16,9 +23,9 @@ if(Vulkan_VERSION VERSION_LESS 1.3.275)
 endif()
 
 set(toolchain ${PYMOE_CACHE}/toolchain)
-if((glslc_is_old OR headers_are_old) AND NOT EXISTS ${toolchain}/complete)
-    message(STATUS "The system's glslc or Vulkan headers are too old: fetching newer ones into ${toolchain}")
-    execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/fetch_toolchain.py ${toolchain})
+if(glslc_is_old OR headers_are_old)
+    # With an older optimizer, glslc accepts extensions that it then fails to compile.
+    fetch_tools(${toolchain} "shaderc>=2026.3" "spirv-tools>=2026.4" "libvulkan-headers>=1.4")
 endif()
 if((glslc_is_old OR headers_are_old) AND EXISTS ${toolchain}/complete)
     set(Vulkan_GLSLC_EXECUTABLE ${toolchain}/bin/glslc CACHE FILEPATH "" FORCE)

@@ -45,7 +45,8 @@ PYMOE_API const char* pymoe_inspect(const char* path);
 // The slots and bytes that a count, a share or a size comes to in RAM.
 PYMOE_API const char* pymoe_size_slots(const char* path, const char* slots);
 // What SLOTS=auto would decide. `memory` replaces the RAM that is available, unless it is 0.
-PYMOE_API const char* pymoe_plan(const char* path, const char* const* variables, const struct llama_model_params* model, uint64_t memory);
+PYMOE_API const char* pymoe_plan(const char* path, const char* const* variables, const struct llama_model_params* model,
+                                 uint64_t memory);
 PYMOE_API const char* pymoe_measure_drive(const char* path, const char* const* variables, double seconds);
 
 struct pymoe_trace;

@@ -59,7 +59,11 @@ def choose(path: Path, server: Server, stream: Stream, memory: int = 0) -> dict[
     def share(plan: dict[str, Any], use: str) -> float:
         return plan["memory"][use] / sum(plan["memory"][each] for each in ("kv", "compute", "slots"))
 
-    contexts = [server.context] if server.context is not None else sorted({min(trained, size) for size in CONTEXTS}, reverse=True)
+    contexts = (
+        [server.context]
+        if server.context is not None
+        else sorted({min(trained, size) for size in CONTEXTS}, reverse=True)
+    )
     fits = plan_for(min(contexts[0], AGENT_CONTEXT), batch)["resident"]
     for context in contexts:
         plan = plan_for(context, batch)
@@ -68,6 +72,10 @@ def choose(path: Path, server: Server, stream: Stream, memory: int = 0) -> dict[
             break
     # A prompt batch reads nearly every expert once, so a streamed prompt's speed grows with its size.
     for larger in BATCHES[:-1] if server.batch is None and not (plan["resident"] and stream.slots == "auto") else ():
-        if larger <= plan["context"] and (tried := plan_for(context, larger))["slots"] and share(tried, "compute") <= MOST_FOR_COMPUTE:
+        if (
+            larger <= plan["context"]
+            and (tried := plan_for(context, larger))["slots"]
+            and share(tried, "compute") <= MOST_FOR_COMPUTE
+        ):
             return tried
     return plan

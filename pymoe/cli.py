@@ -32,7 +32,9 @@ COMMANDS = {
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="pymoe", description="Run MoE models that do not fit in memory.")
-    parser.add_argument("--version", action="version", version=f"pymoe {version('pymoe-stream')}")
+    if "--version" in argv[:1]:
+        print(f"pymoe {version('pymoe-stream')}")
+        parser.exit()
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND", dest="name")
     chosen = next((word for word in argv if not word.startswith("-")), None)

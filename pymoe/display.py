@@ -38,16 +38,25 @@ def progress(label: str, total: float, done: float = 0, in_bytes: bool = False) 
     from rich import console, progress
 
     columns = [progress.TextColumn("{task.description}", markup=False), progress.BarColumn()]
-    columns += [progress.DownloadColumn(), progress.TransferSpeedColumn()] if in_bytes else [progress.MofNCompleteColumn()]
+    columns += (
+        [progress.DownloadColumn(), progress.TransferSpeedColumn()] if in_bytes else [progress.MofNCompleteColumn()]
+    )
     with progress.Progress(
-        *columns, progress.TimeRemainingColumn(), console=console.Console(stderr=True), transient=True,
-        redirect_stdout=False, disable=not sys.stderr.isatty(), refresh_per_second=2,
+        *columns,
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+        refresh_per_second=2,
     ) as bar:
         task = bar.add_task(printable(label), total=total, completed=done)
         yield lambda amount: bar.advance(task, amount)
 
 
-def plot(path: Path, series: Mapping[str, Sequence[tuple[float, float]]], x_label: str, y_label: str, title: str) -> None:
+def plot(
+    path: Path, series: Mapping[str, Sequence[tuple[float, float]]], x_label: str, y_label: str, title: str
+) -> None:
     """Lines of (x, y) points, in the format of the path's suffix."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure

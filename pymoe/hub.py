@@ -50,7 +50,9 @@ def reaching(repo: str) -> Iterator[None]:
         raise
     except Exception as error:
         if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
-            raise InputError(f"{repo} is not a file here, nor a repository that you can read on Hugging Face") from error
+            raise InputError(
+                f"{repo} is not a file here, nor a repository that you can read on Hugging Face"
+            ) from error
         raise Error(f"cannot fetch {repo} from Hugging Face: {(str(error) or repr(error)).splitlines()[0]}") from error
 
 
@@ -104,9 +106,14 @@ def download(repo: str, wanted: str | None) -> Path:
     quants = list_quants(repo)
     files = quants[pick(repo, quants, wanted)]
     folder.mkdir(parents=True, exist_ok=True)
-    needed = sum(size - sum(p.stat().st_size for p in (folder / name).parent.glob(Path(name).name + "*")) for name, size in files.items())
+    needed = sum(
+        size - sum(p.stat().st_size for p in (folder / name).parent.glob(Path(name).name + "*"))
+        for name, size in files.items()
+    )
     if needed > shutil.disk_usage(folder).free:
-        raise Error(f"{repo} needs {needed / 1e9:.0f} GB more than {folder} holds, and its drive has less free: set XDG_CACHE_HOME")
+        raise Error(
+            f"{repo} needs {needed / 1e9:.0f} GB more than {folder} holds, and its drive has less free: set XDG_CACHE_HOME"
+        )
     for name, size in files.items():
         if not (folder / name).resolve().is_relative_to(folder.resolve()):
             raise Error(f"{repo} lists a file outside itself: {name}")
@@ -122,7 +129,9 @@ def download_headers(repo: str, files: Files, folder: Path) -> Path:
     for count in (1 << 20, 16 << 20, 128 << 20):
         for number, (name, size) in enumerate(files.items()):
             with reaching(repo), open(folder / Path(name).name, "wb") as file:
-                file.write(fetch_start(repo, name, min(size, count if number == 0 else 1 << 20)))  # the vocabulary is in the first
+                file.write(
+                    fetch_start(repo, name, min(size, count if number == 0 else 1 << 20))
+                )  # the vocabulary is in the first
                 file.truncate(size)
         try:
             return Path(inspect(folder / Path(next(iter(files))).name)["shards"][0])
@@ -139,5 +148,9 @@ def headers(model: str, scratch: Path, every_quant: bool) -> Iterator[tuple[str,
         return
     repo, wanted = remote
     quants = list_quants(repo)
-    for quant in sorted(quants, key=lambda q: sum(quants[q].values())) if every_quant and not wanted else [pick(repo, quants, wanted)]:
+    for quant in (
+        sorted(quants, key=lambda q: sum(quants[q].values()))
+        if every_quant and not wanted
+        else [pick(repo, quants, wanted)]
+    ):
         yield f"{repo}:{quant}", download_headers(repo, quants[quant], Path(tempfile.mkdtemp(dir=scratch)))

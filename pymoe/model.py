@@ -121,7 +121,11 @@ class Model:
 
     def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> str:
         """Messages with a "role" and a "content", in the model's chat format, up to where its reply starts."""
-        texts = [ctypes.create_string_buffer(m[key].encode(errors="replace")) for m in messages for key in ("role", "content")]
+        texts = [
+            ctypes.create_string_buffer(m[key].encode(errors="replace"))
+            for m in messages
+            for key in ("role", "content")
+        ]
         chat = (lib.llama_chat_message * len(messages))()
         for message, role, content in zip(chat, texts[::2], texts[1::2], strict=True):
             message.role, message.content = lib.String(role), lib.String(content)
@@ -142,7 +146,9 @@ class Model:
         """[sequences, tokens, vocabulary] for sequences of one length, which share every batch."""
         batch = self.batch_size if batch is None else batch
         if not 1 <= len(sequences) <= min(self._sequences, batch) or len({len(s) for s in sequences}) != 1:
-            raise InputError(f"give 1 to {self._sequences} sequences of one length, and a batch that holds a token of each")
+            raise InputError(
+                f"give 1 to {self._sequences} sequences of one length, and a batch that holds a token of each"
+            )
         if batch > self.batch_size:
             raise InputError(f"the model was opened for batches of up to {self.batch_size} tokens")
         length, step = len(sequences[0]), batch // len(sequences)
@@ -156,7 +162,14 @@ class Model:
                     out[row] = np.ctypeslib.as_array(lib.llama_get_logits_ith(self._context, i), out.shape[-1:])
         return out
 
-    def generate(self, prompt: str | Sequence[int], max_tokens: int = 128, temperature: float = 0, seed: int = 0, reuse: bool = False) -> Iterator[str]:
+    def generate(
+        self,
+        prompt: str | Sequence[int],
+        max_tokens: int = 128,
+        temperature: float = 0,
+        seed: int = 0,
+        reuse: bool = False,
+    ) -> Iterator[str]:
         """Yields one piece of text for each token. Greedy at temperature 0.
 
         With `reuse`, what the prompt shares with the previous generation is not run again, as in a chat.
@@ -167,7 +180,13 @@ class Model:
         with self._open():
             shared = len(os.path.commonprefix([self._generated, tokens[:-1]])) if reuse else 0  # type: ignore[list-item]
             turn = self._reset(tokens, shared)
-        return self._generate(tokens[len(self._generated) :], min(max_tokens, self.context_size - len(tokens) + 1), temperature, seed, turn)
+        return self._generate(
+            tokens[len(self._generated) :],
+            min(max_tokens, self.context_size - len(tokens) + 1),
+            temperature,
+            seed,
+            turn,
+        )
 
     def _generate(self, pending: list[int], count: int, temperature: float, seed: int, turn: int) -> Iterator[str]:
         random, decoder = np.random.default_rng(seed), codecs.getincrementaldecoder("utf-8")("replace")
@@ -176,12 +195,16 @@ class Model:
             with self._open():
                 if turn != self._resets:
                     raise Error("the model has been used for something else since this generation began")
-                entries = [(token, len(self._generated) + i, 0, i == len(pending) - 1) for i, token in enumerate(pending)]
+                entries = [
+                    (token, len(self._generated) + i, 0, i == len(pending) - 1) for i, token in enumerate(pending)
+                ]
                 for start in range(0, len(entries), self.batch_size):
                     self._decode(entries[start : start + self.batch_size])
                 self._generated += pending
                 scores = np.ctypeslib.as_array(lib.llama_get_logits_ith(self._context, -1), (self.vocabulary_size,))
-                token = int(np.argmax(scores + temperature * random.gumbel(size=len(scores)) if temperature else scores))
+                token = int(
+                    np.argmax(scores + temperature * random.gumbel(size=len(scores)) if temperature else scores)
+                )
                 if lib.llama_vocab_is_eog(self._vocabulary, token):
                     return
                 size = lib.llama_token_to_piece(self._vocabulary, token, piece, len(piece), 0, False)

@@ -19,7 +19,9 @@ def folder() -> Path:
     except ModuleNotFoundError:
         spec = None
     if not spec or not spec.origin:
-        raise Error(f"{Path(__file__).parent} has no native build: install pymoe, and import it from outside its checkout")
+        raise Error(
+            f"{Path(__file__).parent} has no native build: install pymoe, and import it from outside its checkout"
+        )
     return Path(spec.origin).parent
 
 

@@ -50,6 +50,10 @@ def compare(logits: np.ndarray, reference: np.ndarray, tokens: list[int]) -> Com
     rows = []
     for position in range(len(tokens) // 2, len(tokens) - 1):
         ours, theirs, following = log_softmax(logits[position]), log_softmax(reference[position]), tokens[position + 1]
-        rows.append((-ours[following], -theirs[following], np.exp(theirs) @ (theirs - ours), ours.argmax() == theirs.argmax()))
+        rows.append(
+            (-ours[following], -theirs[following], np.exp(theirs) @ (theirs - ours), ours.argmax() == theirs.argmax())
+        )
     loss, reference_loss, kl, top1 = (float(mean) for mean in np.mean(rows, axis=0))
-    return Comparison(identical(logits, reference), math.exp(min(loss, 700)), math.exp(min(reference_loss, 700)), kl, top1)
+    return Comparison(
+        identical(logits, reference), math.exp(min(loss, 700)), math.exp(min(reference_loss, 700)), kl, top1
+    )

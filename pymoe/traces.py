@@ -26,7 +26,10 @@ def npz_as_text(path: Path) -> str:
             routes, prompt = arrays["routes"].tolist(), int(arrays.get("n_prompt", 0))
             lines = [f"# pymoe-trace experts={int(arrays['n_expert'])}"] if "n_expert" in arrays else []
         for step, token in enumerate(routes):
-            lines += (f"{step}\t{layer}\t{'P' if step < prompt else 'D'}\t{','.join(map(str, ids))}" for layer, ids in enumerate(token))
+            lines += (
+                f"{step}\t{layer}\t{'P' if step < prompt else 'D'}\t{','.join(map(str, ids))}"
+                for layer, ids in enumerate(token)
+            )
     except (KeyError, ValueError, TypeError, MemoryError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} does not hold routes of shape [tokens, layers, top-k]: {error}") from error
     return "\n".join(lines)
@@ -45,7 +48,9 @@ class Trace:
         self.summary = native.call("trace_summary", self.handle)
 
     def simulate(self, policy: str, slots: str, warm: int = 0, window: int = 1, accepted: float = 1) -> dict[str, Any]:
-        options = lib.pymoe_simulation(lib.String(os.fsencode(policy)), lib.String(os.fsencode(slots)), warm, window, accepted)
+        options = lib.pymoe_simulation(
+            lib.String(os.fsencode(policy)), lib.String(os.fsencode(slots)), warm, window, accepted
+        )
         return {"policy": policy} | native.call("simulate", self.handle, options)
 
     def routes(self) -> np.ndarray:

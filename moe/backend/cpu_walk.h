@@ -46,7 +46,12 @@ static inline void ggml_expert_walk_start(struct ggml_expert_walk* walk, const s
     const struct ggml_tensor* ids = node->src[2];
     if (stream->call->claim(stream, ids)) {
         const struct ggml_tensor* input = stream->call->input(stream, node);
-        const struct ggml_expert_route route = {(int32_t)ids->ne[0], (int32_t)ids->ne[1], ids->data, ids->nb[1], NULL, NULL,
+        const struct ggml_expert_route route = {(int32_t)ids->ne[0],
+                                                (int32_t)ids->ne[1],
+                                                ids->data,
+                                                ids->nb[1],
+                                                NULL,
+                                                NULL,
                                                 input ? (const float*)input->data : NULL};
         stream->call->route(stream, &route, NULL);
     }

@@ -40,7 +40,8 @@ struct ggml_expert_calls {
     // Work that can wait until the matmul is under way: scoring and reading ahead.
     void (*look_ahead)(struct ggml_expert_stream*);
 
-    // Host slots. Pins a pass and starts its reads. Returns the ids, [tokens][top_k], with -1 where a row is to be zero.
+    // Host slots. Pins a pass and starts its reads. Returns the ids, [tokens][top_k], with -1 where a row is to be
+    // zero.
     const int32_t* (*pin)(struct ggml_expert_stream*, int32_t pass);
     // The pinned experts, in the order in which they will be ready.
     const int32_t* (*lease)(struct ggml_expert_stream*, int32_t* count);

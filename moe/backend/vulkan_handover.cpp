@@ -28,7 +28,8 @@ bool may_need_passes(const ggml_tensor* node, const ggml_expert_stream* stream) 
 
 class Handover {
 public:
-    explicit Handover(ggml_backend_vk_context* ctx) : ctx_(ctx), device_(ctx->device), fence_(device_->device.createFence({})) {}
+    explicit Handover(ggml_backend_vk_context* ctx)
+        : ctx_(ctx), device_(ctx->device), fence_(device_->device.createFence({})) {}
     ~Handover() { device_->device.destroyFence(fence_); }
 
     static Handover& of(ggml_backend_vk_context* ctx) {
@@ -43,7 +44,8 @@ public:
         stream->call->claim(stream, node);
         post(commands, stream, node, nullptr);
         const vk_subbuffer ids = ggml_vk_tensor_subbuffer(ctx_, node);
-        commands->s->buffer->buf.copyBuffer(mail_->buffer, ids.buffer->buffer, {{area(kChosen), ids.offset, ggml_nbytes(node)}});
+        commands->s->buffer->buf.copyBuffer(mail_->buffer, ids.buffer->buffer,
+                                            {{area(kChosen), ids.offset, ggml_nbytes(node)}});
         ggml_vk_sync_buffers(ctx_, commands);
     }
 
@@ -54,7 +56,8 @@ public:
         if (may_need_passes(node, stream)) return multiply_in_passes(commands, graph, index);
 
         // A layer that waits for the drive runs gate and up while down is still landing.
-        const bool split = stages_ == 1 && filled_ == 0 && stream->part + 1 == stream->parts && stream->call->stalled(stream);
+        const bool split =
+            stages_ == 1 && filled_ == 0 && stream->part + 1 == stream->parts && stream->call->stalled(stream);
         if (split) ggml_vk_ctx_begin(device_, commands);
         if (split || stages_ == 0) open_stage(commands, stream);
         run_kernel(commands, graph, index, stream);
@@ -84,7 +87,8 @@ private:
         if (buffer && buffer->size >= bytes) return;
         outgrown_host_.push_back(buffer);
         const auto visible = Memory::eHostVisible | Memory::eHostCoherent;
-        buffer = ggml_vk_create_buffer_check(device_, std::max(bytes, buffer ? 2 * buffer->size : 0), visible | Memory::eHostCached, visible);
+        buffer = ggml_vk_create_buffer_check(device_, std::max(bytes, buffer ? 2 * buffer->size : 0),
+                                             visible | Memory::eHostCached, visible);
     }
 
     // Submits what is recorded and goes on recording into the same context, as upstream's callers expect.
@@ -116,7 +120,8 @@ private:
 
     // Sends a route to the host: the ids, or without them the scores to choose from.
     void post(vk_context& commands, ggml_expert_stream* stream, const ggml_tensor* node, const ggml_tensor* ids) {
-        const ggml_tensor* sources[] = {ids ? ids : node->src[0], ids ? nullptr : node->src[1], stream->call->input(stream, node)};
+        const ggml_tensor* sources[] = {ids ? ids : node->src[0], ids ? nullptr : node->src[1],
+                                        stream->call->input(stream, node)};
         size_t offsets[3], bytes = 0;
         for (int i = 0; i < 3; ++i) {
             offsets[i] = bytes;
@@ -135,13 +140,19 @@ private:
             copies[i] = static_cast<uint8_t*>(inbox_->ptr) + offsets[i];
         }
         const vk::MemoryBarrier to_host{vk::AccessFlagBits::eTransferWrite, vk::AccessFlagBits::eHostRead};
-        buffer.pipelineBarrier(vk::PipelineStageFlagBits::eTransfer, vk::PipelineStageFlagBits::eHost, {}, {to_host}, {}, {});
+        buffer.pipelineBarrier(vk::PipelineStageFlagBits::eTransfer, vk::PipelineStageFlagBits::eHost, {}, {to_host},
+                               {}, {});
         submit(commands, fence_);  // which first serves the previous layer
         if (stream_) stream_->call->look_ahead(stream_);
 
         const ggml_tensor* shape = ids ? ids : node;
-        route_ = {int32_t(shape->ne[0]), int32_t(shape->ne[1]), ids ? copies[0] : nullptr, shape->nb[1],
-                  static_cast<const float*>(copies[0]), static_cast<const float*>(copies[1]), static_cast<const float*>(copies[2])};
+        route_ = {int32_t(shape->ne[0]),
+                  int32_t(shape->ne[1]),
+                  ids ? copies[0] : nullptr,
+                  shape->nb[1],
+                  static_cast<const float*>(copies[0]),
+                  static_cast<const float*>(copies[1]),
+                  static_cast<const float*>(copies[2])};
         stream_ = stream;
         served_ = false;
         stages_ = filled_ = 0;
@@ -202,7 +213,8 @@ private:
 
     void fill(ggml_expert_stream* stream, int which, int pass, int parts) {
         stream->call->remap(stream, pass, parts, mail<int32_t>(area(which)));
-        if (auto* mapped = static_cast<uint8_t*>(memory_of(&slots_)->ptr)) memcpy(mapped + area(which), mail<void>(area(which)), route_bytes());
+        if (auto* mapped = static_cast<uint8_t*>(memory_of(&slots_)->ptr))
+            memcpy(mapped + area(which), mail<void>(area(which)), route_bytes());
     }
 
     // Upstream's kernel, with the bank for the weights and the slots for the ids.
@@ -272,7 +284,8 @@ private:
 
 }  // namespace
 
-void ggml_vk_stream_mul_mat_id(ggml_backend_vk_context* ctx, vk_context& commands, const ggml_cgraph* graph, int index) {
+void ggml_vk_stream_mul_mat_id(ggml_backend_vk_context* ctx, vk_context& commands, const ggml_cgraph* graph,
+                               int index) {
     Handover::of(ctx).multiply(commands, graph, index);
 }
 

@@ -22,7 +22,9 @@ std::string format_size(uint64_t bytes) {
     return bytes >= MiB ? format("%.0f MiB", double(bytes) / MiB) : format("%.0f KiB", bytes / 1024.0);
 }
 
-std::string describe_errno(int error) { return std::generic_category().message(error); }
+std::string describe_errno(int error) {
+    return std::generic_category().message(error);
+}
 
 std::string_view trim(std::string_view text) {
     const char* blanks = " \t\r\n";

@@ -36,8 +36,12 @@ uint64_t hash(std::string_view text);
 constexpr uint64_t MiB = 1 << 20;
 constexpr uint64_t GiB = 1 << 30;
 
-constexpr uint64_t round_up(uint64_t value, uint64_t unit) { return (value + unit - 1) / unit * unit; }
-constexpr uint64_t minus(uint64_t a, uint64_t b) { return a > b ? a - b : 0; }
+constexpr uint64_t round_up(uint64_t value, uint64_t unit) {
+    return (value + unit - 1) / unit * unit;
+}
+constexpr uint64_t minus(uint64_t a, uint64_t b) {
+    return a > b ? a - b : 0;
+}
 
 inline uint64_t now_ns() {
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();

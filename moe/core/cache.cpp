@@ -18,14 +18,16 @@ void move_to_front(std::vector<int32_t>& items, Predicate first) {
 }
 
 Reader::Options reader_options(const Index& index, const Layout& layout, const Settings& settings, Reader::Sink sink) {
-    const bool copies = std::any_of(layout.banks.begin(), layout.banks.end(), [](const Bank& b) { return !b.placement.host; });
-    return {settings.reads_in_flight, chunk_bytes(settings, index.largest_part(), index.alignment()), copies ? sink : nullptr};
+    const bool copies =
+        std::any_of(layout.banks.begin(), layout.banks.end(), [](const Bank& b) { return !b.placement.host; });
+    return {settings.reads_in_flight, chunk_bytes(settings, index.largest_part(), index.alignment()),
+            copies ? sink : nullptr};
 }
 
 }  // namespace
 
-Cache::Cache(const Index& index, const Layout& layout, Stores stores, const Settings& settings, const DriveFactory& drive,
-             Stats& stats, Log log)
+Cache::Cache(const Index& index, const Layout& layout, Stores stores, const Settings& settings,
+             const DriveFactory& drive, Stats& stats, Log log)
     : index_(index),
       layout_(layout),
       shape_(layout.shape(index)),
@@ -38,23 +40,26 @@ Cache::Cache(const Index& index, const Layout& layout, Stores stores, const Sett
       is_routed_(index.experts),
       reason_(shape_.keys()),
       is_loading_(shape_.keys()),
-      reader_(drive, reader_options(index, layout, settings, [this](auto&&... piece) { land(piece...); }), stats, std::move(log)) {
+      reader_(drive, reader_options(index, layout, settings, [this](auto&&... piece) { land(piece...); }), stats,
+              std::move(log)) {
     std::vector<double> outside;  // bytes of each GPU bank's experts that its slots cannot hold
     double all_outside = 0;
     for (const Bank& bank : layout.banks) {
         bank_of_slot_.resize(bank.first_slot + bank.slots, int(outside.size()));
-        outside.push_back(bank.placement.host ? 0 : double(bank.layers.size() * index.experts - bank.slots) * bank.slot_bytes);
+        outside.push_back(
+            bank.placement.host ? 0 : double(bank.layers.size() * index.experts - bank.slots) * bank.slot_bytes);
         all_outside += outside.back();
     }
     for (size_t i = 0; settings.ram_bytes && i < outside.size(); ++i) {
         const double bytes = outside[i] * std::min(1.0, settings.ram_bytes / std::max(1.0, all_outside));
-        ram_.emplace_back(*stores_[i], index.layers[layout.banks[i].layers[0]], uint64_t(bytes), ram_links_, ram_places_);
+        ram_.emplace_back(*stores_[i], index.layers[layout.banks[i].layers[0]], uint64_t(bytes), ram_links_,
+                          ram_places_);
     }
     for (auto* list : {&routed_, &lease_.experts, &lease_.slots}) list->reserve(index.experts);
     for (auto* list : {&guesses_, &loading_}) list->reserve(layout.slots());
 }
 
-int Cache::route(const Visit& visit, const uint8_t* skipped) {
+int Cache::route(const Visit& visit) {
     end_lease();
     for (int32_t expert : routed_) is_routed_[expert] = false;
     routed_.clear();
@@ -64,7 +69,7 @@ int Cache::route(const Visit& visit, const uint8_t* skipped) {
     // Walked backwards and then reversed, which orders a prompt's experts by their last use.
     for (int i = visit.tokens * visit.top_k; i-- > 0;) {
         const int32_t expert = visit.ids[i];
-        if (expert < 0 || is_routed_[expert] || (skipped && skipped[expert])) continue;
+        if (expert < 0 || is_routed_[expert]) continue;
         is_routed_[expert] = true;
         routed_.push_back(expert);
     }
@@ -96,7 +101,8 @@ const Lease& Cache::acquire(int pass, int part, const Impatience& impatient) {
     const auto slot_of = [&](int32_t expert) { return directory_.slot_of(shape_.key(layer_, expert)); };
     if (pass == 0) {
         move_to_front(routed_, [&](int32_t expert) { return slot_of(expert) != kNoSlot; });
-        if (passes_ == 1) move_to_front(routed_, [&](int32_t e) { return slot_of(e) != kNoSlot && arrived(slot_of(e), part); });
+        if (passes_ == 1)
+            move_to_front(routed_, [&](int32_t e) { return slot_of(e) != kNoSlot && arrived(slot_of(e), part); });
     }
     const size_t capacity = layout_.bank(layer_).slots, first = pass * capacity;
     const size_t last = std::min(routed_.size(), first + capacity);
@@ -120,7 +126,8 @@ const Lease& Cache::acquire(int pass, int part, const Impatience& impatient) {
     const int parts = int(index_.layers[layer_].parts.size());
     for (int turn = -1; turn < (passes_ == 1 ? parts : 0); ++turn) {
         if (turn == part) continue;
-        for (int32_t expert : lease_.experts) fetch(shape_.key(layer_, expert), turn < 0 ? part : turn, Priority::Demand);
+        for (int32_t expert : lease_.experts)
+            fetch(shape_.key(layer_, expert), turn < 0 ? part : turn, Priority::Demand);
     }
     if (!loading_.empty()) reader_.kick();
     return lease_;
@@ -135,7 +142,9 @@ const uint8_t* Cache::wait(Slot slot, int part, const Impatience& impatient) {
 
 void Cache::await(const Read& read, const Impatience& impatient) {
     for (uint64_t waited = kPatienceStepNs; !reader_.wait(read, kPatienceStepNs); waited += kPatienceStepNs) {
-        if (impatient(waited)) throw Error(format("gave up on a read of %s that stalled for %.1f s", read.shard->path().c_str(), waited / 1e9));
+        if (impatient(waited))
+            throw Error(
+                format("gave up on a read of %s that stalled for %.1f s", read.shard->path().c_str(), waited / 1e9));
     }
 }
 
@@ -164,7 +173,8 @@ void Cache::prefetch(int layer, const int32_t* experts, size_t count, Reason rea
         const Key key = shape_.key(layer, experts[i]);
         if (directory_.slot_of(key) != kNoSlot) continue;
         // Some slots stay unpinned, so that the next miss need not wait for a guess to be called off.
-        const int spare = reason == Reason::Refill ? directory_.free_slots(bank) : directory_.unpinned_slots(bank) - index_.top_k;
+        const int spare =
+            reason == Reason::Refill ? directory_.free_slots(bank) : directory_.unpinned_slots(bank) - index_.top_k;
         if (spare <= 0) break;
         admit(key, reason == Reason::Guess);
         reason_[key] = reason;
@@ -230,14 +240,16 @@ void Cache::make_room(int bank, int slots, const Impatience& impatient) {
     drop_guesses(true);
     const auto in_the_way = [&](Key key) {
         const auto& leased = lease_.experts;
-        return shape_.bank_of(key) == bank && (shape_.layer_of(key) != layer_ ||
-               std::find(leased.begin(), leased.end(), shape_.expert_of(key)) == leased.end());
+        return shape_.bank_of(key) == bank &&
+               (shape_.layer_of(key) != layer_ ||
+                std::find(leased.begin(), leased.end(), shape_.expert_of(key)) == leased.end());
     };
     for (Key key : loading_) {
         if (in_the_way(key)) cancel(key);
     }
     for (Key key : loading_) {
-        for (int part = 0; part < parts_of(key) && in_the_way(key); ++part) await(read_of(directory_.slot_of(key), part), impatient);
+        for (int part = 0; part < parts_of(key) && in_the_way(key); ++part)
+            await(read_of(directory_.slot_of(key), part), impatient);
     }
     retire_loads();
 }
@@ -255,7 +267,8 @@ Slot Cache::admit(Key key, bool may_drop_from_ram) {
         ++stats_.evictions;
         --stats_.resident[shape_.layer_of(evicted)];
         // A prompt touches every expert in turn, which would leave the tier with none that it needs next.
-        if (!ram_.empty() && count_parts(key, Read::State::Ready) == parts_of(key)) ram_[bank].lower(evicted, local, may_drop_from_ram);
+        if (!ram_.empty() && count_parts(key, Read::State::Ready) == parts_of(key))
+            ram_[bank].lower(evicted, local, may_drop_from_ram);
     }
     for (int i = 0; i < parts_of(key); ++i) {
         const Part& part = index_.layers[layer].parts[i];
@@ -294,10 +307,13 @@ int Cache::count_parts(Key key, Read::State state) const {
 }
 
 bool Cache::whole(Key key) const {
-    return directory_.slot_of(key) != kNoSlot && count_parts(key, Read::State::Empty) + count_parts(key, Read::State::Failed) == 0;
+    return directory_.slot_of(key) != kNoSlot &&
+           count_parts(key, Read::State::Empty) + count_parts(key, Read::State::Failed) == 0;
 }
 
-bool Cache::holds(int layer, int expert) const { return whole(shape_.key(layer, expert)); }
+bool Cache::holds(int layer, int expert) const {
+    return whole(shape_.key(layer, expert));
+}
 
 uint64_t Cache::progress(Key key) {
     uint64_t bytes = 0;

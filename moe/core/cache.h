@@ -26,8 +26,7 @@ public:
 
     // Takes a layer's route, ends the previous lease and drops guesses that the route proves wrong.
     // Returns the passes needed: 1 unless the layer's bank is smaller than its distinct experts.
-    // Experts marked in `skipped` (which may be null) are left out.
-    int route(const Visit& visit, const uint8_t* skipped = nullptr);
+    int route(const Visit& visit);
     // Pins one pass's experts and starts reading them, `part` first. With a single pass that is all their
     // parts, and later calls change nothing. With several it is `part` alone, so that no byte is read twice;
     // then take passes in order, and finish with each before taking the next.

@@ -24,7 +24,9 @@ Caretaker::Caretaker(const Index& index, bool warm, Cache& cache, std::mutex& tu
     thread_ = std::thread([this] { run(); });
 }
 
-void Caretaker::allow_refill(uint64_t delay_ns) { refill_from_ = std::min<uint64_t>(refill_from_, now_ns() + delay_ns); }
+void Caretaker::allow_refill(uint64_t delay_ns) {
+    refill_from_ = std::min<uint64_t>(refill_from_, now_ns() + delay_ns);
+}
 
 void Caretaker::after_batch() {
     changed_ = true;
@@ -46,9 +48,15 @@ void Caretaker::stop() {
 void Caretaker::run() {
     bool preparing = true;
     uint64_t saved_at = now_ns();
-    for (std::unique_lock lock(mutex_); !wake_.wait_for(lock, preparing ? 0ms : refilling_ ? 2ms : 5000ms, [&] { return stopping_; });) {
+    for (std::unique_lock lock(mutex_); !wake_.wait_for(lock,
+                                                        preparing    ? 0ms
+                                                        : refilling_ ? 2ms
+                                                                     : 5000ms,
+                                                        [&] { return stopping_; });) {
         lock.unlock();
-        if (preparing) preparing = std::count_if(cache_.stores().begin(), cache_.stores().end(), [](auto& store) { return store->prepare_some(); });
+        if (preparing)
+            preparing = std::count_if(cache_.stores().begin(), cache_.stores().end(),
+                                      [](auto& store) { return store->prepare_some(); });
         if (refilling_ && now_ns() >= refill_from_) {
             if (const std::unique_lock turn(turn_, std::try_to_lock); turn) refilling_ = refill_some();
         }
@@ -80,12 +88,15 @@ void Caretaker::save() {
     const Directory& directory = cache_.directory();
     for (Slot slot = 0; slot < directory.slots(); ++slot) {
         const Key key = directory.key_in(slot);
-        if (key != kNoKey) experts.push_back({directory.shape().layer_of(key), directory.shape().expert_of(key), directory.policy().heat(key)});
+        if (key != kNoKey)
+            experts.push_back(
+                {directory.shape().layer_of(key), directory.shape().expert_of(key), directory.policy().heat(key)});
     }
     const HotSet waiting = to_refill_;
     turn.unlock();
 
-    std::stable_sort(experts.begin(), experts.end(), [](const HotExpert& a, const HotExpert& b) { return a.heat > b.heat; });
+    std::stable_sort(experts.begin(), experts.end(),
+                     [](const HotExpert& a, const HotExpert& b) { return a.heat > b.heat; });
     experts.insert(experts.end(), waiting.rbegin(), waiting.rend());  // a short run must not shrink the set
     experts.resize(std::min<size_t>(experts.size(), directory.slots()));
     try {

@@ -5,7 +5,11 @@
 namespace moe {
 
 Directory::Directory(const Shape& shape, std::unique_ptr<Policy> policy)
-    : shape_(shape), policy_(std::move(policy)), slot_of_(shape.keys(), kNoSlot), pins_(shape.keys()), pinned_slots_(shape.capacity.size()) {
+    : shape_(shape),
+      policy_(std::move(policy)),
+      slot_of_(shape.keys(), kNoSlot),
+      pins_(shape.keys()),
+      pinned_slots_(shape.capacity.size()) {
     for (int capacity : shape.capacity) {
         key_in_.resize(key_in_.size() + capacity, kNoKey);
         auto& slots = free_.emplace_back();

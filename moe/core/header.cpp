@@ -23,7 +23,8 @@ int read_count(const gguf_context* gguf, const std::string& name) {
     if (count == 0) return 0;
     if (type == GGUF_TYPE_UINT16 && !list) return gguf_get_val_u16(gguf, key);
     if (type != GGUF_TYPE_UINT32 && type != GGUF_TYPE_INT32) return 0;
-    const auto* values = static_cast<const int32_t*>(list ? gguf_get_arr_data(gguf, key) : gguf_get_val_data(gguf, key));
+    const auto* values =
+        static_cast<const int32_t*>(list ? gguf_get_arr_data(gguf, key) : gguf_get_val_data(gguf, key));
     return std::max(0, *std::max_element(values, values + count));
 }
 
@@ -31,7 +32,8 @@ void read_metadata(const gguf_context* gguf, size_t shards, Header& header) {
     const std::string& path = header.shards[0]->path();
     const int expected = read_count(gguf, "split.count");
     if (expected > 1 && size_t(expected) != shards) {
-        throw Error(format("%s is one of %d shards: name them NAME-00001-of-%05d.gguf and so on", path.c_str(), expected, expected));
+        throw Error(format("%s is one of %d shards: name them NAME-00001-of-%05d.gguf and so on", path.c_str(),
+                           expected, expected));
     }
     const int64_t key = gguf_find_key(gguf, "general.architecture");
     if (key < 0 || gguf_get_kv_type(gguf, key) != GGUF_TYPE_STRING) throw Error(path + " names no architecture");
@@ -78,8 +80,8 @@ void check_gguf_preamble(const Shard& shard) {
     if (memcmp(start.magic, GGUF_MAGIC, 4) != 0) throw Error(format("%s is not a GGUF file", path));
     if (shard.size() < sizeof start) throw Error(format("%s is truncated. Download it again", path));
     if (start.tensors > kMaxTensors || start.keys > kMaxKeys) {
-        throw Error(format("%s is damaged: its header claims %lu tensors and %lu keys, and the limits are %lu and %lu", path,
-                           start.tensors, start.keys, kMaxTensors, kMaxKeys));
+        throw Error(format("%s is damaged: its header claims %lu tensors and %lu keys, and the limits are %lu and %lu",
+                           path, start.tensors, start.keys, kMaxTensors, kMaxKeys));
     }
 }
 

@@ -21,11 +21,14 @@ constexpr std::string_view kFirstLine = "pymoe-hot-set 1\n";
 std::string model_line(const Index& index) {
     std::string facts;
     for (const auto& shard : index.shards) facts += format("%lu %lu;", shard->size(), shard->modified_ns());
-    for (const Layer& layer : index.layers) facts += format("%d %d %lu;", layer.block, layer.experts, layer.expert_bytes());
+    for (const Layer& layer : index.layers)
+        facts += format("%d %d %lu;", layer.block, layer.experts, layer.expert_bytes());
     return format("model %016lx\n", hash(facts));
 }
 
-std::string check_line(std::string_view body) { return format("check %016lx\n", hash(body)); }
+std::string check_line(std::string_view body) {
+    return format("check %016lx\n", hash(body));
+}
 
 bool take_prefix(std::string_view& text, std::string_view prefix) {
     if (text.substr(0, prefix.size()) != prefix) return false;
@@ -44,7 +47,8 @@ std::string hot_set_path(const Index& index) {
 
 std::string encode_hot_set(const Index& index, const HotSet& experts) {
     std::string body = std::string(kFirstLine) + model_line(index);
-    for (const HotExpert& hot : experts) body += format("%d %d %d\n", hot.layer, hot.expert, int(std::min(hot.heat, 9.f) * 1e6f));
+    for (const HotExpert& hot : experts)
+        body += format("%d %d %d\n", hot.layer, hot.expert, int(std::min(hot.heat, 9.f) * 1e6f));
     return body + check_line(body);
 }
 
@@ -53,14 +57,16 @@ HotSet decode_hot_set(const Index& index, std::string_view text) {
     const bool intact = text.substr(body.size()) == check_line(body);
     if (!take_prefix(body, kFirstLine)) throw Error("it is not a hot set of a version that this pymoe knows");
     if (!intact) throw Error("it is damaged");
-    if (!take_prefix(body, model_line(index))) throw Error("it was saved for another model, or before this one changed");
+    if (!take_prefix(body, model_line(index)))
+        throw Error("it was saved for another model, or before this one changed");
 
     HotSet experts;
     for (std::string_view line : split(trim(body), '\n')) {
         int layer = -1, expert = -1, heat = -1;
         if (line.empty()) continue;
         sscanf(std::string(line.substr(0, 40)).c_str(), "%9d %9d %9d", &layer, &expert, &heat);
-        const bool known = layer >= 0 && layer < int(index.layers.size()) && expert >= 0 && expert < index.layers[layer].experts;
+        const bool known =
+            layer >= 0 && layer < int(index.layers.size()) && expert >= 0 && expert < index.layers[layer].experts;
         if (!known || heat < 0) throw Error("it is damaged");
         experts.push_back({layer, expert, heat / 1e6f});
     }

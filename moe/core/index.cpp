@@ -9,7 +9,8 @@ namespace moe {
 namespace {
 
 // In the order in which upstream's graph uses them.
-constexpr std::array<std::string_view, 4> kRoles = {"ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"};
+constexpr std::array<std::string_view, 4> kRoles = {"ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps",
+                                                    "ffn_down_exps"};
 
 size_t role_of(const std::string& name) {
     const auto fields = split(name, '.');
@@ -97,7 +98,8 @@ uint32_t Index::alignment() const {
 }
 
 int Index::layer_of_block(int block) const {
-    const auto found = std::partition_point(layers.begin(), layers.end(), [&](const Layer& l) { return l.block < block; });
+    const auto found =
+        std::partition_point(layers.begin(), layers.end(), [&](const Layer& l) { return l.block < block; });
     return found != layers.end() && found->block == block ? int(found - layers.begin()) : -1;
 }
 

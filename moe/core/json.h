@@ -23,7 +23,8 @@ private:
 
     static std::string encode(std::string_view text) {
         std::string quoted = "\"";
-        for (unsigned char c : text) quoted += c < ' ' || c == '"' || c == '\\' ? format("\\u%04x", c) : std::string(1, c);
+        for (unsigned char c : text)
+            quoted += c < ' ' || c == '"' || c == '\\' ? format("\\u%04x", c) : std::string(1, c);
         return quoted + '"';
     }
 

@@ -44,7 +44,8 @@ std::vector<Bank> group(const Index& index, const std::vector<Placement>& placem
     for (const auto& [key, layers] : alike) {
         const Placement& placement = placements[layers[0]];
         const double fitting = most_slots(index.layers[layers[0]], placement) / (share * index.experts + 1e-9);
-        const size_t per_bank = placement.host ? layers.size() : size_t(std::clamp<double>(fitting + 1e-6, 1, kMaxBlocks));
+        const size_t per_bank =
+            placement.host ? layers.size() : size_t(std::clamp<double>(fitting + 1e-6, 1, kMaxBlocks));
         const size_t count = (layers.size() + per_bank - 1) / per_bank, first = banks.size();
         banks.resize(first + count, Bank{{}, placement, 0, 1, slot_bytes(index, layers[0], placement)});
         // Dealt in turn: early and late layers want different shares, and only layers in one bank can trade.
@@ -74,7 +75,9 @@ void fill(const Index& index, std::vector<Bank>& banks, double room, bool in_byt
 
 }  // namespace
 
-int Layout::slots() const { return banks.empty() ? 0 : banks.back().first_slot + banks.back().slots; }
+int Layout::slots() const {
+    return banks.empty() ? 0 : banks.back().first_slot + banks.back().slots;
+}
 
 uint64_t Layout::bytes() const {
     uint64_t sum = 0;
@@ -90,8 +93,9 @@ Shape Layout::shape(const Index& index) const {
 
 void require_room(const Layout& layout, uint64_t needed, uint64_t available, const char* memory) {
     if (needed <= available) return;
-    throw Error(format("ONEBIT_MOE_SLOTS asks for %s of %s and %s is available: use at most %d, or auto", format_size(needed).c_str(),
-                       memory, format_size(available).c_str(), int(0.9 * layout.slots() * available / needed)));
+    throw Error(format("ONEBIT_MOE_SLOTS asks for %s of %s and %s is available: use at most %d, or auto",
+                       format_size(needed).c_str(), memory, format_size(available).c_str(),
+                       int(0.9 * layout.slots() * available / needed)));
 }
 
 Layout lay_out(const Index& index, const std::vector<Placement>& placements, Budget budget, bool per_layer) {
@@ -107,8 +111,9 @@ Layout lay_out(const Index& index, const std::vector<Placement>& placements, Bud
     const double least = in_bytes ? layout.bytes() : layout.banks.size();
     if (budget.unit != Budget::Unit::Auto) {  // `auto` that nobody has sized yet takes the least
         if (room < least) {
-            throw Error(format("ONEBIT_MOE_SLOTS is too small for this model: the smallest value that works is %zu (%s)",
-                               layout.banks.size(), format_size(layout.bytes()).c_str()));
+            throw Error(
+                format("ONEBIT_MOE_SLOTS is too small for this model: the smallest value that works is %zu (%s)",
+                       layout.banks.size(), format_size(layout.bytes()).c_str()));
         }
         fill(index, layout.banks, room - least, in_bytes);
     }

@@ -43,6 +43,8 @@ Layout lay_out(const Index& index, const std::vector<Placement>& placements, Bud
 void require_room(const Layout& layout, uint64_t needed, uint64_t available, const char* memory);
 
 // What one part takes in a host slot: room to read it in whole blocks from any file offset.
-inline uint64_t host_span(uint64_t part_bytes, uint32_t alignment) { return round_up(part_bytes, alignment) + alignment; }
+inline uint64_t host_span(uint64_t part_bytes, uint32_t alignment) {
+    return round_up(part_bytes, alignment) + alignment;
+}
 
 }  // namespace moe

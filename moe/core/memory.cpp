@@ -26,11 +26,14 @@ uint64_t read_field(const fs::path& path, const std::string& name) {
 }
 
 void apply_cgroup(const fs::path& folder, bool v2, HostMemory& memory) {
-    const uint64_t limit = v2 ? std::min(read_number(folder / "memory.max").value_or(UINT64_MAX), read_number(folder / "memory.high").value_or(UINT64_MAX))
+    const uint64_t limit = v2 ? std::min(read_number(folder / "memory.max").value_or(UINT64_MAX),
+                                         read_number(folder / "memory.high").value_or(UINT64_MAX))
                               : read_number(folder / "memory.limit_in_bytes").value_or(UINT64_MAX);
     const std::string prefix = v2 ? "" : "total_";
-    const uint64_t cache = read_field(folder / "memory.stat", prefix + "inactive_file") + read_field(folder / "memory.stat", prefix + "active_file");
-    const uint64_t used = minus(read_number(folder / (v2 ? "memory.current" : "memory.usage_in_bytes")).value_or(0), cache);
+    const uint64_t cache = read_field(folder / "memory.stat", prefix + "inactive_file") +
+                           read_field(folder / "memory.stat", prefix + "active_file");
+    const uint64_t used =
+        minus(read_number(folder / (v2 ? "memory.current" : "memory.usage_in_bytes")).value_or(0), cache);
     memory.limited |= limit < memory.total;
     memory.total = std::min(memory.total, limit);
     memory.available = std::min(memory.available, minus(limit, used));

@@ -21,7 +21,8 @@ void prefer_huge_pages(void* data, uint64_t bytes) {
 Pages::Pages(uint64_t bytes) : size_(bytes) {
     mapping_ = mmap(nullptr, size_ + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping_ == MAP_FAILED) {
-        throw Error("cannot allocate " + format_size(bytes) + " (" + describe_errno(errno) + "): lower ONEBIT_MOE_SLOTS");
+        throw Error("cannot allocate " + format_size(bytes) + " (" + describe_errno(errno) +
+                    "): lower ONEBIT_MOE_SLOTS");
     }
     data_ = reinterpret_cast<uint8_t*>(round_up(reinterpret_cast<uintptr_t>(mapping_), kHugePage));
     prefer_huge_pages(data_, size_);
@@ -30,9 +31,13 @@ Pages::Pages(uint64_t bytes) : size_(bytes) {
     madvise(mapping_, size_ + kHugePage, MADV_DONTDUMP);
 }
 
-Pages::~Pages() { munmap(mapping_, size_ + kHugePage); }
+Pages::~Pages() {
+    munmap(mapping_, size_ + kHugePage);
+}
 
-bool Pages::lock() const { return mlock2(data_, size_, MLOCK_ONFAULT) == 0; }
+bool Pages::lock() const {
+    return mlock2(data_, size_, MLOCK_ONFAULT) == 0;
+}
 
 void Pages::populate(uint64_t offset, uint64_t bytes) const {
     madvise(data_ + offset, std::min(bytes, minus(size_, offset)), kPopulateWrite);

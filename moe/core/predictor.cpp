@@ -28,12 +28,15 @@ MOE_VECTORIZED void dot_rows(const int8_t* rows, const int16_t* input, int count
     }
 }
 
-float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+float sigmoid(float x) {
+    return 1 / (1 + std::exp(-x));
+}
 
 }  // namespace
 
 Matrix::Matrix(const std::vector<float>& values, int columns) : columns_(columns), weights_(values.size()) {
-    for (size_t at = 0; at < values.size(); at += columns) scales_.push_back(quantize(&values[at], columns, 127, &weights_[at]));
+    for (size_t at = 0; at < values.size(); at += columns)
+        scales_.push_back(quantize(&values[at], columns, 127, &weights_[at]));
 }
 
 void Matrix::multiply(const float* input, std::vector<int16_t>& scratch, std::vector<float>& output) const {
@@ -53,7 +56,8 @@ const std::vector<Guess>& Predictor::guess(int from, int to, const float* input,
     guesses_.clear();
     const Router& target = router(to);
     const int experts = target.weights.rows();
-    if (width != (target.mixer ? target.mixer->down.columns() : target.weights.columns()) || top_k >= experts) return guesses_;
+    if (width != (target.mixer ? target.mixer->down.columns() : target.weights.columns()) || top_k >= experts)
+        return guesses_;
     target.mixer ? mix(target, input) : renorm(router(from), target, input);
     score(target);
 
@@ -65,7 +69,8 @@ const std::vector<Guess>& Predictor::guess(int from, int to, const float* input,
 
     for (int expert = 0; expert < experts; ++expert) guesses_.push_back({expert, scores_[expert]});
     const int kept = std::min(experts, 2 * top_k);
-    std::partial_sort(guesses_.begin(), guesses_.begin() + kept, guesses_.end(), [](Guess a, Guess b) { return a.margin > b.margin; });
+    std::partial_sort(guesses_.begin(), guesses_.begin() + kept, guesses_.end(),
+                      [](Guess a, Guess b) { return a.margin > b.margin; });
     guesses_.resize(kept);
     const float cut = (guesses_[top_k - 1].margin + guesses_[top_k].margin) / 2;
     for (Guess& each : guesses_) each.margin = (each.margin - cut) / std::sqrt(variance);
@@ -106,7 +111,8 @@ void Predictor::score(const Router& to) {
     for (float& value : scores_) {
         if (to.gating == Router::Gating::Softmax) sum += value = std::exp(value - top);
         if (to.gating == Router::Gating::Sigmoid) value = sigmoid(value);
-        if (to.gating == Router::Gating::SqrtSoftplus) value = std::sqrt(value > 20 ? value : std::log1p(std::exp(value)));
+        if (to.gating == Router::Gating::SqrtSoftplus)
+            value = std::sqrt(value > 20 ? value : std::log1p(std::exp(value)));
     }
     for (float& value : scores_) value /= sum > 0 ? sum : 1;
     for (size_t i = 0; i < to.selection_bias.size(); ++i) scores_[i] += to.selection_bias[i];
@@ -124,7 +130,8 @@ void Predictor::mask_groups(const Router& to) {
     const auto [low, high] = std::minmax_element(scores_.begin(), scores_.end());
     const float range = *high - *low;
     for (int group = 0; group < to.groups; ++group) {
-        const auto better = std::count_if(group_scores_.begin(), group_scores_.end(), [&](float s) { return s > group_scores_[group]; });
+        const auto better = std::count_if(group_scores_.begin(), group_scores_.end(),
+                                          [&](float s) { return s > group_scores_[group]; });
         for (int i = 0; i < size && better >= to.groups_used; ++i) scores_[group * size + i] -= range;
     }
 }

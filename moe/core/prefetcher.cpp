@@ -121,7 +121,8 @@ void Prefetcher::predict(const Visit& visit, int ahead, const std::vector<float>
             if (settings_.prefetch != Settings::kAutoPrefetch) {
                 if (rank < visit.top_k) wanted_.push_back(guess.expert);
             } else if (!cache_.holds(target, guess.expert)) {
-                const float bucket = std::clamp(guess.margin * kBucketsPerDeviation + kBucketOfCut, 0.f, kBuckets - 1.f);
+                const float bucket =
+                    std::clamp(guess.margin * kBucketsPerDeviation + kBucketOfCut, 0.f, kBuckets - 1.f);
                 const Pending& noted = pending_[target].emplace_back(Pending{guess.expert, ahead, int(bucket)});
                 // A guess from further back gets a second look, with a better input, one layer on.
                 if (chance(target, noted) > throttle_.threshold() + 0.2f * (ahead - 1)) wanted_.push_back(guess.expert);
@@ -134,7 +135,8 @@ void Prefetcher::predict(const Visit& visit, int ahead, const std::vector<float>
 // These reads use time in which the drive would idle, and those not started when the route is known are dropped.
 void Prefetcher::sweep_ahead(const Visit& visit) {
     const int target = visit.layer + 1;
-    const bool dense = int(cache_.routed().size()) * 2 >= index_.layers[visit.layer].experts && visit.tokens * visit.top_k >= 4 * index_.experts;
+    const bool dense = int(cache_.routed().size()) * 2 >= index_.layers[visit.layer].experts &&
+                       visit.tokens * visit.top_k >= 4 * index_.experts;
     if (!settings_.overlap || !dense || target == int(index_.layers.size())) return;
     // Upstream runs the last layer only for the tokens whose logits are wanted.
     if (target + 1 == int(index_.layers.size())) return;
@@ -145,7 +147,8 @@ void Prefetcher::sweep_ahead(const Visit& visit) {
         if (!cache_.holds(target, expert)) wanted_.push_back(expert);
     }
     const uint32_t* uses = &prompt_uses_[shape.key(target, 0)];
-    std::sort(wanted_.begin(), wanted_.end(), [&](int a, int b) { return std::pair(uses[b], a) < std::pair(uses[a], b); });
+    std::sort(wanted_.begin(), wanted_.end(),
+              [&](int a, int b) { return std::pair(uses[b], a) < std::pair(uses[a], b); });
     const size_t window = shape.capacity[shape.bank_of_layer[target]] / 4;
     cache_.prefetch(target, wanted_.data(), std::min(wanted_.size(), window), Cache::Reason::Sweep);
 }

@@ -32,7 +32,8 @@ void RamTier::lower(Key key, int slot, bool may_drop) {
     uint8_t* into = places_[key] = free_.back();
     free_.pop_back();
     by_age_.push(key);
-    for (size_t part = 0; part < like_.parts.size(); into += like_.parts[part++].bytes) store_.download(slot, int(part), into);
+    for (size_t part = 0; part < like_.parts.size(); into += like_.parts[part++].bytes)
+        store_.download(slot, int(part), into);
     lowering_ = true;
 }
 
@@ -41,7 +42,8 @@ void RamTier::exchange() {
     if (rising_.empty()) return;
     for (auto [from, slot] : rising_) {
         free_.push_back(from);
-        for (size_t part = 0; part < like_.parts.size(); from += like_.parts[part++].bytes) store_.upload(slot, int(part), from);
+        for (size_t part = 0; part < like_.parts.size(); from += like_.parts[part++].bytes)
+            store_.upload(slot, int(part), from);
     }
     rising_.clear();
     store_.flush();

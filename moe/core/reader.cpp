@@ -13,8 +13,12 @@ constexpr int kMaxFailures = 3;
 constexpr int kMaxInterruptions = 1000;
 constexpr uint64_t kSpinNs = 2'000'000;  // most waits are shorter, and a sleeping core wakes slowly
 
-uint64_t first_block(const Read& read) { return read.offset / read.shard->alignment() * read.shard->alignment(); }
-uint64_t end_of(const Read& read) { return read.offset + read.bytes; }
+uint64_t first_block(const Read& read) {
+    return read.offset / read.shard->alignment() * read.shard->alignment();
+}
+uint64_t end_of(const Read& read) {
+    return read.offset + read.bytes;
+}
 
 }  // namespace
 
@@ -39,7 +43,8 @@ Reader::Reader(const DriveFactory& drive, Options options, Stats& stats, Log log
         idle_.push_back(&chunk);
     }
     batch_.reserve(options_.depth);
-    drive_ = drive(options_.depth, [this](Request& request, int64_t result) { complete(static_cast<Chunk&>(request), result); });
+    drive_ = drive(options_.depth,
+                   [this](Request& request, int64_t result) { complete(static_cast<Chunk&>(request), result); });
 }
 
 Reader::~Reader() {
@@ -98,7 +103,8 @@ bool Reader::stop(uint64_t timeout_ns) {
             settle(*read);
         }
     }
-    return settled_.wait_for(lock, std::chrono::nanoseconds(timeout_ns), [&] { return idle_.size() == chunks_.size(); });
+    return settled_.wait_for(lock, std::chrono::nanoseconds(timeout_ns),
+                             [&] { return idle_.size() == chunks_.size(); });
 }
 
 void Reader::link(Read& read, Priority priority) {
@@ -152,7 +158,8 @@ void Reader::issue() {
 void Reader::aim(Chunk& chunk, uint64_t from) {
     const Shard& shard = *chunk.read->shard;
     if (!shard.direct() && !std::exchange(warned_of_buffering_, true)) {
-        log_(shard.path() + ": its filesystem refuses O_DIRECT, so reads are buffered and slower; ext4 and XFS allow it");
+        log_(shard.path() +
+             ": its filesystem refuses O_DIRECT, so reads are buffered and slower; ext4 and XFS allow it");
     }
     chunk.fd = shard.direct() && from % shard.alignment() == 0 ? shard.direct_fd() : shard.buffered_fd();
     chunk.offset = from;
@@ -213,7 +220,9 @@ void Reader::retire(Chunk& chunk, int error) {
 
 void Reader::settle(Read& read) {
     if (read.in_flight_ > 0 || read.queued_) return;
-    read.state = read.error ? Read::State::Failed : read.next_ == end_of(read) ? Read::State::Ready : Read::State::Empty;
+    read.state = read.error                   ? Read::State::Failed
+                 : read.next_ == end_of(read) ? Read::State::Ready
+                                              : Read::State::Empty;
     settled_.notify_all();
 }
 

@@ -19,9 +19,11 @@ std::vector<int> match_layers(const Index& index, const Trace& trace) {
     std::vector<int> layers;
     for (int block : trace.blocks) {
         layers.push_back(index.layer_of_block(block));
-        if (layers.back() < 0) throw Error(format("the trace is not this model's: the model has no experts in layer %d", block));
+        if (layers.back() < 0)
+            throw Error(format("the trace is not this model's: the model has no experts in layer %d", block));
         if (trace.experts > index.layers[layers.back()].experts) {
-            throw Error(format("the trace is not this model's: it has %d experts a layer, the model %d", trace.experts, index.layers[layers.back()].experts));
+            throw Error(format("the trace is not this model's: it has %d experts a layer, the model %d", trace.experts,
+                               index.layers[layers.back()].experts));
         }
     }
     return layers;
@@ -30,7 +32,12 @@ std::vector<int> match_layers(const Index& index, const Trace& trace) {
 class Player {
 public:
     Player(const Index& index, const Trace& trace, const Replay& options, Cache& cache, Stats& stats)
-        : index_(index), trace_(trace), options_(options), layers_(match_layers(index, trace)), cache_(cache), stats_(stats) {}
+        : index_(index),
+          trace_(trace),
+          options_(options),
+          layers_(match_layers(index, trace)),
+          cache_(cache),
+          stats_(stats) {}
 
     void play_token(const Trace::Line* first, const Trace::Line* end, bool timed) {
         const double layer_ms = timed ? options_.compute_ms / (end - first) : 0;
@@ -46,13 +53,16 @@ public:
 private:
     void prefetch(const Trace::Line* line, const Trace::Line* first, const Trace::Line* end) {
         const auto start = [&](const Trace::Line& target, Trace::Ids ids, uint32_t most) {
-            cache_.prefetch(layers_[target.layer], trace_.ids.data() + ids.first, std::min(ids.count, most), Cache::Reason::Guess);
+            cache_.prefetch(layers_[target.layer], trace_.ids.data() + ids.first, std::min(ids.count, most),
+                            Cache::Reason::Guess);
         };
         if (options_.prefetch == Replay::Prefetch::Oracle) {
-            for (const Trace::Line* later = first; line == first && later != end; ++later) start(*later, later->route, UINT32_MAX);
+            for (const Trace::Line* later = first; line == first && later != end; ++later)
+                start(*later, later->route, UINT32_MAX);
         } else if (options_.prefetch != Replay::Prefetch::None && line + options_.lookahead - 1 < end) {
             const Trace::Line& target = line[options_.lookahead - 1];
-            start(target, target.predicted[options_.lookahead - 1], target.route.count * (options_.prefetch == Replay::Prefetch::TopK ? 1 : 2));
+            start(target, target.predicted[options_.lookahead - 1],
+                  target.route.count * (options_.prefetch == Replay::Prefetch::TopK ? 1 : 2));
         }
     }
 
@@ -87,7 +97,8 @@ private:
 }  // namespace
 
 Json replay(const Index& index, const Trace& trace, const Settings& settings, const Replay& options, const Log& log) {
-    const Layout layout = lay_out(index, std::vector<Placement>(index.layers.size()), *settings.slots, settings.per_layer);
+    const Layout layout =
+        lay_out(index, std::vector<Placement>(index.layers.size()), *settings.slots, settings.per_layer);
     Stores stores;
     add_host_stores(index, layout, read_host_memory().available, options.lock, log, stores);
     for (const auto& store : stores) {
@@ -99,7 +110,9 @@ Json replay(const Index& index, const Trace& trace, const Settings& settings, co
     Player player(index, trace, options, cache, stats);
 
     const std::vector<size_t> starts = trace.token_starts();
-    const auto play = [&](size_t token, bool timed) { player.play_token(&trace.lines[starts[token]], trace.lines.data() + starts[token + 1], timed); };
+    const auto play = [&](size_t token, bool timed) {
+        player.play_token(&trace.lines[starts[token]], trace.lines.data() + starts[token + 1], timed);
+    };
     const auto is_prompt = [&](size_t token) { return trace.lines[starts[token]].prompt; };
     size_t token = 0;
     while (token + 1 < starts.size() && is_prompt(token)) ++token;
@@ -150,7 +163,10 @@ Json measure_drive(const Shard& shard, const Settings& settings, double seconds,
         reader.want(read, Priority::Demand);
         reader.kick();
     }
-    return Json().add("bytes_per_s", stats.bytes_read / double(now_ns() - start) * 1e9).add("engine", reader.engine()).add("direct_io", shard.direct());
+    return Json()
+        .add("bytes_per_s", stats.bytes_read / double(now_ns() - start) * 1e9)
+        .add("engine", reader.engine())
+        .add("direct_io", shard.direct());
 }
 
 }  // namespace moe

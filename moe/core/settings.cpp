@@ -59,7 +59,8 @@ public:
         if (word(name).empty()) return;
         const auto value = parse(word(name));
         if (!value) {
-            throw Error(format("ONEBIT_MOE_%s='%.80s' is not valid: use %s", name, path(name).c_str(), expected.c_str()));
+            throw Error(
+                format("ONEBIT_MOE_%s='%.80s' is not valid: use %s", name, path(name).c_str(), expected.c_str()));
         }
         field = *value;
     }
@@ -152,9 +153,10 @@ Settings parse_settings(const Variables& variables) {
     parser.read("MAX_BATCH", s.max_batch, integer(0, 1 << 20), "a number of tokens, up to 1048576");
     parser.read("PREFETCH", s.prefetch, parse_prefetch, format("auto, or 0 to %d layers", Settings::kMaxPrefetch));
     parser.read("OVERLAP", s.overlap, one_of(switches), "0 or 1");
-    parser.read("SUBST", s.subst, [](const std::string& text) { return parse_number(text, 0, 1); }, "a ratio from 0 to 1");
-    parser.read("SUBST_RULE", s.subst_rule, one_of<StandIn>({{"next", StandIn::Next}, {"skip", StandIn::Skip}}),
-                "next or skip");
+    parser.read(
+        "SUBST", s.subst, [](const std::string& text) { return parse_number(text, 0, 1); }, "a ratio from 0 to 1");
+    parser.read("SUBST_RULE", s.subst_rule, one_of<StandIn>({{"next", StandIn::Next}, {"light", StandIn::Light}}),
+                "next or light");
     parser.read("WARM", s.warm, one_of(switches), "0 or 1");
     parser.read("STAGING", s.staging, one_of(staging), "auto or 1");
     parser.read("POLICY", s.policy, parse_policy, live_policy_names());

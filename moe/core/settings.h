@@ -14,7 +14,7 @@ struct Budget {
 };
 
 enum class Engine { Auto, Uring, Threads };
-enum class StandIn { Next, Skip };
+enum class StandIn { Next, Light };
 
 struct Settings {
     static constexpr int kAutoPrefetch = -1;

@@ -16,9 +16,13 @@ uint64_t modification_ns(const struct stat& status) {
 
 }  // namespace
 
-std::string descriptor_path(int descriptor) { return format("/proc/self/fd/%d", descriptor); }
+std::string descriptor_path(int descriptor) {
+    return format("/proc/self/fd/%d", descriptor);
+}
 
-Shard::Shard(const std::string& path) : path_(path) { open(path); }
+Shard::Shard(const std::string& path) : path_(path) {
+    open(path);
+}
 
 Shard::Shard(int descriptor) {
     std::error_code ignored;

@@ -45,7 +45,8 @@ Schedule make_schedule(const Trace& trace, const Simulation& simulation) {
             continue;
         }
         int window = 1;
-        while (window < simulation.window && token + window < tokens && !trace.lines[starts[token + window]].prompt) ++window;
+        while (window < simulation.window && token + window < tokens && !trace.lines[starts[token + window]].prompt)
+            ++window;
         add_window(trace, &starts[token], window, schedule);
         const int advance = std::clamp(int(credit += simulation.accepted), 1, window);
         credit -= int(credit);
@@ -112,7 +113,11 @@ std::vector<Json> score_predictors(const Trace& trace) {
         int source, widths;
         double needed = 0, guessed = 0, right = 0;
     };
-    Score scores[] = {{"previous token", -1, 1}, {"one ahead, k", 0, 1}, {"one ahead, 2k", 0, 2}, {"two ahead, k", 1, 1}, {"two ahead, 2k", 1, 2}};
+    Score scores[] = {{"previous token", -1, 1},
+                      {"one ahead, k", 0, 1},
+                      {"one ahead, 2k", 0, 2},
+                      {"two ahead, k", 1, 1},
+                      {"two ahead, 2k", 1, 2}};
     std::vector<Trace::Ids> previous(trace.blocks.size());
     for (const Trace::Line& line : trace.lines) {
         const int32_t* route = &trace.ids[line.route.first];
@@ -122,14 +127,18 @@ std::vector<Json> score_predictors(const Trace& trace) {
             const uint32_t count = std::min(guess.count, score.widths * line.route.count);
             score.needed += line.route.count;
             score.guessed += count;
-            for (uint32_t i = 0; i < count; ++i) score.right += std::count(route, route + line.route.count, trace.ids[guess.first + i]);
+            for (uint32_t i = 0; i < count; ++i)
+                score.right += std::count(route, route + line.route.count, trace.ids[guess.first + i]);
         }
         previous[line.layer] = line.route;
     }
     std::vector<Json> rows;
     for (const Score& score : scores) {
         if (score.needed == 0) continue;
-        rows.push_back(Json().add("predictor", score.name).add("recall", score.right / score.needed).add("waste", 1 - score.right / score.guessed));
+        rows.push_back(Json()
+                           .add("predictor", score.name)
+                           .add("recall", score.right / score.needed)
+                           .add("waste", 1 - score.right / score.guessed));
     }
     return rows;
 }

@@ -7,7 +7,7 @@
 namespace moe {
 
 struct Simulation {
-    int slots = 0;  // over all layers
+    int slots = 0;        // over all layers
     int warm_tokens = 0;  // decoded tokens that warm the cache, as a prompt does
     // Speculative decoding: a step routes this many tokens at once and advances by `accepted` on average.
     int window = 1;

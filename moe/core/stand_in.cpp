@@ -5,22 +5,30 @@
 #include <numeric>
 
 namespace moe {
+namespace {
 
-int StandIns::choose(const Scores& scores, int experts, int top_k, uint8_t* at_hand, uint8_t* skipped, int32_t* ids) {
-    const auto rank_of = [&](int32_t e) { return std::pair(std::isnan(scores.selection[e]) ? INFINITY : -scores.selection[e], e); };
+// The error that a stand-in makes grows with the weight of what it replaces, so the light rule reads
+// every expert that carries more than this share of an average one's weight.
+constexpr float kLightShare = 0.65f;
+
+}  // namespace
+
+int StandIns::choose(const Scores& scores, int experts, int top_k, uint8_t* at_hand, int32_t* ids) {
+    const auto rank_of = [&](int32_t e) {
+        return std::pair(std::isnan(scores.selection[e]) ? INFINITY : -scores.selection[e], e);
+    };
     const int considered = std::min(experts, 2 * top_k);
     ranked_.resize(experts);
     std::iota(ranked_.begin(), ranked_.end(), 0);
-    std::partial_sort(ranked_.begin(), ranked_.begin() + considered, ranked_.end(), [&](int32_t a, int32_t b) { return rank_of(a) < rank_of(b); });
+    std::partial_sort(ranked_.begin(), ranked_.begin() + considered, ranked_.end(),
+                      [&](int32_t a, int32_t b) { return rank_of(a) < rank_of(b); });
     const auto weight = [&](int32_t e) {
         return scores.logits ? std::exp(scores.probability[e] - scores.probability[ranked_[0]]) : scores.probability[e];
     };
-    float total = 0;
-    for (int rank = 0; rank < top_k; ++rank) total += weight(ranked_[rank]);
+    float average = 0;
+    for (int rank = 0; rank < top_k; ++rank) average += weight(ranked_[rank]) / top_k;
 
-    static const int variant = getenv("XV") ? atoi(getenv("XV")) : 0;
-    static const float xp = getenv("XP") ? atof(getenv("XP")) : 0;
-    int avoided = 0;
+    int replaced = 0;
     for (int rank = 0; rank < top_k; ++rank) {
         const int32_t wanted = ids[rank] = ranked_[rank];
         if (at_hand[wanted]) continue;
@@ -29,26 +37,16 @@ int StandIns::choose(const Scores& scores, int experts, int top_k, uint8_t* at_h
             const bool usable = *next >= 0 && at_hand[*next] && scores.selection[*next] > -INFINITY;
             if (usable && (!best || weight(*next) > weight(*best))) best = next;
         }
-        const float share = weight(wanted) / total * top_k;
-        bool swap = best && weight(*best) >= ratio_ * weight(wanted), skip = false;
-        if (variant == 1) swap = false, skip = share < ratio_;
-        if (variant == 2) swap = best && share < ratio_;
-        if (variant == 3) swap = best && share < ratio_ && weight(*best) >= xp * weight(wanted), skip = !swap && share < ratio_;
-        if (variant == 4) swap = best && share < ratio_ && weight(*best) >= xp * weight(wanted);
-        if (swap) {
+        const bool replaceable = rule_ == StandIn::Next || weight(wanted) < kLightShare * average;
+        if (replaceable && best && weight(*best) >= ratio_ * weight(wanted)) {
             ids[rank] = *best;
             *best = -1;
-            ++avoided;
-        } else if (skip) {
-            skipped[wanted] = true;
-            ++avoided;
+            ++replaced;
         } else {
             at_hand[wanted] = true;
-            skipped[wanted] = false;
         }
     }
-    (void)rule_;
-    return avoided;
+    return replaced;
 }
 
 }  // namespace moe

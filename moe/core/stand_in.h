@@ -17,8 +17,8 @@ public:
     StandIns(StandIn rule, float ratio) : rule_(rule), ratio_(ratio) {}
 
     // Writes a token's top_k ids and returns how many reads it avoided. `at_hand` marks the experts that cost
-    // no read, and gains those that this token will have read. `skipped` marks ids whose output is to be zero.
-    int choose(const Scores& scores, int experts, int top_k, uint8_t* at_hand, uint8_t* skipped, int32_t* ids);
+    // no read, and gains those that this token will have read.
+    int choose(const Scores& scores, int experts, int top_k, uint8_t* at_hand, int32_t* ids);
 
 private:
     const StandIn rule_;

@@ -13,7 +13,7 @@ void Report::count(const Stats& s) {
         {"prefetched", "Experts fetched on a prediction", double(s.prefetched)},
         {"prefetch_wasted", "Predicted experts that the router did not pick", double(s.prefetch_wasted)},
         {"refilled", "Experts fetched from the saved hot set", double(s.refilled)},
-        {"substituted", "Missing experts replaced or skipped", double(s.substituted)},
+        {"substituted", "Missing experts replaced by a stand-in", double(s.substituted)},
         {"evictions", "Experts that gave up their slot", double(s.evictions)},
         {"ram_hits", "Fetches served by the RAM tier", double(s.ram_hits)},
         {"bytes_read", "Expert bytes read from the drive", double(s.bytes_read)},
@@ -21,7 +21,8 @@ void Report::count(const Stats& s) {
         {"decode_tokens", "Tokens in decode batches", double(s.decode_tokens)},
         {"prompt_tokens", "Tokens in prompt batches", double(s.prompt_tokens)},
         {"handovers", "Times that a layer's route went to the host", double(s.handovers)},
-        {"offloaded_prompts", "Layers of a prompt that upstream ran on a GPU from host slots", double(s.offloaded_prompts)},
+        {"offloaded_prompts", "Layers of a prompt that upstream ran on a GPU from host slots",
+         double(s.offloaded_prompts)},
         {"remap_ms", "Time spent pinning, remapping, predicting and waiting", remap_ms + wait_ms},
         {"wait_ms", "Time spent waiting for reads", wait_ms},
         {"between_ms", "The rest of the batches' time: compute", std::max(0.0, s.batch_ns / 1e6 - remap_ms - wait_ms)},
@@ -54,12 +55,12 @@ std::string Report::summary() const {
                   device.c_str(), direct_io ? "direct" : "buffered", engine.c_str()) +
            format("moe-stream: %.0f experts used: %.1f%% hits, %.1f%% prefetch hits, %.1f%% misses\n", counter("used"),
                   100 * counter("hits") / used, 100 * counter("prefetch_hits") / used, 100 * counter("misses") / used) +
-           format("moe-stream: %.0f prefetched (%.0f wasted), %.0f substituted, %.0f evictions\n", counter("prefetched"),
-                  counter("prefetch_wasted"), counter("substituted"), counter("evictions")) +
+           format("moe-stream: %.0f prefetched (%.0f wasted), %.0f substituted, %.0f evictions\n",
+                  counter("prefetched"), counter("prefetch_wasted"), counter("substituted"), counter("evictions")) +
            format("moe-stream: %s read, %.0f read errors\n", format_size(uint64_t(counter("bytes_read"))).c_str(),
                   counter("read_errors")) +
-           format("moe-stream: %.0f ms in remap, %.0f ms of it waiting for reads, %.0f ms between\n", counter("remap_ms"),
-                  counter("wait_ms"), counter("between_ms"));
+           format("moe-stream: %.0f ms in remap, %.0f ms of it waiting for reads, %.0f ms between\n",
+                  counter("remap_ms"), counter("wait_ms"), counter("between_ms"));
 }
 
 std::string Report::prometheus() const {
@@ -71,13 +72,15 @@ std::string Report::prometheus() const {
         describe(name, type, help);
         out += format("%s %.0f\n", name.c_str(), value);
     };
-    for (const Figure& figure : counters) sample(format("pymoe_%s_total", figure.name), "counter", figure.help, figure.value);
+    for (const Figure& figure : counters)
+        sample(format("pymoe_%s_total", figure.name), "counter", figure.help, figure.value);
     sample("pymoe_slots", "gauge", "Experts that fit in memory", slots);
     sample("pymoe_slot_bytes", "gauge", "Memory taken by all slots", double(slot_bytes));
     sample("pymoe_direct_io", "gauge", "1 if reads bypass the page cache", direct_io);
     sample("pymoe_experts_per_layer", "gauge", "Experts in a layer", experts_per_layer);
     describe("pymoe_resident_experts", "gauge", "A layer's experts that are in slots");
-    for (size_t i = 0; i < blocks.size(); ++i) out += format("pymoe_resident_experts{layer=\"%d\"} %d\n", blocks[i], resident[i]);
+    for (size_t i = 0; i < blocks.size(); ++i)
+        out += format("pymoe_resident_experts{layer=\"%d\"} %d\n", blocks[i], resident[i]);
     return out;
 }
 

@@ -2,7 +2,8 @@
 
 namespace moe {
 
-HostStore::HostStore(const Index& index, const Bank& bank) : slot_bytes_(bank.slot_bytes), pages_(bank.slots * bank.slot_bytes) {
+HostStore::HostStore(const Index& index, const Bank& bank)
+    : slot_bytes_(bank.slot_bytes), pages_(bank.slots * bank.slot_bytes) {
     const auto& parts = index.layers[bank.layers[0]].parts;
     for (size_t i = 0; i < parts.size(); ++i) {
         part_offsets_[i + 1] = part_offsets_[i] + host_span(parts[i].bytes, index.alignment());
@@ -17,7 +18,8 @@ bool HostStore::prepare_some() {
     return true;
 }
 
-void add_host_stores(const Index& index, const Layout& layout, uint64_t available, bool lock, const Log& log, Stores& stores) {
+void add_host_stores(const Index& index, const Layout& layout, uint64_t available, bool lock, const Log& log,
+                     Stores& stores) {
     uint64_t bytes = 0;
     for (const Bank& bank : layout.banks) bytes += bank.placement.host ? bank.slots * bank.slot_bytes : 0;
     require_room(layout, bytes, available, "RAM");

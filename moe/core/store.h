@@ -47,6 +47,7 @@ private:
 
 // Gives every host bank its store, and leaves the others' places empty. Throws if they need more than
 // `available` bytes.
-void add_host_stores(const Index& index, const Layout& layout, uint64_t available, bool lock, const Log& log, Stores& stores);
+void add_host_stores(const Index& index, const Layout& layout, uint64_t available, bool lock, const Log& log,
+                     Stores& stores);
 
 }  // namespace moe

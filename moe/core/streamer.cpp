@@ -38,7 +38,6 @@ Streamer::Streamer(Settings settings, Index index, Layout layout, Stores stores,
       }),
       slot_of_expert_(index_.experts, kNoSlot),
       at_hand_(index_.experts),
-      skipped_(index_.experts),
       stalled_(index_.layers.size()),
       caretaker_(index_, settings_.warm, cache_, turn_, log_) {}
 
@@ -84,9 +83,10 @@ void Streamer::route(int layer, const void* ids, size_t stride, int top_k, int t
         memcpy(&ids_[token * top_k], static_cast<const char*>(ids) + token * stride, top_k * sizeof(int32_t));
     }
     for (int32_t id : ids_) {
-        if (id < -1 || id >= index_.layers[layer].experts) fail(format("layer %d was routed to expert %d, which it lacks", layer, id));
+        if (id < -1 || id >= index_.layers[layer].experts)
+            fail(format("layer %d was routed to expert %d, which it lacks", layer, id));
     }
-    take_route(layer, top_k, tokens, input, nullptr);
+    take_route(layer, top_k, tokens, input);
 }
 
 void Streamer::choose(int layer, StandIns::Scores scores, int top_k, int tokens, Input input, int32_t* chosen) {
@@ -94,17 +94,16 @@ void Streamer::choose(int layer, StandIns::Scores scores, int top_k, int tokens,
     const int experts = index_.layers[layer].experts;
     for (int expert = 0; expert < experts; ++expert) {
         at_hand_[expert] = batch_.dry || cache_.holds(layer, expert);
-        skipped_[expert] = false;
     }
     ids_.resize(size_t(top_k) * tokens);
     for (int token = 0; token < tokens; ++token, scores.selection += experts, scores.probability += experts) {
-        stats_.substituted += stand_ins_.choose(scores, experts, top_k, at_hand_.data(), skipped_.data(), &ids_[token * top_k]);
+        stats_.substituted += stand_ins_.choose(scores, experts, top_k, at_hand_.data(), &ids_[token * top_k]);
     }
     std::copy(ids_.begin(), ids_.end(), chosen);
-    take_route(layer, top_k, tokens, input, skipped_.data());
+    take_route(layer, top_k, tokens, input);
 }
 
-void Streamer::take_route(int layer, int top_k, int tokens, Input input, const uint8_t* skipped) {
+void Streamer::take_route(int layer, int top_k, int tokens, Input input) {
     visit_ = {layer, ids_.data(), top_k, tokens, visit_.prompt};
     lease_ = &no_lease_;
     passes_ = 1;
@@ -114,10 +113,9 @@ void Streamer::take_route(int layer, int top_k, int tokens, Input input, const u
     ++stats_.handovers;
     if (trace_) trace_->routed(visit_);
     prefetcher_.judge(visit_);
-    passes_ = cache_.route(visit_, skipped);
+    passes_ = cache_.route(visit_);
     input_.assign(input.values, input.values + (input.values ? input.count : 0));
     stalled_[layer] = false;
-    for (int32_t& id : ids_) id = skipped && skipped[id] ? -1 : id;
 }
 
 void Streamer::look_ahead() {
@@ -179,7 +177,8 @@ void Streamer::remap(int pass, int part, int parts, int32_t* slots) {
     const Stopwatch stopwatch(stats_.remap_ns);
     if (lease_ != &no_lease_) cache_.flush();
     const int first_slot = layout_.bank(visit_.layer).first_slot;
-    for (size_t i = 0; i < lease_->experts.size() && !failed_; ++i) slot_of_expert_[lease_->experts[i]] = lease_->slots[i] - first_slot;
+    for (size_t i = 0; i < lease_->experts.size() && !failed_; ++i)
+        slot_of_expert_[lease_->experts[i]] = lease_->slots[i] - first_slot;
     for (int32_t id : ids_) *slots++ = id < 0 ? kNoSlot : slot_of_expert_[id];
     for (int32_t expert : lease_->experts) slot_of_expert_[expert] = kNoSlot;
 }
@@ -190,22 +189,28 @@ void Streamer::describe_router(int layer, Predictor::Source source) {
 }
 
 // The pause lets whoever polls for health see it before the drive gets busy.
-void Streamer::ready() { caretaker_.allow_refill(kSecond); }
+void Streamer::ready() {
+    caretaker_.allow_refill(kSecond);
+}
 
 bool Streamer::stop() {
     caretaker_.stop();
     return cache_.reader().stop(kSecond);
 }
 
-Report Streamer::report() const { return describe(index_, layout_, settings_, cache_.engine(), stats_); }
+Report Streamer::report() const {
+    return describe(index_, layout_, settings_, cache_.engine(), stats_);
+}
 
-Report describe(const Index& index, const Layout& layout, const Settings& settings, const char* engine, const Stats& stats) {
+Report describe(const Index& index, const Layout& layout, const Settings& settings, const char* engine,
+                const Stats& stats) {
     Report report;
     report.engine = engine;
     report.policy = settings.policy;
     report.slots = layout.slots();
     report.slot_bytes = layout.bytes();
-    report.direct_io = std::all_of(index.shards.begin(), index.shards.end(), [](const auto& shard) { return shard->direct(); });
+    report.direct_io =
+        std::all_of(index.shards.begin(), index.shards.end(), [](const auto& shard) { return shard->direct(); });
     report.experts_per_layer = index.experts;
     for (const Layer& layer : index.layers) report.blocks.push_back(layer.block);
     report.count(stats);

@@ -14,7 +14,7 @@ class Streamer {
 public:
     struct Batch {
         int tokens = 0;
-        bool dry = false;                // a warm-up: kernels run, and no expert is read
+        bool dry = false;             // a warm-up: kernels run, and no expert is read
         Cache::Impatience cancelled;  // may be empty
     };
     // The predictor's input for one layer.
@@ -59,7 +59,7 @@ public:
     void describe_router(int layer, Predictor::Source source);
 
 private:
-    void take_route(int layer, int top_k, int tokens, Input input, const uint8_t* skipped);
+    void take_route(int layer, int top_k, int tokens, Input input);
     void fail(const std::string& message);
     void wait_for_parts(int part, int parts);
 
@@ -81,7 +81,7 @@ private:
     Visit visit_;
     std::vector<int32_t> ids_, slot_of_expert_;
     std::vector<float> input_;
-    std::vector<uint8_t> at_hand_, skipped_, stalled_;
+    std::vector<uint8_t> at_hand_, stalled_;
     const Lease no_lease_;
     const Lease* lease_ = &no_lease_;
     int passes_ = 1;
@@ -95,6 +95,7 @@ private:
 };
 
 // Everything but the device, which only the caller knows.
-Report describe(const Index& index, const Layout& layout, const Settings& settings, const char* engine, const Stats& stats);
+Report describe(const Index& index, const Layout& layout, const Settings& settings, const char* engine,
+                const Stats& stats);
 
 }  // namespace moe

@@ -31,7 +31,8 @@ public:
 
     void parse(std::string_view content) {
         if (content.substr(0, 3) == "\xEF\xBB\xBF") content.remove_prefix(3);
-        if (content.substr(0, 2) == "\xFF\xFE" || content.substr(0, 2) == "\xFE\xFF") throw Error("line 1: this is UTF-16; save it as UTF-8");
+        if (content.substr(0, 2) == "\xFF\xFE" || content.substr(0, 2) == "\xFE\xFF")
+            throw Error("line 1: this is UTF-16; save it as UTF-8");
         const char ending = content.find('\n') == content.npos ? '\r' : '\n';
         for (size_t count = 1; !content.empty(); ++count) {
             const size_t length = std::min(content.size(), content.find(ending));
@@ -54,7 +55,8 @@ private:
             if (pair[0] == "version" && number(pair[1], "version", 1000) > TraceWriter::kVersion) {
                 throw Error("this trace is from a later pymoe: upgrade to read it");
             }
-            if (pair[0] == "experts") trace_.experts = int(limit_ = number(pair[1], "experts", kMaxExpertsPerLayer + 1));
+            if (pair[0] == "experts")
+                trace_.experts = int(limit_ = number(pair[1], "experts", kMaxExpertsPerLayer + 1));
             if (pair[0] == "expert_bytes") trace_.expert_bytes = number(pair[1], "expert_bytes", 1ull << 40);
         }
     }
@@ -81,7 +83,8 @@ private:
 
     Trace::Ids ids(std::string_view text) {
         text = trim(text);
-        if (text.size() > 2 && text.front() == '"' && text.back() == '"') text = text.substr(1, text.size() - 2);  // spreadsheets
+        if (text.size() > 2 && text.front() == '"' && text.back() == '"')
+            text = text.substr(1, text.size() - 2);  // spreadsheets
         const auto fields = split(text, ',');
         if (fields.size() > kMaxIdsPerLine) throw Error(format("more ids than the limit of %d", kMaxIdsPerLine));
         const Trace::Ids run{uint32_t(trace_.ids.size()), uint32_t(fields.size())};
@@ -117,7 +120,8 @@ private:
         Number value;
         if (content_.size() - at_ < sizeof value) throw Error(format("byte %zu: the file ends before %s", at_, what));
         memcpy(&value, content_.data() + at_, sizeof value);
-        if (limit != UINT64_MAX && value >= limit) throw Error(format("byte %zu: %s is past the limit of %lu", at_, what, limit - 1));
+        if (limit != UINT64_MAX && value >= limit)
+            throw Error(format("byte %zu: %s is past the limit of %lu", at_, what, limit - 1));
         at_ += sizeof value;
         return value;
     }
@@ -125,19 +129,23 @@ private:
     void group() {
         take<uint32_t>("a device");
         trace_.experts = std::max<int>(trace_.experts, take<uint32_t>("the expert count", kMaxExpertsPerLayer + 1));
-        for (uint32_t n = take<uint32_t>("a group's layer count", kMaxBlocks + 1); n > 0; --n) take<uint32_t>("a layer");
+        for (uint32_t n = take<uint32_t>("a group's layer count", kMaxBlocks + 1); n > 0; --n)
+            take<uint32_t>("a layer");
         for (int i = 0; i < 5; ++i) take<uint64_t>("a group's sizes");
         trace_.expert_bytes = 0;
-        for (uint32_t n = take<uint32_t>("a tensor count", 17); n > 0; --n) trace_.expert_bytes += take<uint64_t>("a size", 1ull << 36);
+        for (uint32_t n = take<uint32_t>("a tensor count", 17); n > 0; --n)
+            trace_.expert_bytes += take<uint64_t>("a size", 1ull << 36);
     }
 
     void record(int layer) {
         const uint32_t top_k = take<uint32_t>("top-k", kMaxIdsPerLine + 1), count = take<uint32_t>("an id count");
-        if (top_k == 0 || count % top_k != 0) throw Error(format("byte %zu: a record's ids do not make whole tokens", at_));
+        if (top_k == 0 || count % top_k != 0)
+            throw Error(format("byte %zu: a record's ids do not make whole tokens", at_));
         for (uint32_t token = 0; token < count / top_k; ++token) {
             trace_.lines.push_back({layer, false, {uint32_t(trace_.ids.size()), top_k}, {}});
             token_of_line_.push_back(token);
-            for (uint32_t i = 0; i < top_k; ++i) trace_.ids.push_back(take<uint32_t>("an expert id", kMaxExpertsPerLayer));
+            for (uint32_t i = 0; i < top_k; ++i)
+                trace_.ids.push_back(take<uint32_t>("an expert id", kMaxExpertsPerLayer));
         }
     }
 
@@ -168,7 +176,8 @@ void number_layers(Trace& trace) {
     }
     trace.experts = std::max(trace.experts, 1 + *std::max_element(trace.ids.begin(), trace.ids.end()));
     if (int64_t(trace.experts) * int64_t(trace.blocks.size()) > kMaxExperts) {
-        throw Error(format("%zu layers of %d experts are past the limit of %d in all", trace.blocks.size(), trace.experts, kMaxExperts));
+        throw Error(format("%zu layers of %d experts are past the limit of %d in all", trace.blocks.size(),
+                           trace.experts, kMaxExperts));
     }
 }
 
@@ -177,7 +186,8 @@ void number_layers(Trace& trace) {
 std::vector<size_t> Trace::token_starts() const {
     std::vector<size_t> starts;
     for (size_t i = 0; i < lines.size(); ++i) {
-        if (i == 0 || lines[i].layer <= lines[i - 1].layer || lines[i].prompt != lines[i - 1].prompt) starts.push_back(i);
+        if (i == 0 || lines[i].layer <= lines[i - 1].layer || lines[i].prompt != lines[i - 1].prompt)
+            starts.push_back(i);
     }
     starts.push_back(lines.size());
     return starts;

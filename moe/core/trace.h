@@ -25,7 +25,9 @@ struct Trace {
     int top_k = 0;
     uint64_t expert_bytes = 0;  // 0 if the file does not say
 
-    Visit visit(const Line& line) const { return {line.layer, &ids[line.route.first], int(line.route.count), 1, line.prompt}; }
+    Visit visit(const Line& line) const {
+        return {line.layer, &ids[line.route.first], int(line.route.count), 1, line.prompt};
+    }
     // Where each token's lines start, and then where the last one's end.
     std::vector<size_t> token_starts() const;
     int count_tokens(bool prompt) const;

@@ -9,7 +9,8 @@ FILE* open_output(const char* variable, const std::string& path) {
     std::error_code ignored;
     char magic[5] = {};
     if (std::filesystem::is_regular_file(path, ignored)) std::ifstream(path).read(magic, 4);
-    if (std::string_view(magic) == "GGUF") throw Error(format("%s names a model, %s: name a file to write to", variable, path.c_str()));
+    if (std::string_view(magic) == "GGUF")
+        throw Error(format("%s names a model, %s: name a file to write to", variable, path.c_str()));
     FILE* file = fopen(path.c_str(), "we");
     if (!file) throw Error(format("%s: cannot write %s: %s", variable, path.c_str(), describe_errno(errno).c_str()));
     return file;
@@ -17,11 +18,13 @@ FILE* open_output(const char* variable, const std::string& path) {
 
 TraceWriter::TraceWriter(const std::string& path, const Index& index, Log log)
     : path_(path), index_(index), log_(std::move(log)), file_(open_output("ONEBIT_MOE_TRACE", path)) {
-    write(format("# pymoe-trace version=%d layers=%zu experts=%d top_k=%d expert_bytes=%lu\n", kVersion, index.layers.size(),
-                 index.experts, index.top_k, index.total_bytes() / index.total_experts()));
+    write(format("# pymoe-trace version=%d layers=%zu experts=%d top_k=%d expert_bytes=%lu\n", kVersion,
+                 index.layers.size(), index.experts, index.top_k, index.total_bytes() / index.total_experts()));
 }
 
-TraceWriter::~TraceWriter() { fclose(file_); }
+TraceWriter::~TraceWriter() {
+    fclose(file_);
+}
 
 void TraceWriter::begin_batch(int tokens, bool prompt) {
     tokens_ = tokens;
@@ -53,7 +56,8 @@ void TraceWriter::end_batch(bool succeeded) {
             const Columns& columns = line(token, int(layer));
             if (columns[0].empty()) continue;
             text += format("%lu\t%d\t%c\t", step_, index_.layers[layer].block, prompt_ ? 'P' : 'D') + columns[0];
-            for (int depth = 1; depth <= kDepths && !prompt_; ++depth) text += "\t" + (columns[depth].empty() ? "-" : columns[depth]);
+            for (int depth = 1; depth <= kDepths && !prompt_; ++depth)
+                text += "\t" + (columns[depth].empty() ? "-" : columns[depth]);
             text += '\n';
         }
     }

@@ -12,7 +12,7 @@
 namespace moe {
 namespace {
 
-constexpr uint64_t kProgramBytes = 48 * MiB;  // code, stacks and the HTTP server
+constexpr uint64_t kProgramBytes = 48 * MiB;        // code, stacks and the HTTP server
 constexpr uint64_t kBytesPerVocabularyEntry = 600;  // the tokenizer's tables, logits and samplers
 constexpr uint64_t kDriverBytes = 256 * MiB;
 constexpr uint64_t kGpuMargin = 768 * MiB;  // the desktop, and scratch that the backend allocates as it goes
@@ -39,7 +39,8 @@ public:
         load.variables = outer;
 
         llama_context_params wanted = load.context.value_or(llama_context_default_params());
-        if (model && !load.context) wanted.n_ctx = std::min<uint32_t>(kAssumedContext, llama_model_n_ctx_train(model.get()));
+        if (model && !load.context)
+            wanted.n_ctx = std::min<uint32_t>(kAssumedContext, llama_model_n_ctx_train(model.get()));
         if (model) context.reset(llama_init_from_model(model.get(), wanted));
         if (!context) throw Error("cannot measure the memory that " + paths[0] + " needs");
     }
@@ -56,31 +57,37 @@ LoadContext& load_context() {
 }
 
 Settings LoadContext::settings() const {
-    return parse_settings(variables ? variables : [](const std::string& name) -> const char* { return getenv(name.c_str()); });
+    return parse_settings(variables ? variables
+                                    : [](const std::string& name) -> const char* { return getenv(name.c_str()); });
 }
 
 uint64_t usable_host_memory() {
     const HostMemory memory = read_host_memory();
     // A cgroup's limit has already left the rest of the machine its room.
-    return minus(memory.available, memory.limited ? std::max(64 * MiB, memory.total / 25) : std::clamp(memory.total / 10, 512 * MiB, 6 * GiB));
+    return minus(memory.available, memory.limited ? std::max(64 * MiB, memory.total / 25)
+                                                  : std::clamp(memory.total / 10, 512 * MiB, 6 * GiB));
 }
 
-Plan make_plan(const std::vector<std::string>& paths, llama_model_params params, const Settings& settings, uint64_t memory) {
+Plan make_plan(const std::vector<std::string>& paths, llama_model_params params, const Settings& settings,
+               uint64_t memory) {
     const Measurement measured(paths, params, settings);
     const ModelStream* stream = measured.model->moe_stream.get();
     Plan plan;
     plan.budget = memory ? memory : usable_host_memory();
     plan.context = llama_n_ctx(measured.context.get());
     plan.prompt_cache = load_context().prompt_cache;
-    plan.overhead = kProgramBytes + kBytesPerVocabularyEntry * measured.model->vocab.n_tokens() +
-                    (measured.model->devices.empty() ? 0 : kDriverBytes + uint64_t(settings.reads_in_flight) * settings.chunk_bytes);
+    plan.overhead =
+        kProgramBytes + kBytesPerVocabularyEntry * measured.model->vocab.n_tokens() +
+        (measured.model->devices.empty() ? 0
+                                         : kDriverBytes + uint64_t(settings.reads_in_flight) * settings.chunk_bytes);
 
     // Unified memory is charged to the GPU's own limit and to RAM, and counted once in the total.
     Pool host{double(plan.budget) - plan.prompt_cache - plan.overhead, 0};
     std::map<ggml_backend_dev_t, Pool> gpus;
     const auto charge = [&](ggml_backend_dev_t device, double bytes, double experts) {
         if (device && !is_cpu(device)) {
-            const auto [pool, first] = gpus.try_emplace(device, Pool{double(minus(free_memory(device), kGpuMargin)), 0});
+            const auto [pool, first] =
+                gpus.try_emplace(device, Pool{double(minus(free_memory(device), kGpuMargin)), 0});
             pool->second = {pool->second.room - bytes, pool->second.experts + experts};
             if (first) host.room += carve_out(device);
         }
@@ -113,25 +120,40 @@ Plan make_plan(const std::vector<std::string>& paths, llama_model_params params,
     if (!plan.resident && host.experts > 0) plan.share = std::min(plan.share, (host.room - tier) / host.experts);
     plan.slots = int(std::max(0.0, plan.share) * plan.experts);
     plan.slot_bytes = uint64_t(expert_bytes * plan.slots / std::max(1, plan.experts));
-    plan.spare_ram = uint64_t(std::max(0.0, std::min(host.room - plan.share * host.experts, (1 - plan.share) * (expert_bytes - host.experts))));
+    plan.spare_ram = uint64_t(std::max(
+        0.0, std::min(host.room - plan.share * host.experts, (1 - plan.share) * (expert_bytes - host.experts))));
     return plan;
 }
 
 Json Plan::json() const {
     Json parts;
-    parts.add("dense", dense).add("kv", kv).add("compute", compute).add("prompt_cache", prompt_cache).add("overhead", overhead).add("slots", slot_bytes);
+    parts.add("dense", dense)
+        .add("kv", kv)
+        .add("compute", compute)
+        .add("prompt_cache", prompt_cache)
+        .add("overhead", overhead)
+        .add("slots", slot_bytes);
     Json out;
-    out.add("resident", resident).add("slots", slots).add("experts", experts).add("context", context).add("device", device);
-    return out.add("budget_bytes", budget).add("memory_bytes", total()).add("spare_ram_bytes", spare_ram).add("memory", parts);
+    out.add("resident", resident)
+        .add("slots", slots)
+        .add("experts", experts)
+        .add("context", context)
+        .add("device", device);
+    return out.add("budget_bytes", budget)
+        .add("memory_bytes", total())
+        .add("spare_ram_bytes", spare_ram)
+        .add("memory", parts);
 }
 
 std::vector<std::string> Plan::explain() const {
     const auto size = [](uint64_t bytes) { return format_size(bytes); };
     return {
         "auto: " + size(budget) + " of RAM may be used; dense weights " + size(dense) + ", KV cache " + size(kv) +
-            format(" (%u tokens), compute ", context) + size(compute) + ", prompt cache " + size(prompt_cache) + ", program " + size(overhead),
+            format(" (%u tokens), compute ", context) + size(compute) + ", prompt cache " + size(prompt_cache) +
+            ", program " + size(overhead),
         resident ? "auto: all experts fit (" + size(slot_bytes) + "), so the model runs resident on " + device
-                 : "auto: that leaves " + size(slot_bytes) + " on " + device + format(" for %d of %d experts", slots, experts),
+                 : "auto: that leaves " + size(slot_bytes) + " on " + device +
+                       format(" for %d of %d experts", slots, experts),
     };
 }
 

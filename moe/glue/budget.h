@@ -21,11 +21,11 @@ LoadContext& load_context();
 struct Plan {
     bool resident = false;
     int slots = 0, experts = 0;
-    double share = 0;          // of the experts; not above 0 if not even the rest fits
+    double share = 0;  // of the experts; not above 0 if not even the rest fits
     uint32_t context = 0;
-    uint64_t budget = 0;       // the RAM that may be used
+    uint64_t budget = 0;  // the RAM that may be used
     uint64_t dense = 0, kv = 0, compute = 0, prompt_cache = 0, overhead = 0, slot_bytes = 0;
-    uint64_t spare_ram = 0;    // what a RAM tier under a discrete GPU could usefully take
+    uint64_t spare_ram = 0;  // what a RAM tier under a discrete GPU could usefully take
     std::string device;
 
     uint64_t total() const { return dense + kv + compute + prompt_cache + overhead + slot_bytes; }
@@ -36,7 +36,9 @@ struct Plan {
 // The RAM that is available, less room for the desktop.
 uint64_t usable_host_memory();
 
-// Measures by loading the model and a context without allocating them. `memory` replaces usable_host_memory() unless it is 0.
-Plan make_plan(const std::vector<std::string>& paths, llama_model_params params, const Settings& settings, uint64_t memory);
+// Measures by loading the model and a context without allocating them. `memory` replaces usable_host_memory() unless it
+// is 0.
+Plan make_plan(const std::vector<std::string>& paths, llama_model_params params, const Settings& settings,
+               uint64_t memory);
 
 }  // namespace moe

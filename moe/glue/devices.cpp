@@ -11,14 +11,16 @@
 namespace moe {
 namespace {
 
-ggml_backend_dev_t cpu() { return ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU); }
+ggml_backend_dev_t cpu() {
+    return ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+}
 
 bool can_multiply(ggml_backend_dev_t device, ggml_type type, int64_t columns, int64_t rows, int64_t experts) {
     const ggml_context_ptr scratch(ggml_init({8 * ggml_tensor_overhead(), nullptr, true}));
     ggml_context* c = scratch.get();
     return ggml_backend_dev_supports_op(device, ggml_mul_mat_id(c, ggml_new_tensor_3d(c, type, columns, rows, experts),
-                                                                 ggml_new_tensor_3d(c, GGML_TYPE_F32, columns, 1, 512),
-                                                                 ggml_new_tensor_2d(c, GGML_TYPE_I32, 1, 512)));
+                                                                ggml_new_tensor_3d(c, GGML_TYPE_F32, columns, 1, 512),
+                                                                ggml_new_tensor_2d(c, GGML_TYPE_I32, 1, 512)));
 }
 
 bool can_multiply(ggml_backend_dev_t device, const Layer& layer) {
@@ -41,21 +43,26 @@ ggml_backend_dev_t find_device(const llama_model& model, const std::string& name
         if (lower(ggml_backend_dev_name(each.dev)) == name) return each.dev;
         choices += std::string(", ") + ggml_backend_dev_name(each.dev);
     }
-    throw Error(format("ONEBIT_MOE_DEVICE='%s' is not a device that this model runs on: use %s", name.c_str(), choices.c_str()));
+    throw Error(format("ONEBIT_MOE_DEVICE='%s' is not a device that this model runs on: use %s", name.c_str(),
+                       choices.c_str()));
 }
 
 void require_support(ggml_backend_dev_t device) {
     ggml_backend_reg_t backend = ggml_backend_dev_backend_reg(device);
     if (is_cpu(device) || (backend && ggml_backend_reg_get_proc_address(backend, GGML_BACKEND_MAPPED_DATA))) return;
-    throw Error(format("%s cannot stream experts: use Vulkan with --split-mode layer, or set ONEBIT_MOE_DEVICE=cpu", ggml_backend_dev_name(device)));
+    throw Error(format("%s cannot stream experts: use Vulkan with --split-mode layer, or set ONEBIT_MOE_DEVICE=cpu",
+                       ggml_backend_dev_name(device)));
 }
 
 }  // namespace
 
-bool is_cpu(ggml_backend_dev_t device) { return ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU; }
+bool is_cpu(ggml_backend_dev_t device) {
+    return ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU;
+}
 
 bool shares_host_memory(ggml_backend_dev_t device) {
-    return is_cpu(device) || ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_IGPU || strstr(ggml_backend_dev_description(device), "llvmpipe");
+    return is_cpu(device) || ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_IGPU ||
+           strstr(ggml_backend_dev_description(device), "llvmpipe");
 }
 
 uint64_t free_memory(ggml_backend_dev_t device) {
@@ -75,19 +82,23 @@ uint64_t carve_out(ggml_backend_dev_t device) {
     return minus(total, used);
 }
 
-std::vector<Placement> place_layers(const llama_model& model, const Index& index, const std::string& name, std::vector<ggml_backend_dev_t>& devices) {
+std::vector<Placement> place_layers(const llama_model& model, const Index& index, const std::string& name,
+                                    std::vector<ggml_backend_dev_t>& devices) {
     std::vector<Placement> placements, by_device;
     for (const Layer& layer : index.layers) {
         ggml_backend_dev_t device = name.empty() ? model.dev_layer(layer.block) : find_device(model, name);
         require_support(device);
         if (!is_cpu(device) && !can_multiply(device, layer)) {
-            if (!name.empty()) throw Error(format("ONEBIT_MOE_DEVICE: %s has no kernel for layer %d's experts: unset it, or use cpu", ggml_backend_dev_name(device), layer.block));
+            if (!name.empty())
+                throw Error(format("ONEBIT_MOE_DEVICE: %s has no kernel for layer %d's experts: unset it, or use cpu",
+                                   ggml_backend_dev_name(device), layer.block));
             device = cpu();  // as upstream does for resident weights
         }
         const size_t position = std::find(devices.begin(), devices.end(), device) - devices.begin();
         if (position == devices.size()) {
             devices.push_back(device);
-            by_device.push_back({int(position), is_cpu(device), is_cpu(device) ? UINT64_MAX : largest_bank_tensor(device)});
+            by_device.push_back(
+                {int(position), is_cpu(device), is_cpu(device) ? UINT64_MAX : largest_bank_tensor(device)});
         }
         placements.push_back(by_device[position]);
     }

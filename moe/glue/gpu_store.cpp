@@ -19,7 +19,8 @@ uint8_t* Transfers::allocate_pinned(uint64_t bytes) {
     ggml_backend_buffer_type_t type = ggml_backend_dev_host_buffer_type(device_);
     const auto& buffer = pinned_.emplace_back(ggml_backend_buft_alloc_buffer(type, bytes));
     if (!buffer || ggml_backend_buffer_get_type(buffer.get()) != type) {  // upstream falls back to pageable memory
-        throw Error(format("%s cannot pin another %s of RAM: lower ONEBIT_MOE_RAM", ggml_backend_dev_name(device_), format_size(bytes).c_str()));
+        throw Error(format("%s cannot pin another %s of RAM: lower ONEBIT_MOE_RAM", ggml_backend_dev_name(device_),
+                           format_size(bytes).c_str()));
     }
     return static_cast<uint8_t*>(ggml_backend_buffer_get_base(buffer.get()));
 }
@@ -76,10 +77,14 @@ GpuStore::GpuStore(const Index& index, const Bank& bank, std::shared_ptr<Transfe
     const auto& parts = index.layers[bank.layers[0]].parts;
     for (size_t i = 0; i < parts.size(); ++i) {
         const TensorEntry& like = parts[i].tensor;
-        tensors_[i] = ggml_new_tensor_3d(context_.get(), ggml_type(like.type), like.shape[0], like.shape[1], bank.slots);
+        tensors_[i] =
+            ggml_new_tensor_3d(context_.get(), ggml_type(like.type), like.shape[0], like.shape[1], bank.slots);
         ggml_format_name(tensors_[i], "slots like %s", like.name.c_str());
-        const auto& buffer = buffers_.emplace_back(ggml_backend_buft_alloc_buffer(type, ggml_backend_buft_get_alloc_size(type, tensors_[i])));
-        if (!buffer) throw Error(format("%s has no room for the slots: lower ONEBIT_MOE_SLOTS, or use auto", ggml_backend_dev_name(device)));
+        const auto& buffer = buffers_.emplace_back(
+            ggml_backend_buft_alloc_buffer(type, ggml_backend_buft_get_alloc_size(type, tensors_[i])));
+        if (!buffer)
+            throw Error(format("%s has no room for the slots: lower ONEBIT_MOE_SLOTS, or use auto",
+                               ggml_backend_dev_name(device)));
         ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
         ggml_backend_tensor_alloc(buffer.get(), tensors_[i], ggml_backend_buffer_get_base(buffer.get()));
         if (!force_staging) mapped_[i] = static_cast<uint8_t*>(mapped_data(tensors_[i]));

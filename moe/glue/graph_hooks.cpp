@@ -46,25 +46,34 @@ Router::Gating gating_of(int function) {
     }
 }
 
-std::string name_of(const ggml_tensor* tensor) { return tensor ? tensor->name : ""; }
+std::string name_of(const ggml_tensor* tensor) {
+    return tensor ? tensor->name : "";
+}
 
 // Most architectures pass their router in; the others have theirs under the usual name.
 void describe_router(ModelStream& stream, const llama_model& model, int layer, const Routing& routing) {
     const llama_layer& weights = model.layers[stream.index->layers[layer].block];
     const std::string router = name_of(routing.router ? routing.router : weights.ffn_gate_inp);
     const auto found = stream.tensors.find(router);
-    if (found == stream.tensors.end() || found->second.shape[1] != stream.index->layers[layer].experts || found->second.shape[2] != 1) return;
+    if (found == stream.tensors.end() || found->second.shape[1] != stream.index->layers[layer].experts ||
+        found->second.shape[2] != 1)
+        return;
 
     const ggml_tensor* norm = find_norm(routing.input);
     const bool mixed = model.arch == LLM_ARCH_QWEN4EXP && norm && norm->src[1] == weights.hc_ffn_norm;
     stream.routing[layer].mixed = mixed;
     const std::string down = name_of(weights.hc_ffn_down_inject ? weights.hc_ffn_down_inject : weights.hc_ffn_down);
     const llama_hparams& hparams = model.hparams;
-    stream.streamer->describe_router(layer, [=, &stream, &hparams, up = name_of(weights.hc_ffn_up), norm = name_of(norm ? norm->src[1] : nullptr),
-                                             bias = name_of(routing.router_bias), selection = name_of(routing.selection_bias), gating = routing.gating] {
-        Router result{read_matrix(stream, router), read_floats(stream, norm), read_floats(stream, bias), read_floats(stream, selection),
-                      gating_of(gating), int(hparams.n_expert_groups), int(hparams.n_group_used), {}};
-        if (mixed) result.mixer = Router::Mixer{read_matrix(stream, down), read_matrix(stream, up), hparams.f_norm_rms_eps};
+    stream.streamer->describe_router(layer, [=, &stream, &hparams, up = name_of(weights.hc_ffn_up),
+                                             norm = name_of(norm ? norm->src[1] : nullptr),
+                                             bias = name_of(routing.router_bias),
+                                             selection = name_of(routing.selection_bias), gating = routing.gating] {
+        Router result{read_matrix(stream, router), read_floats(stream, norm),
+                      read_floats(stream, bias),   read_floats(stream, selection),
+                      gating_of(gating),           int(hparams.n_expert_groups),
+                      int(hparams.n_group_used),   {}};
+        if (mixed)
+            result.mixer = Router::Mixer{read_matrix(stream, down), read_matrix(stream, up), hparams.f_norm_rms_eps};
         return result;
     });
 }
@@ -79,17 +88,24 @@ void choose_on_cpu(ggml_tensor* node, int thread, int, void*) {
     if (thread != 0) return;
     ggml_expert_stream* stream = ggml_expert_stream_of(node);
     const ggml_tensor* input = stream->call->input(stream, node);
-    const ggml_expert_route route = {int32_t(node->ne[0]), int32_t(node->ne[1]), nullptr, 0, static_cast<const float*>(node->src[0]->data),
-                                     static_cast<const float*>(node->src[1]->data), input ? static_cast<const float*>(input->data) : nullptr};
+    const ggml_expert_route route = {int32_t(node->ne[0]),
+                                     int32_t(node->ne[1]),
+                                     nullptr,
+                                     0,
+                                     static_cast<const float*>(node->src[0]->data),
+                                     static_cast<const float*>(node->src[1]->data),
+                                     input ? static_cast<const float*>(input->data) : nullptr};
     stream->call->claim(stream, node);
     stream->call->route(stream, &route, static_cast<int32_t*>(node->data));
 }
 
-ggml_tensor* build_choice(const llm_graph_context& graph, ModelStream& stream, ggml_expert_stream* experts, const Routing& routing) {
+ggml_tensor* build_choice(const llm_graph_context& graph, ModelStream& stream, ggml_expert_stream* experts,
+                          const Routing& routing) {
     const auto packed = [&](ggml_tensor* t) { return ggml_is_contiguous(t) ? t : ggml_cont(graph.ctx0, t); };
     ggml_tensor* sources[] = {packed(routing.selection), packed(routing.probabilities),
                               stream.routing[experts->layer].mixed ? unmixed_streams(routing.input) : routing.input};
-    ggml_tensor* ids = ggml_custom_4d(graph.ctx0, GGML_TYPE_I32, routing.top_k, routing.selection->ne[1], 1, 1, sources, 3, choose_on_cpu, 1, nullptr);
+    ggml_tensor* ids = ggml_custom_4d(graph.ctx0, GGML_TYPE_I32, routing.top_k, routing.selection->ne[1], 1, 1, sources,
+                                      3, choose_on_cpu, 1, nullptr);
     ggml_expert_stream_attach(ids, experts);
     // On the experts' device, where its hand-over serves their matmuls too.
     for (int i = 0; i < ggml_backend_sched_get_n_backends(graph.sched); ++i) {

@@ -46,7 +46,8 @@ void tap(const llama_model& model, ggml_tensor* matmul);
 
 class Batch {
 public:
-    Batch(const llama_model& model, ggml_backend_sched_t scheduler, int tokens, ggml_abort_callback abort, void* abort_data);
+    Batch(const llama_model& model, ggml_backend_sched_t scheduler, int tokens, ggml_abort_callback abort,
+          void* abort_data);
     ~Batch() { finish(GGML_STATUS_FAILED); }
     // Waits for the graph, releases its slots, and fails if any read did.
     ggml_status finish(ggml_status status);
@@ -57,6 +58,7 @@ private:
 };
 
 // For a large batch upstream runs a host layer's matmul on a GPU, from a copy of the experts. This fills that copy.
-bool copy_experts(const llama_model& model, ggml_backend_t backend, const ggml_tensor* weights, ggml_tensor* copy, ggml_cgraph* split);
+bool copy_experts(const llama_model& model, ggml_backend_t backend, const ggml_tensor* weights, ggml_tensor* copy,
+                  ggml_cgraph* split);
 
 }  // namespace moe::hook

@@ -21,19 +21,23 @@ bool is_named_file(const std::string& named, const llama_model_loader& loader, c
     struct stat wanted, actual;
     if (stat(named.c_str(), &wanted) != 0) throw Error("ONEBIT_MOE_FILE names " + named + ": " + describe_errno(errno));
     for (const auto& file : loader.files) {
-        if (fstat(file->file_id(), &actual) == 0 && actual.st_dev == wanted.st_dev && actual.st_ino == wanted.st_ino) return seen = true;
+        if (fstat(file->file_id(), &actual) == 0 && actual.st_dev == wanted.st_dev && actual.st_ino == wanted.st_ino)
+            return seen = true;
     }
     if (loader.no_alloc || (seen && !load_context().variables)) return false;
     throw Error("ONEBIT_MOE_FILE names " + named + ", another model than " + path + ": name that one, or unset it");
 }
 
 // False if the model is to run resident.
-bool size_budget(Settings& settings, const llama_model_params& params, const std::string& path, const std::vector<std::string>& splits) {
+bool size_budget(Settings& settings, const llama_model_params& params, const std::string& path,
+                 const std::vector<std::string>& splits) {
     if (path.empty()) throw Error("ONEBIT_MOE_SLOTS=auto needs the model's path: give a count, a share or a size");
     const Plan plan = make_plan(splits.empty() ? std::vector{path} : splits, params, settings, 0);
     for (const std::string& line : plan.explain()) log_line(line);
     if (plan.slots == 0) {
-        throw Error("ONEBIT_MOE_SLOTS=auto finds no memory left for experts: lower --ctx-size, --ubatch-size or --cache-ram, or use a smaller quant");
+        throw Error(
+            "ONEBIT_MOE_SLOTS=auto finds no memory left for experts: lower --ctx-size, --ubatch-size or --cache-ram, "
+            "or use a smaller quant");
     }
     settings.slots = Budget{Budget::Unit::Count, double(plan.slots)};
     return !plan.resident || !settings.trace.empty();  // only the streamer sees the routes
@@ -51,7 +55,8 @@ void note_overrides(const llama_model_tensor_buft_override* overrides, const Mod
 
 }  // namespace
 
-void open(llama_model& model, llama_model_loader& loader, const llama_model_params& params, const std::string& path, const std::vector<std::string>& splits) {
+void open(llama_model& model, llama_model_loader& loader, const llama_model_params& params, const std::string& path,
+          const std::vector<std::string>& splits) {
     Settings settings = load_context().settings();
     if (!settings.slots || loader.files.empty()) return;
     const auto is_expert = [](const auto& weight) { return expert_block(weight.first).has_value(); };
@@ -63,7 +68,8 @@ void open(llama_model& model, llama_model_loader& loader, const llama_model_para
 
     // Upstream would map a large per-layer embedding table on some devices only.
     if (loader.lazy.mode == LLAMA_LAZY_MODE_AUTO) loader.lazy.mode = LLAMA_LAZY_MODE_ON;
-    if (settings.slots->unit == Budget::Unit::Auto && !loader.no_alloc && !size_budget(settings, params, path, splits)) return;
+    if (settings.slots->unit == Budget::Unit::Auto && !loader.no_alloc && !size_budget(settings, params, path, splits))
+        return;
 
     // A mapping would page experts in, and raise SIGBUS if the file shrank.
     loader.use_mmap = false;
@@ -75,17 +81,20 @@ void open(llama_model& model, llama_model_loader& loader, const llama_model_para
     const auto stream = model.moe_stream = std::make_shared<ModelStream>(settings, shards, loader.no_alloc);
     for (const auto& [name, weight] : loader.weights_map) {
         const ggml_tensor* t = weight.tensor;
-        stream->tensors[name] = {name, t->type, {t->ne[0], t->ne[1], t->ne[2]}, ggml_nbytes(t), weight.idx, weight.offs};
+        stream->tensors[name] = {name,           t->type,    {t->ne[0], t->ne[1], t->ne[2]},
+                                 ggml_nbytes(t), weight.idx, weight.offs};
     }
     stream->context.reset(ggml_init({stream->tensors.size() * ggml_tensor_overhead(), nullptr, true}));
 }
 
-ggml_tensor* create_tensor(llama_model& model, llama_model_loader& loader, const LLM_TN_IMPL& named, const std::initializer_list<int64_t>& shape, int flags) {
+ggml_tensor* create_tensor(llama_model& model, llama_model_loader& loader, const LLM_TN_IMPL& named,
+                           const std::initializer_list<int64_t>& shape, int flags) {
     using Loader = llama_model_loader;
     ModelStream* stream = model.moe_stream.get();
     const std::string name = stream ? named.str() : "";
     if (!stream || !stream->tensors.count(name) || (flags & Loader::TENSOR_SKIP)) return nullptr;
-    if ((flags & Loader::TENSOR_READ_LAZY) && loader.lazy.mode == LLAMA_LAZY_MODE_ON) stream->lazy_bytes += stream->tensors[name].bytes;
+    if ((flags & Loader::TENSOR_READ_LAZY) && loader.lazy.mode == LLAMA_LAZY_MODE_ON)
+        stream->lazy_bytes += stream->tensors[name].bytes;
     if (!expert_block(name) || shape.size() != 3 || (flags & Loader::TENSOR_ALLOW_RESHAPE)) return nullptr;
 
     const ggml_tensor* described = loader.check_tensor_dims(name, shape, true, false);
@@ -107,7 +116,8 @@ void allocate(llama_model& model) {
         if (!tensor->buffer || ggml_expert_stream_of(tensor)) continue;
         ggml_backend_dev_t device = ggml_backend_buft_get_device(ggml_backend_buffer_get_type(tensor->buffer));
         const bool in_ram = !device || ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU;
-        if (in_ram && tensor->data == ggml_backend_buffer_get_base(tensor->buffer)) prefer_huge_pages(tensor->data, ggml_backend_buffer_get_size(tensor->buffer));
+        if (in_ram && tensor->data == ggml_backend_buffer_get_base(tensor->buffer))
+            prefer_huge_pages(tensor->data, ggml_backend_buffer_get_size(tensor->buffer));
     }
 }
 
@@ -116,10 +126,12 @@ void loaded(llama_model& model, const llama_model_loader& loader) {
     if (!stream || stream->dry_load) return;
     note_overrides(loader.tensor_buft_overrides, *stream);
     for (const auto& [name, tensor] : stream->tensors) {  // the dense weights now have a copy of their own
-        if (!stream->placeholders.count(name)) stream->shards[tensor.shard]->drop_from_page_cache(tensor.offset, tensor.bytes);
+        if (!stream->placeholders.count(name))
+            stream->shards[tensor.shard]->drop_from_page_cache(tensor.offset, tensor.bytes);
     }
     for (const auto& shard : stream->shards) {
-        if (!shard->unchanged()) throw Error(shard->path() + " changed while it was loading: wait for the download to finish");
+        if (!shard->unchanged())
+            throw Error(shard->path() + " changed while it was loading: wait for the download to finish");
     }
 }
 

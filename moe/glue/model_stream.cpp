@@ -39,14 +39,16 @@ void add_gpu_stores(const ModelStream& self, uint64_t host_available, Stores& st
         ggml_backend_dev_t device = self.devices[d];
         if (is_cpu(device)) continue;
         uint64_t bytes = 0;
-        for (const Bank& bank : self.layout.banks) bytes += bank.placement.device == int(d) ? bank.slots * bank.slot_bytes : 0;
+        for (const Bank& bank : self.layout.banks)
+            bytes += bank.placement.device == int(d) ? bank.slots * bank.slot_bytes : 0;
         const uint64_t room = shares_host_memory(device) ? host_available + carve_out(device) : UINT64_MAX;
         require_room(self.layout, bytes, std::min(room, free_memory(device)), ggml_backend_dev_name(device));
 
         const auto transfers = std::make_shared<Transfers>(device);
         for (size_t i = 0; i < stores.size(); ++i) {
             const Bank& bank = self.layout.banks[i];
-            if (bank.placement.device == int(d)) stores[i] = std::make_unique<GpuStore>(*self.index, bank, transfers, self.settings.staging);
+            if (bank.placement.device == int(d))
+                stores[i] = std::make_unique<GpuStore>(*self.index, bank, transfers, self.settings.staging);
         }
     }
 }
@@ -62,7 +64,8 @@ Stores make_stores(ModelStream& self, const llama_model& model) {
     }
     const uint64_t tier = std::min(self.settings.ram_bytes, minus(self.index->total_bytes(), self.layout.bytes()));
     if (tier > available) {
-        throw Error(format("ONEBIT_MOE_RAM asks for %s and %s is available: lower it", format_size(tier).c_str(), format_size(available).c_str()));
+        throw Error(format("ONEBIT_MOE_RAM asks for %s and %s is available: lower it", format_size(tier).c_str(),
+                           format_size(available).c_str()));
     }
     Stores stores;
     add_host_stores(*self.index, self.layout, available - tier, true, log_line, stores);
@@ -73,7 +76,8 @@ Stores make_stores(ModelStream& self, const llama_model& model) {
 // The scheduler runs a matmul where its weight's buffer is, so each placeholder gets one on its device.
 void connect_placeholders(ModelStream& self, const Stores& stores) {
     for (ggml_backend_dev_t device : self.devices) {
-        const auto& buffer = self.empty_buffers.emplace_back(ggml_backend_buft_alloc_buffer(ggml_backend_dev_buffer_type(device), self.dry_load ? 0 : 256));
+        const auto& buffer = self.empty_buffers.emplace_back(
+            ggml_backend_buft_alloc_buffer(ggml_backend_dev_buffer_type(device), self.dry_load ? 0 : 256));
         if (!buffer) throw Error(format("%s is out of memory: lower ONEBIT_MOE_SLOTS", ggml_backend_dev_name(device)));
         ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
     }
@@ -82,13 +86,18 @@ void connect_placeholders(ModelStream& self, const Stores& stores) {
         const Placement& placement = self.layout.bank(layer).placement;
         self.routing.emplace_back();
         for (int part = 0; part < int(parts.size()); ++part) {
-            const auto* store = self.dry_load || placement.host ? nullptr : static_cast<GpuStore*>(stores[self.layout.bank_of_layer[layer]].get());
-            self.streams.push_back({&kExpertCalls, &self, layer, part, int(parts.size()), store ? store->tensor(part) : nullptr});
+            const auto* store = self.dry_load || placement.host
+                                    ? nullptr
+                                    : static_cast<GpuStore*>(stores[self.layout.bank_of_layer[layer]].get());
+            self.streams.push_back(
+                {&kExpertCalls, &self, layer, part, int(parts.size()), store ? store->tensor(part) : nullptr});
             ggml_tensor* tensor = self.placeholders.at(parts[part].tensor.name);
             ggml_expert_stream_attach(tensor, &self.streams.back());
             tensor->buffer = self.empty_buffers[placement.device].get();
             // On the host, an address that faults: code that ignores the stream must not compute from garbage.
-            if (!self.dry_load) tensor->data = placement.host ? reinterpret_cast<void*>(64) : ggml_backend_buffer_get_base(tensor->buffer);
+            if (!self.dry_load)
+                tensor->data =
+                    placement.host ? reinterpret_cast<void*>(64) : ggml_backend_buffer_get_base(tensor->buffer);
         }
     }
 }
@@ -96,7 +105,9 @@ void connect_placeholders(ModelStream& self, const Stores& stores) {
 }  // namespace
 
 // As a warning, because upstream's programs hide the library's other levels by default.
-void log_line(const std::string& line) { LLAMA_LOG_WARN("moe-stream: %s\n", line.c_str()); }
+void log_line(const std::string& line) {
+    LLAMA_LOG_WARN("moe-stream: %s\n", line.c_str());
+}
 
 void for_each_stream(const std::function<void(ModelStream&)>& action) {
     const std::lock_guard lock(registry().mutex);
@@ -126,16 +137,19 @@ void ModelStream::allocate(const llama_model& model) {
     index.emplace(shards, entries, int(model.hparams.n_expert_used_max()));
     const std::vector<Placement> placements = place_layers(model, *index, settings.device, devices);
     const bool provisional = settings.slots->unit == Budget::Unit::Auto;
-    layout = lay_out(*index, placements, provisional ? provisional_budget(devices, *index) : *settings.slots, settings.per_layer);
+    layout = lay_out(*index, placements, provisional ? provisional_budget(devices, *index) : *settings.slots,
+                     settings.per_layer);
     if (dry_load) return connect_placeholders(*this, {});
 
     if (!settings.stats_file.empty()) fclose(open_output("ONEBIT_MOE_STATS", settings.stats_file));
     Stores stores = make_stores(*this, model);
     connect_placeholders(*this, stores);
-    streamer = std::make_unique<Streamer>(settings, *index, layout, std::move(stores), real_drive(settings.engine, log_line), log_line);
+    streamer = std::make_unique<Streamer>(settings, *index, layout, std::move(stores),
+                                          real_drive(settings.engine, log_line), log_line);
     log_line(format("streaming with %d of %d experts (%s) in slots on %s", layout.slots(), index->total_experts(),
                     format_size(layout.bytes()).c_str(), report().device.c_str()));
-    if (settings.subst > 0) log_line(format("ONEBIT_MOE_SUBST=%g substitutes missing experts: the results are not exact", settings.subst));
+    if (settings.subst > 0)
+        log_line(format("ONEBIT_MOE_SUBST=%g substitutes missing experts: the results are not exact", settings.subst));
 
     const std::lock_guard lock(registry().mutex);
     registry().streams.push_back(this);
@@ -143,7 +157,8 @@ void ModelStream::allocate(const llama_model& model) {
 
 Report ModelStream::report() const {
     Report result = streamer->report();
-    for (ggml_backend_dev_t device : devices) result.device += (result.device.empty() ? "" : ",") + std::string(ggml_backend_dev_name(device));
+    for (ggml_backend_dev_t device : devices)
+        result.device += (result.device.empty() ? "" : ",") + std::string(ggml_backend_dev_name(device));
     return result;
 }
 
@@ -153,7 +168,8 @@ void ModelStream::publish_stats() {
     if (settings.stats_file.empty()) return;
     FILE* file = fopen(settings.stats_file.c_str(), "we");
     const bool written = file && fputs((report().json().text() + "\n").c_str(), file) >= 0;
-    if ((file && fclose(file) != 0) || !written) fprintf(stderr, "moe-stream: cannot write %s\n", settings.stats_file.c_str());
+    if ((file && fclose(file) != 0) || !written)
+        fprintf(stderr, "moe-stream: cannot write %s\n", settings.stats_file.c_str());
 }
 
 }  // namespace moe

@@ -27,7 +27,7 @@ struct ModelStream {
 
     Settings settings;
     const Shards shards;
-    const bool dry_load;  // upstream is only measuring memory
+    const bool dry_load;                         // upstream is only measuring memory
     std::map<std::string, TensorEntry> tensors;  // all of the file's
     uint64_t lazy_bytes = 0;                     // of tables that stay on the drive
     ggml_context_ptr context;

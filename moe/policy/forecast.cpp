@@ -156,7 +156,8 @@ private:
             const Key key = candidate(layer, pins);
             if (key == kNoKey) continue;
             const bool ahead = layer > layer_;
-            const float wait = wait_[key] / (prompt_ && ahead ? kPromptProtection : 1) + per_layer * (layer - layer_ + (ahead ? 0 : shape_.layers()));
+            const float wait = wait_[key] / (prompt_ && ahead ? kPromptProtection : 1) +
+                               per_layer * (layer - layer_ + (ahead ? 0 : shape_.layers()));
             if (wait <= longest) continue;
             longest = wait;
             best = layer;
@@ -178,6 +179,8 @@ private:
 
 }  // namespace
 
-std::unique_ptr<Policy> make_forecast(const Shape& shape, const std::vector<Visit>*) { return std::make_unique<Forecast>(shape); }
+std::unique_ptr<Policy> make_forecast(const Shape& shape, const std::vector<Visit>*) {
+    return std::make_unique<Forecast>(shape);
+}
 
 }  // namespace moe

@@ -76,7 +76,8 @@ struct Arc {
     const int capacity;
     double once_target = 0;
 
-    Arc(KeyLinks& links, int slots) : once(links), often(links), once_ghosts(links), often_ghosts(links), capacity(slots) {}
+    Arc(KeyLinks& links, int slots)
+        : once(links), often(links), once_ghosts(links), often_ghosts(links), capacity(slots) {}
     void remove(Key key) { once.remove(key) || often.remove(key); }
     void use(Key key) {
         remove(key);
@@ -140,9 +141,17 @@ struct TinyLfu {
 
 }  // namespace
 
-std::unique_ptr<Policy> make_lru(const Shape& shape, const std::vector<Visit>*) { return std::make_unique<Banked<Lru>>(shape); }
-std::unique_ptr<Policy> make_slru(const Shape& shape, const std::vector<Visit>*) { return std::make_unique<Banked<Slru>>(shape); }
-std::unique_ptr<Policy> make_arc(const Shape& shape, const std::vector<Visit>*) { return std::make_unique<Banked<Arc>>(shape); }
-std::unique_ptr<Policy> make_tinylfu(const Shape& shape, const std::vector<Visit>*) { return std::make_unique<Banked<TinyLfu>>(shape); }
+std::unique_ptr<Policy> make_lru(const Shape& shape, const std::vector<Visit>*) {
+    return std::make_unique<Banked<Lru>>(shape);
+}
+std::unique_ptr<Policy> make_slru(const Shape& shape, const std::vector<Visit>*) {
+    return std::make_unique<Banked<Slru>>(shape);
+}
+std::unique_ptr<Policy> make_arc(const Shape& shape, const std::vector<Visit>*) {
+    return std::make_unique<Banked<Arc>>(shape);
+}
+std::unique_ptr<Policy> make_tinylfu(const Shape& shape, const std::vector<Visit>*) {
+    return std::make_unique<Banked<TinyLfu>>(shape);
+}
 
 }  // namespace moe

@@ -61,7 +61,8 @@ void Lookalikes::record(const Visit& visit) {
     for (int back = 0; back < std::min(batch_tokens_, kTokens); ++back) {
         for (int rank = 0; rank < top_k_; ++rank) {
             const bool given = back < visit.tokens && rank < visit.top_k;
-            row(layer_, rank)[(tokens_ - 1 - back) % kTokens] = given ? visit.ids[(visit.tokens - 1 - back) * visit.top_k + rank] : kNone;
+            row(layer_, rank)[(tokens_ - 1 - back) % kTokens] =
+                given ? visit.ids[(visit.tokens - 1 - back) * visit.top_k + rank] : kNone;
         }
     }
 }

@@ -71,6 +71,7 @@ const std::vector<PolicyKind>& policy_kinds();
 const PolicyKind* find_policy(std::string_view name);
 
 using PolicyMaker = std::unique_ptr<Policy>(const Shape&, const std::vector<Visit>*);
-PolicyMaker make_lru, make_slru, make_lfu, make_aging_lfu, make_lru2, make_belady, make_arc, make_tinylfu, make_forecast;
+PolicyMaker make_lru, make_slru, make_lfu, make_aging_lfu, make_lru2, make_belady, make_arc, make_tinylfu,
+    make_forecast;
 
 }  // namespace moe

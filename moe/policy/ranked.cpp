@@ -35,7 +35,9 @@ protected:
     struct Entry {
         int64_t rank = 0, last_use = 0;
         Key key = kNoKey;
-        bool operator<(const Entry& other) const { return std::tie(rank, last_use) < std::tie(other.rank, other.last_use); }
+        bool operator<(const Entry& other) const {
+            return std::tie(rank, last_use) < std::tie(other.rank, other.last_use);
+        }
     };
 
     // The rank after one more use. `before` outlives eviction.
@@ -121,9 +123,17 @@ private:
 
 }  // namespace
 
-std::unique_ptr<Policy> make_lfu(const Shape& shape, const std::vector<Visit>*) { return std::make_unique<Lfu>(shape, 0); }
-std::unique_ptr<Policy> make_aging_lfu(const Shape& shape, const std::vector<Visit>*) { return std::make_unique<Lfu>(shape, 64); }
-std::unique_ptr<Policy> make_lru2(const Shape& shape, const std::vector<Visit>*) { return std::make_unique<Lru2>(shape); }
-std::unique_ptr<Policy> make_belady(const Shape& shape, const std::vector<Visit>* future) { return std::make_unique<Belady>(shape, *future); }
+std::unique_ptr<Policy> make_lfu(const Shape& shape, const std::vector<Visit>*) {
+    return std::make_unique<Lfu>(shape, 0);
+}
+std::unique_ptr<Policy> make_aging_lfu(const Shape& shape, const std::vector<Visit>*) {
+    return std::make_unique<Lfu>(shape, 64);
+}
+std::unique_ptr<Policy> make_lru2(const Shape& shape, const std::vector<Visit>*) {
+    return std::make_unique<Lru2>(shape);
+}
+std::unique_ptr<Policy> make_belady(const Shape& shape, const std::vector<Visit>* future) {
+    return std::make_unique<Belady>(shape, *future);
+}
 
 }  // namespace moe

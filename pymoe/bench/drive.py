@@ -14,7 +14,9 @@ from pymoe import native
 from pymoe.stream import Stream
 
 
-def measure(path: Path, chunk_kb: int = 256, depth: int = 16, engine: str = "auto", seconds: float = 0.5) -> dict[str, Any]:
+def measure(
+    path: Path, chunk_kb: int = 256, depth: int = 16, engine: str = "auto", seconds: float = 0.5
+) -> dict[str, Any]:
     variables = native.variable_list(Stream(chunk_kb=chunk_kb, io=depth, engine=engine).variables())
     return {"chunk_kb": chunk_kb, "depth": depth} | native.call("measure_drive", path, variables, seconds)
 
@@ -24,9 +26,24 @@ def measure_with_fio(path: Path, chunk_kb: int, depth: int, seconds: float) -> f
     if not shutil.which("fio"):
         return None
     with open(path, "rb") as file:  # by descriptor, as fio reads colons in a name as separators
-        job = ["--name=peer", f"--filename=/proc/self/fd/{file.fileno()}", "--readonly", "--rw=randread", "--direct=1", "--ioengine=libaio"]
-        job += [f"--bs={chunk_kb}k", f"--iodepth={depth}", f"--runtime={int(seconds * 1000)}ms", "--time_based", "--randrepeat=0"]
-        done = subprocess.run(["fio", *job, "--output-format=json"], capture_output=True, text=True, pass_fds=[file.fileno()])
+        job = [
+            "--name=peer",
+            f"--filename=/proc/self/fd/{file.fileno()}",
+            "--readonly",
+            "--rw=randread",
+            "--direct=1",
+            "--ioengine=libaio",
+        ]
+        job += [
+            f"--bs={chunk_kb}k",
+            f"--iodepth={depth}",
+            f"--runtime={int(seconds * 1000)}ms",
+            "--time_based",
+            "--randrepeat=0",
+        ]
+        done = subprocess.run(
+            ["fio", *job, "--output-format=json"], capture_output=True, text=True, pass_fds=[file.fileno()]
+        )
     return None if done.returncode else json.loads(done.stdout)["jobs"][0]["read"]["bw_bytes"]
 
 

@@ -17,8 +17,12 @@ MOST_BYTES = 512 << 20  # well past any CPU's or GPU's cache
 
 
 def set_threads(device: Any, backend: Any, threads: int) -> None:
-    if address := lib.ggml_backend_reg_get_proc_address(lib.ggml_backend_dev_backend_reg(device), b"ggml_backend_set_n_threads"):
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(ctypes.cast(address, ctypes.c_void_p).value)(backend, threads)
+    if address := lib.ggml_backend_reg_get_proc_address(
+        lib.ggml_backend_dev_backend_reg(device), b"ggml_backend_set_n_threads"
+    ):
+        ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(ctypes.cast(address, ctypes.c_void_p).value)(
+            backend, threads
+        )
 
 
 def build_block(context: Any, weights: list[Any], inputs: Any, ids: Any) -> Any:
@@ -27,26 +31,36 @@ def build_block(context: Any, weights: list[Any], inputs: Any, ids: Any) -> Any:
     if len(outputs) == 2:
         hidden = lib.ggml_swiglu_split(context, *outputs)
     else:  # fused gate and up, or no gate
-        hidden = (lib.ggml_swiglu if outputs[0].contents.ne[0] > down.contents.ne[0] else lib.ggml_relu)(context, outputs[0])
+        hidden = (lib.ggml_swiglu if outputs[0].contents.ne[0] > down.contents.ne[0] else lib.ggml_relu)(
+            context, outputs[0]
+        )
     graph = lib.ggml_new_graph(context)
     lib.ggml_build_forward_expand(graph, lib.ggml_mul_mat_id(context, down, hidden, ids))
     return graph
 
 
-def time_block(facts: dict[str, Any], device: str, threads: int, tokens: int = 1, real_weights: bool = True, seconds: float = 0.5) -> dict[str, Any]:
+def time_block(
+    facts: dict[str, Any], device: str, threads: int, tokens: int = 1, real_weights: bool = True, seconds: float = 0.5
+) -> dict[str, Any]:
     """The median over fresh random routes. Without `real_weights`, the file's tensor data is not touched."""
     size_class = max(facts["size_classes"], key=lambda each: len(each["layers"]))
     top_k, random = facts["top_k"], np.random.default_rng(0)
     # For a batch, fewer experts and tokens in proportion give each expert the rows that it would have had.
-    experts = max(top_k, min(facts["experts"], (MOST_BYTES if tokens == 1 else MOST_BYTES // 8) // size_class["expert_bytes"]))
+    experts = max(
+        top_k, min(facts["experts"], (MOST_BYTES if tokens == 1 else MOST_BYTES // 8) // size_class["expert_bytes"])
+    )
     tokens = max(1, tokens * experts // facts["experts"])
     with ExitStack() as cleanup:
         backend = lib.ggml_backend_dev_init(native.devices()[device], None)
         cleanup.callback(lib.ggml_backend_free, backend)
         set_threads(native.devices()[device], backend, threads)
-        context = lib.ggml_init(lib.ggml_init_params(64 * lib.ggml_tensor_overhead() + lib.ggml_graph_overhead(), None, True))
+        context = lib.ggml_init(
+            lib.ggml_init_params(64 * lib.ggml_tensor_overhead() + lib.ggml_graph_overhead(), None, True)
+        )
         cleanup.callback(lib.ggml_free, context)
-        weights = [lib.ggml_new_tensor_3d(context, p["type_id"], p["columns"], p["rows"], experts) for p in size_class["parts"]]
+        weights = [
+            lib.ggml_new_tensor_3d(context, p["type_id"], p["columns"], p["rows"], experts) for p in size_class["parts"]
+        ]
         values = random.standard_normal((tokens, size_class["parts"][0]["columns"]), np.float32)
         inputs = lib.ggml_new_tensor_3d(context, lib.GGML_TYPE_F32, values.shape[1], 1, tokens)
         ids = lib.ggml_new_tensor_2d(context, lib.GGML_TYPE_I32, top_k, tokens)

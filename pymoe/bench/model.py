@@ -34,12 +34,18 @@ class Workload:
     decode: int
 
 
-def contenders(work: Workload, slots: str, memory: int | None, map_memory: int | None, gpu_cache: int) -> dict[str, Contender]:
+def contenders(
+    work: Workload, slots: str, memory: int | None, map_memory: int | None, gpu_cache: int
+) -> dict[str, Contender]:
     # A replaying model's routers are perfect predictors, so prefetch would flatter us.
     prefetch = 0 if work.facts["replay_tokens"] else None
 
     def streamed(memory: int | None, **settings: Any) -> Contender:
-        return Contender(["--no-repack", "--metrics"], Stream(**{"slots": slots, "warm": False, "prefetch": prefetch} | settings).variables(), memory)
+        return Contender(
+            ["--no-repack", "--metrics"],
+            Stream(**{"slots": slots, "warm": False, "prefetch": prefetch} | settings).variables(),
+            memory,
+        )
 
     on_gpu = work.device != "CPU"
     mapped = ["--no-repack", "--load-mode", "mmap", *(["--cpu-moe", "--no-host"] if on_gpu else [])]
@@ -84,7 +90,20 @@ def run_once(work: Workload, contender: Contender, warm_up: bool) -> dict[str, A
     for shard in work.facts["shards"]:
         drive.evict(Path(shard))
     batch = max(512, work.prompt)
-    flags = ["-m", work.facts["shards"][0], "-c", work.prompt + work.decode + 64, "-np", 1, "-t", work.threads, "-b", batch, "-ub", batch]
+    flags = [
+        "-m",
+        work.facts["shards"][0],
+        "-c",
+        work.prompt + work.decode + 64,
+        "-np",
+        1,
+        "-t",
+        work.threads,
+        "-b",
+        batch,
+        "-ub",
+        batch,
+    ]
     flags += ["--cache-ram", 0, "-fit", "off", "-dev", "none" if work.device == "CPU" else work.device]
     with leave_only(contender.memory), Server([*flags, *contender.flags], contender.variables) as server:
         read = [server.proc("io", "read_bytes")]
@@ -109,15 +128,26 @@ def run_once(work: Workload, contender: Contender, warm_up: bool) -> dict[str, A
         if before:
             after = server.counters()
             change = {name: after[name] - before[name] for name in after}
-            result |= {"slots": after["slots"], "slot_bytes": after["slot_bytes"], "prompt_misses": before["misses"], "decode_stats": change}
-            result["waiting_bytes_per_s"] = change["bytes_read"] / change["drive_ms"] * 1000 if change["drive_ms"] else None
+            result |= {
+                "slots": after["slots"],
+                "slot_bytes": after["slot_bytes"],
+                "prompt_misses": before["misses"],
+                "decode_stats": change,
+            }
+            result["waiting_bytes_per_s"] = (
+                change["bytes_read"] / change["drive_ms"] * 1000 if change["drive_ms"] else None
+            )
     return result
 
 
 def limits(work: Workload, runs: list[dict[str, Any]], drive_rate: float) -> dict[str, float | None]:
     """The rates at which the drive could deliver what pymoe had to read, were it never idle."""
     decode = statistics.median(run["decode_bytes_per_token"] for run in runs)
-    needed = statistics.median(run.get("prompt_misses", 0) for run in runs) * work.facts["expert_bytes"] / work.facts["total_experts"]
+    needed = (
+        statistics.median(run.get("prompt_misses", 0) for run in runs)
+        * work.facts["expert_bytes"]
+        / work.facts["total_experts"]
+    )
     return {
         "drive_bytes_per_s": drive_rate,
         "decode_tok_s": drive_rate / decode if decode else None,

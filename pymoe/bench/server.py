@@ -17,7 +17,9 @@ from pymoe.stream import without_settings
 
 
 class Server:
-    def __init__(self, arguments: Sequence[object], variables: Mapping[str, str] | None = None, command: Sequence[object] = ()) -> None:
+    def __init__(
+        self, arguments: Sequence[object], variables: Mapping[str, str] | None = None, command: Sequence[object] = ()
+    ) -> None:
         """Returns once the server is healthy. `command` replaces llama-server itself."""
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -26,7 +28,9 @@ class Server:
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         words = [*(command or [programs.path("llama-server")]), *arguments, "--port", self.port]
         start = time.monotonic()
-        self.process = subprocess.Popen(list(map(str, words)), env=without_settings() | dict(variables or {}), stdout=self._log, stderr=self._log)
+        self.process = subprocess.Popen(
+            list(map(str, words)), env=without_settings() | dict(variables or {}), stdout=self._log, stderr=self._log
+        )
         try:
             self._wait_until_healthy()
         except BaseException:
@@ -61,7 +65,9 @@ class Server:
             return reply.read().decode()
 
     def post(self, route: str, timeout: float | None = None, **body: object) -> Any:
-        request = urllib.request.Request(self.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
         with urllib.request.urlopen(request, timeout=timeout) as reply:
             return json.load(reply)
 
@@ -72,9 +78,15 @@ class Server:
 
     def counters(self) -> dict[str, int]:
         """The streamer's, from /metrics."""
-        return {name: int(value) for name, value in re.findall(r"(?m)^pymoe_(\w+?)(?:_total)? (\d+)$", self.get("/metrics"))}
+        return {
+            name: int(value) for name, value in re.findall(r"(?m)^pymoe_(\w+?)(?:_total)? (\d+)$", self.get("/metrics"))
+        }
 
     def proc(self, file: str, key: str) -> int:
         """A figure from /proc/PID/FILE, in bytes."""
-        line = next(line for line in Path(f"/proc/{self.process.pid}/{file}").read_text().splitlines() if line.startswith(f"{key}:"))
+        line = next(
+            line
+            for line in Path(f"/proc/{self.process.pid}/{file}").read_text().splitlines()
+            if line.startswith(f"{key}:")
+        )
         return int(line.split()[1]) * (1024 if line.endswith("kB") else 1)

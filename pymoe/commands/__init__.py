@@ -40,7 +40,9 @@ def number(low: float, high: float = 2**31 - 1, kind: type = int) -> Callable[[s
         except ValueError:
             value = math.nan
         if not low <= value <= high:
-            raise argparse.ArgumentTypeError(f"{text!r} is not {'a whole' if kind is int else 'a'} number from {low} to {high}")
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not {'a whole' if kind is int else 'a'} number from {low} to {high}"
+            )
         return value
 
     return parse

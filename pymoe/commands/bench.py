@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     whole.add_argument("--moe-slots", "--slots", default="auto", help=SLOTS_HELP)
     whole.add_argument("--memory", metavar="SIZE", help="leave only this much to all but the resident contenders")
     whole.add_argument("--map-memory", metavar="SIZE", help="leave this much to the memory map instead")
-    whole.add_argument("--contenders", nargs="+", metavar="NAME", help="the first is the ratios' numerator; see docs/performance.md")
+    whole.add_argument(
+        "--contenders", nargs="+", metavar="NAME", help="the first is the ratios' numerator; see docs/performance.md"
+    )
     whole.add_argument("--prompt", type=number(1), default=256, help="tokens")
     whole.add_argument("--decode", type=number(2), default=128, help="tokens")
     whole.add_argument("--rounds", type=number(1), default=3)
@@ -43,11 +45,21 @@ def bench_drive(args: argparse.Namespace, facts: dict[str, Any]) -> Result:
             ours = [drive.measure(path, chunk, depth, engine, args.seconds) for engine in ("uring", "threads")]
             peer = drive.measure_with_fio(path, chunk, depth, args.seconds)
             results += [each | {"fio_bytes_per_s": peer} for each in ours]
-            rows.append((chunk, depth, *(f"{each['bytes_per_s'] / 1e9:.2f}" for each in ours), f"{peer / 1e9:.2f}" if peer else "-"))
+            rows.append(
+                (
+                    chunk,
+                    depth,
+                    *(f"{each['bytes_per_s'] / 1e9:.2f}" for each in ours),
+                    f"{peer / 1e9:.2f}" if peer else "-",
+                )
+            )
             advance(1)
     best = max(results, key=lambda each: each["bytes_per_s"])
     advice = f"fastest: ONEBIT_MOE_CHUNK_KB={best['chunk_kb']} ONEBIT_MOE_IO={best['depth']} ONEBIT_MOE_ENGINE={best['engine']}"
-    return Result({"results": results, "best": best}, f"{table(('KiB', 'depth', 'uring GB/s', 'threads GB/s', 'fio GB/s'), rows)}\n{advice}")
+    return Result(
+        {"results": results, "best": best},
+        f"{table(('KiB', 'depth', 'uring GB/s', 'threads GB/s', 'fio GB/s'), rows)}\n{advice}",
+    )
 
 
 def bench_experts(args: argparse.Namespace, facts: dict[str, Any]) -> Result:
@@ -62,11 +74,21 @@ def choose_contenders(args: argparse.Namespace, work: model.Workload) -> dict[st
     available, experts_bytes = native.call("host_memory")["available"], work.facts["expert_bytes"]
     room = available if work.device == "CPU" else native.device_memory(work.device)[0]
     slots = args.moe_slots
-    slot_bytes = min(experts_bytes, room * 3 // 4) if slots == "auto" else native.call("size_slots", work.facts["shards"][0], slots)["bytes"]
+    slot_bytes = (
+        min(experts_bytes, room * 3 // 4)
+        if slots == "auto"
+        else native.call("size_slots", work.facts["shards"][0], slots)["bytes"]
+    )
     known = model.contenders(work, slots, memory, map_memory, slot_bytes)
     fits = (experts_bytes + work.facts["dense_bytes"]) * 1.1 < room
     resident = ["resident", *(["resident-repack"] if work.device == "CPU" else [])] if fits else []
-    names = args.contenders or ["pymoe", *resident, "mmap", *(["moe-cache"] if "moe-cache" in known else []), "prior-art"]
+    names = args.contenders or [
+        "pymoe",
+        *resident,
+        "mmap",
+        *(["moe-cache"] if "moe-cache" in known else []),
+        "prior-art",
+    ]
     for name in names:
         if name not in known:
             raise InputError(f"there is no contender {name!r} on {work.device}: use {', '.join(known)}")
@@ -94,17 +116,42 @@ def bench_model(args: argparse.Namespace, facts: dict[str, Any]) -> Result:
     limit = model.limits(work, ours, statistics.median(drive_rates))
     results, rows = [], []
     for name, theirs in runs.items():
-        ratios = {phase: [a[f"{phase}_tok_s"] / b[f"{phase}_tok_s"] for a, b in zip(ours, theirs, strict=True)] for phase in ("decode", "prompt")}
+        ratios = {
+            phase: [a[f"{phase}_tok_s"] / b[f"{phase}_tok_s"] for a, b in zip(ours, theirs, strict=True)]
+            for phase in ("decode", "prompt")
+        }
         same = all(each["tokens"] == ours[0]["tokens"] for each in theirs)
         kept = [{key: value for key, value in each.items() if key != "tokens"} for each in theirs]
         results.append({"contender": name, "ratios": ratios, "same_tokens": same, "runs": kept})
-        rates = (text for phase in ratios for text in (spread([each[f"{phase}_tok_s"] for each in theirs], ".1f"), spread(ratios[phase])))
-        sizes = (size(statistics.median(each[key] for each in theirs)) for key in ("load_bytes", "decode_bytes_per_token", "peak_bytes"))
+        rates = (
+            text
+            for phase in ratios
+            for text in (spread([each[f"{phase}_tok_s"] for each in theirs], ".1f"), spread(ratios[phase]))
+        )
+        sizes = (
+            size(statistics.median(each[key] for each in theirs))
+            for key in ("load_bytes", "decode_bytes_per_token", "peak_bytes")
+        )
         rows.append((name, *rates, *sizes, "yes" if same else "no"))
-    header = ("", "decode tok/s", f"{first} / it", "prompt tok/s", f"{first} / it", "read to load", "read a token", "peak RSS", "same tokens")
-    ceilings = ", ".join(f"{limit[key]:.1f} tok/s in {phase}" for phase in ("decode", "prompt") if limit[key := f"{phase}_tok_s"])
+    header = (
+        "",
+        "decode tok/s",
+        f"{first} / it",
+        "prompt tok/s",
+        f"{first} / it",
+        "read to load",
+        "read a token",
+        "peak RSS",
+        "same tokens",
+    )
+    ceilings = ", ".join(
+        f"{limit[key]:.1f} tok/s in {phase}" for phase in ("decode", "prompt") if limit[key := f"{phase}_tok_s"]
+    )
     footer = f"Medians of {args.rounds} rounds on {device}, with ranges. The drive gave {spread([rate / 1e9 for rate in drive_rates])} GB/s"
-    return Result({"device": device, "results": results, "limit": limit}, f"{table(header, rows)}\n\n{footer}" + (f", which would allow {ceilings}." if ceilings else "."))
+    return Result(
+        {"device": device, "results": results, "limit": limit},
+        f"{table(header, rows)}\n\n{footer}" + (f", which would allow {ceilings}." if ceilings else "."),
+    )
 
 
 def run(args: argparse.Namespace) -> Result:

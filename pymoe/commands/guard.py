@@ -15,7 +15,9 @@ POLL_S = 0.02  # a model that is loading takes gigabytes a second
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--floor", required=True, metavar="SIZE", help="the least available memory to allow, such as 2G")
+    parser.add_argument(
+        "--floor", required=True, metavar="SIZE", help="the least available memory to allow, such as 2G"
+    )
     parser.add_argument("command", nargs="+", metavar="-- COMMAND")
 
 
@@ -55,6 +57,12 @@ def run(args: argparse.Namespace) -> Result:
     killed = lowest < floor and is_running(child)
     if killed:
         signal_group(child.pid, signal.SIGKILL)  # there is no time for a clean exit
-        print(f"pymoe: ended {args.command[0]}: available memory fell to {size(lowest)}, below the floor", file=sys.stderr)
+        print(
+            f"pymoe: ended {args.command[0]}: available memory fell to {size(lowest)}, below the floor", file=sys.stderr
+        )
     code = child.wait()
-    return Result({"killed": killed, "returncode": code, "lowest_available_bytes": lowest}, "", 1 if killed else code if code >= 0 else 128 - code)
+    return Result(
+        {"killed": killed, "returncode": code, "lowest_available_bytes": lowest},
+        "",
+        1 if killed else code if code >= 0 else 128 - code,
+    )

@@ -18,7 +18,11 @@ def run(args: argparse.Namespace) -> Result:
     if not facts["layers"]:
         return Result(facts, f"{text}, and no routed experts")
     rows = [
-        (len(c["layers"]), size(c["expert_bytes"]), ", ".join(f"{p['name']} {p['type']} {p['rows']}x{p['columns']}" for p in c["parts"]))
+        (
+            len(c["layers"]),
+            size(c["expert_bytes"]),
+            ", ".join(f"{p['name']} {p['type']} {p['rows']}x{p['columns']}" for p in c["parts"]),
+        )
         for c in facts["size_classes"]
     ]
     return Result(

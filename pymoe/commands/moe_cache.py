@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prefetch", choices=PREFETCH, default="none")
     parser.add_argument("--lookahead", type=int, choices=(1, 2), default=1)
     parser.add_argument("--compute-ms", type=number(0, 60000, float), default=0.0, help="simulated compute per token")
-    parser.add_argument("--attn-frac", type=number(0, 1, float), default=0.5, help="its share before the experts are needed")
+    parser.add_argument(
+        "--attn-frac", type=number(0, 1, float), default=0.5, help="its share before the experts are needed"
+    )
     parser.add_argument("--warm", type=number(0), default=64, help="last prompt tokens to warm the cache with")
     parser.add_argument("--tokens", type=number(0), default=0, help="decoded tokens to replay; default: all")
     parser.add_argument("--no-pin", action="store_true", help="do not lock the slots in memory")
@@ -32,9 +34,17 @@ def run(args: argparse.Namespace) -> Result:
     if args.prefetch in ("k", "2k") and f"{('one', 'two')[args.lookahead - 1]} ahead, k" not in recorded:
         raise InputError(f"{args.trace} has no such predictions: record it with pymoe trace, or use --prefetch oracle")
     options = native.lib.pymoe_replay_options(
-        PREFETCH.index(args.prefetch), args.lookahead, args.compute_ms, args.attn_frac, args.warm, args.tokens, not args.no_pin
+        PREFETCH.index(args.prefetch),
+        args.lookahead,
+        args.compute_ms,
+        args.attn_frac,
+        args.warm,
+        args.tokens,
+        not args.no_pin,
     )
-    result = native.call("replay", hub.resolve(args.model), trace.handle, native.variable_list(settings.variables()), options)
+    result = native.call(
+        "replay", hub.resolve(args.model), trace.handle, native.variable_list(settings.variables()), options
+    )
     stats = stream.Stats(**result["stats"])
     return Result(
         result,

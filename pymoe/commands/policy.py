@@ -9,12 +9,22 @@ from pymoe.traces import Trace
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("trace", type=Path)
-    parser.add_argument("--slots", nargs="+", action="extend", metavar="N", help="counts over all layers, shares or sizes")
+    parser.add_argument(
+        "--slots", nargs="+", action="extend", metavar="N", help="counts over all layers, shares or sizes"
+    )
     parser.add_argument("--policy", nargs="+", action="extend", metavar="NAME", help="default: all")
-    parser.add_argument("--warm", type=number(0), default=0, metavar="N", help="decoded tokens that only warm the cache")
-    parser.add_argument("--mtp", type=number(0, 64), default=0, metavar="N", help="route N drafted tokens with each step")
-    parser.add_argument("--accepted", type=number(1, 65, float), help="tokens that such a step yields; default: 55%% of them")
-    parser.add_argument("--drive-gb-s", type=number(0.001, 1000, float), default=3.7, metavar="RATE", help="for the ceilings")
+    parser.add_argument(
+        "--warm", type=number(0), default=0, metavar="N", help="decoded tokens that only warm the cache"
+    )
+    parser.add_argument(
+        "--mtp", type=number(0, 64), default=0, metavar="N", help="route N drafted tokens with each step"
+    )
+    parser.add_argument(
+        "--accepted", type=number(1, 65, float), help="tokens that such a step yields; default: 55%% of them"
+    )
+    parser.add_argument(
+        "--drive-gb-s", type=number(0.001, 1000, float), default=3.7, metavar="RATE", help="for the ceilings"
+    )
     parser.add_argument("--expert-size", metavar="SIZE", help="for the ceilings, if the trace does not give it")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="hit rate against memory, as .svg or .png")
 
@@ -43,7 +53,9 @@ def run(args: argparse.Namespace) -> Result:
 
     if args.plot:
         scale, unit = (expert_bytes / 2**30, "slots, GiB") if expert_bytes else (100 / experts, "experts in memory, %")
-        series = {name: [(row["slots"] * scale, 100 * row["hit_rate"]) for row in rows] for name, rows in by_policy.items()}
+        series = {
+            name: [(row["slots"] * scale, 100 * row["hit_rate"]) for row in rows] for name, rows in by_policy.items()
+        }
         display.plot(args.plot, series, unit, "decode hit rate, %", args.trace.name)
 
     def cell(row: dict) -> str:

@@ -20,7 +20,9 @@ def run(args: argparse.Namespace) -> Result:
     settings = stream.from_environment(slots=args.moe_slots)
     context = len(args.prompt.encode(errors="replace")) + args.tokens + 256
     with Model(args.model, settings, args.device, context=context, threads=args.threads) as model:
-        prompt = model.tokenize(model.chat_prompt([{"role": "user", "content": args.prompt}]) if args.chat else args.prompt)
+        prompt = model.tokenize(
+            model.chat_prompt([{"role": "user", "content": args.prompt}]) if args.chat else args.prompt
+        )
         pieces, times = [], [time.perf_counter()]
         for piece in model.generate(prompt, args.tokens):
             pieces.append(piece)
@@ -36,5 +38,6 @@ def run(args: argparse.Namespace) -> Result:
     )
     return Result(
         {"text": "".join(pieces), "prompt_tok_s": prompt_rate, "decode_tok_s": decode_rate, "stats": asdict(stats)},
-        f"\n\nprompt {prompt_rate:.1f} tok/s, decode {decode_rate:.1f} tok/s\n" + (streaming if stats.slots else "resident"),
+        f"\n\nprompt {prompt_rate:.1f} tok/s, decode {decode_rate:.1f} tok/s\n"
+        + (streaming if stats.slots else "resident"),
     )

@@ -30,8 +30,15 @@ def write_synthetic(args: argparse.Namespace) -> Path:
         routes = trace.routes()
         geometry |= {"layers": routes.shape[1], "used": routes.shape[2], "experts": trace.summary["experts"]}
     geometry |= {key: getattr(args, key) for key in geometry if getattr(args, key)}
-    if geometry["embd"] % 256 or geometry["ff"] % 256 or geometry["used"] > geometry["experts"] or geometry["vocab"] <= synthetic.FIRST:
-        raise InputError(f"--embd and --ff must be multiples of 256, --used at most --experts, and --vocab above {synthetic.FIRST}")
+    if (
+        geometry["embd"] % 256
+        or geometry["ff"] % 256
+        or geometry["used"] > geometry["experts"]
+        or geometry["vocab"] <= synthetic.FIRST
+    ):
+        raise InputError(
+            f"--embd and --ff must be multiples of 256, --used at most --experts, and --vocab above {synthetic.FIRST}"
+        )
     if args.out.exists():
         raise InputError(f"{args.out} exists already")
     synthetic.write(args.out, geometry, routes, args.seed)

@@ -53,7 +53,9 @@ def given_number(passed: list[str], variable: str, *flags: str) -> int | None:
 
 
 def run(args: argparse.Namespace) -> Result:
-    settings = stream.from_environment(slots=args.moe_slots, subst=args.moe_subst, prefetch=args.moe_prefetch, ram=args.moe_ram)
+    settings = stream.from_environment(
+        slots=args.moe_slots, subst=args.moe_subst, prefetch=args.moe_prefetch, ram=args.moe_ram
+    )
     device = given(args.passed, "DEVICE", "-dev", "--device")
     server = budget.Server(
         given_number(args.passed, "CTX_SIZE", "-c", "--ctx-size"),
@@ -72,13 +74,22 @@ def run(args: argparse.Namespace) -> Result:
     flags += ["-ub", str(plan["batch"])] if server.batch is None else []
     flags += ["-b", str(max(2048, plan["batch"]))] if given(args.passed, "BATCH", "-b", "--batch-size") is None else []
     flags += ["--host", "127.0.0.1"] if given(args.passed, "HOST", "--host") is None else []
-    flags += ["--alias", args.model] if hub.parse(args.model) and given(args.passed, "ALIAS", "-a", "--alias") is None else []
+    flags += (
+        ["--alias", args.model]
+        if hub.parse(args.model) and given(args.passed, "ALIAS", "-a", "--alias") is None
+        else []
+    )
     flags += args.passed
 
-    experts = "resident" if plan["resident"] else f"{plan['slots']} of {plan['experts']} experts in slots ({size(plan['memory']['slots'])})"
+    experts = (
+        "resident"
+        if plan["resident"]
+        else f"{plan['slots']} of {plan['experts']} experts in slots ({size(plan['memory']['slots'])})"
+    )
     decision = (
         f"pymoe: {experts if automatic else f'{settings.slots} slots'} on {plan['device']}; "
-        f"context {plan['context']} tokens, prompt batches of {plan['batch']}" + (f", RAM tier {settings.ram}" if settings.ram else "")
+        f"context {plan['context']} tokens, prompt batches of {plan['batch']}"
+        + (f", RAM tier {settings.ram}" if settings.ram else "")
     )
     command = shlex.join([*(f"{name}={value}" for name, value in settings.variables().items()), "llama-server", *flags])
     result = Result(plan | {"variables": settings.variables(), "arguments": flags}, f"{decision}\npymoe: {command}")

@@ -36,9 +36,15 @@ def label(row: dict[str, Any]) -> str:
 
 def run(args: argparse.Namespace) -> Result:
     memory = native.parse_size(args.memory) if args.memory else native.call("host_memory")["usable"]
-    grid = [stream.from_environment(slots=slots, subst=ratio, subst_rule=args.subst_rule, warm=False) for slots, ratio in product(args.slots, args.subst)]
+    grid = [
+        stream.from_environment(slots=slots, subst=ratio, subst_rule=args.subst_rule, warm=False)
+        for slots, ratio in product(args.slots, args.subst)
+    ]
     facts = {name: hub.inspect(hub.resolve(name)) for name in args.models}
-    if len({(f["architecture"], f["layers"], f["experts"]) for f in facts.values()}) != 1 or not facts[args.models[0]]["layers"]:
+    if (
+        len({(f["architecture"], f["layers"], f["experts"]) for f in facts.values()}) != 1
+        or not facts[args.models[0]]["layers"]
+    ):
         raise InputError("these are not quants of one MoE model")
     best = max(facts, key=lambda name: facts[name]["expert_bytes"] + facts[name]["dense_bytes"])
 
@@ -54,8 +60,17 @@ def run(args: argparse.Namespace) -> Result:
                 logits = model.logits(tokens, 1)
                 rate = len(tokens) / (time.perf_counter() - start)
             scores, stats = quality.compare(logits, reference, tokens), model.stats
-            row = {"model": name, "slots": stats.slots, "subst": settings.subst, "kl": scores.kl, "top1": scores.top1, "tok_s": rate}
-            rows.append(row | {"memory_bytes": facts[name]["dense_bytes"] + stats.slot_bytes, "bytes_read": stats.bytes_read})
+            row = {
+                "model": name,
+                "slots": stats.slots,
+                "subst": settings.subst,
+                "kl": scores.kl,
+                "top1": scores.top1,
+                "tok_s": rate,
+            }
+            rows.append(
+                row | {"memory_bytes": facts[name]["dense_bytes"] + stats.slot_bytes, "bytes_read": stats.bytes_read}
+            )
             advance(1)
 
     pick = best_pick(rows, memory, args.max_kl)
@@ -63,7 +78,24 @@ def run(args: argparse.Namespace) -> Result:
     if args.plot:
         series: dict[str, list[tuple[float, float]]] = {}
         for row in rows:
-            series.setdefault(f"{Path(row['model']).name}, subst {row['subst']:g}", []).append((row["tok_s"], row["kl"]))
-        display.plot(args.plot, series, "decode tok/s, one point for each budget", f"KL from {Path(best).name}", verdict)
-    cells = ((label(r), display.size(r["memory_bytes"]), f"{r['kl']:.4f}", f"{r['top1']:.1%}", f"{r['tok_s']:.1f}", display.size(r["bytes_read"])) for r in rows)
-    return Result({"reference": best, "results": rows, "best": pick}, display.table(("", "memory", "KL", "top token", "tok/s", "read"), cells) + f"\n\n{verdict}")
+            series.setdefault(f"{Path(row['model']).name}, subst {row['subst']:g}", []).append(
+                (row["tok_s"], row["kl"])
+            )
+        display.plot(
+            args.plot, series, "decode tok/s, one point for each budget", f"KL from {Path(best).name}", verdict
+        )
+    cells = (
+        (
+            label(r),
+            display.size(r["memory_bytes"]),
+            f"{r['kl']:.4f}",
+            f"{r['top1']:.1%}",
+            f"{r['tok_s']:.1f}",
+            display.size(r["bytes_read"]),
+        )
+        for r in rows
+    )
+    return Result(
+        {"reference": best, "results": rows, "best": pick},
+        display.table(("", "memory", "KL", "top token", "tok/s", "read"), cells) + f"\n\n{verdict}",
+    )

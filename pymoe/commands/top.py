@@ -28,7 +28,9 @@ def scrape(url: str, key: str | None) -> dict[str, Any]:
     if not address.startswith(("http://", "https://")):
         raise InputError(f"{url} is not an HTTP address")
     try:
-        request = urllib.request.Request(f"{address}/metrics", headers={"Authorization": f"Bearer {key}"} if key else {})
+        request = urllib.request.Request(
+            f"{address}/metrics", headers={"Authorization": f"Bearer {key}"} if key else {}
+        )
         with urllib.request.urlopen(request, timeout=10) as reply:
             text = reply.read(1 << 22).decode(errors="replace")
     except urllib.error.HTTPError as error:

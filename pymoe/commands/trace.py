@@ -13,7 +13,9 @@ from pymoe.traces import Trace
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("-p", "--prompt", help="text to continue; with --chat, the first user turn")
-    parser.add_argument("--chat", type=Path, metavar="FILE", help="user turns, one a line, or a JSON list of turns or messages")
+    parser.add_argument(
+        "--chat", type=Path, metavar="FILE", help="user turns, one a line, or a JSON list of turns or messages"
+    )
     parser.add_argument("-o", "--out", type=Path, required=True)
     parser.add_argument("-n", "--tokens", type=number(1, 1 << 20), default=256, help="the most to generate in a turn")
     parser.add_argument("--moe-slots", help="a count, a share or a size; default: what memory allows")
@@ -23,7 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def read_chat(path: Path) -> list[dict[str, str]]:
     text = read_text(path).strip()
     try:
-        turns = json.loads(text) if path.suffix == ".json" or text[:2] in ("[{", '["', "[\n", '{"', "{\n") else text.splitlines()
+        turns = (
+            json.loads(text)
+            if path.suffix == ".json" or text[:2] in ("[{", '["', "[\n", '{"', "{\n")
+            else text.splitlines()
+        )
         turns = turns["messages"] if isinstance(turns, dict) else turns
         messages = [{"role": "user", "content": turn} if isinstance(turn, str) else turn for turn in turns]
         return [{"role": m["role"].strip(), "content": m["content"]} for m in messages if m["content"].strip()]
@@ -57,11 +63,16 @@ def run(args: argparse.Namespace) -> Result:
     with tempfile.TemporaryDirectory(dir=args.out.parent) as scratch:  # a failed run leaves an earlier trace alone
         draft = Path(scratch, "trace.tsv")
         settings = stream.from_environment(slots=args.moe_slots, trace=draft, max_batch=1, warm=False)
-        with Model(path, settings, args.device, context=min(context, facts["context_length"] or context), threads=args.threads) as model:
+        with Model(
+            path, settings, args.device, context=min(context, facts["context_length"] or context), threads=args.threads
+        ) as model:
             if args.chat:
                 converse(model, messages, args.tokens)
             else:
                 list(model.generate(args.prompt, args.tokens))
         summary = Trace(draft).summary
         draft.replace(args.out)
-    return Result(summary | {"trace": str(args.out)}, f"{args.out}: {summary['prompt_tokens']} prompt and {summary['decode_tokens']} decoded tokens")
+    return Result(
+        summary | {"trace": str(args.out)},
+        f"{args.out}: {summary['prompt_tokens']} prompt and {summary['decode_tokens']} decoded tokens",
+    )

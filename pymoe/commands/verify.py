@@ -26,7 +26,9 @@ def choose_device(name: str | None, model_bytes: int) -> str | None:
     if not gpus or model_bytes < sum(native.device_memory(gpu)[0] for gpu in gpus):
         return name
     if name:
-        raise InputError(f"the resident model does not fit on {name}: use --device cpu, which compares with the memory map")
+        raise InputError(
+            f"the resident model does not fit on {name}: use --device cpu, which compares with the memory map"
+        )
     return "cpu"
 
 
@@ -35,7 +37,9 @@ def run(args: argparse.Namespace) -> Result:
     facts = hub.inspect(path)
     if not facts["layers"]:
         raise InputError(f"{path} has no routed experts, so there is nothing to stream")
-    settings = stream.from_environment(slots=args.moe_slots, subst=args.moe_subst, subst_rule=args.moe_subst_rule, warm=False)
+    settings = stream.from_environment(
+        slots=args.moe_slots, subst=args.moe_subst, subst_rule=args.moe_subst_rule, warm=False
+    )
     if settings.slots == "auto":  # which could mean resident, and prove nothing
         room = (native.call("host_memory")["usable"] - facts["dense_bytes"]) // 2
         settings = replace(settings, slots="25%" if facts["expert_bytes"] / 4 < room else f"{max(room, 1)}B")
@@ -55,7 +59,13 @@ def run(args: argparse.Namespace) -> Result:
     scores = quality.compare(streamed, resident, tokens)
     exact = scores.exact and quality.identical(streamed_decode, resident_decode)
 
-    verdict = "exact: every logit equals the resident model's" if exact else "not exact, as substitution implies" if substituting else "NOT EXACT"
+    verdict = (
+        "exact: every logit equals the resident model's"
+        if exact
+        else "not exact, as substitution implies"
+        if substituting
+        else "NOT EXACT"
+    )
     data = {"exact": exact, "perplexity": scores.perplexity, "resident_perplexity": scores.reference_perplexity}
     return Result(
         data | {"kl": scores.kl, "top1": scores.top1, "tokens": len(tokens), "stats": asdict(stats)},

@@ -1,0 +1,92 @@
+import argparse
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from pymoe import budget, estimate, hub, native, stream
+from pymoe.bench import drive
+from pymoe.commands import MODEL_HELP, Result, add_device, number
+from pymoe.display import progress, size, table
+from pymoe.errors import InputError
+from pymoe.folders import cache_folder
+from pymoe.traces import Trace
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", metavar="MODEL", help=f"{MODEL_HELP}; a bare repo plans every quant")
+    parser.add_argument(
+        "--memory", metavar="SIZE", help="the RAM to use in all; default: what is available, less room for the desktop"
+    )
+    parser.add_argument("--trace", type=Path, metavar="FILE", help="the model's own routes, for a narrower range")
+    parser.add_argument("-c", "--ctx-size", type=number(1), help="default: what serve would choose")
+    parser.add_argument("-ub", "--ubatch-size", type=number(1), help="default: what serve would choose")
+    parser.add_argument("--cache-ram", type=number(0), metavar="MIB", help="the server's prompt cache")
+    add_device(parser)
+
+
+@cache
+def drive_rate(path: Path | None) -> float:
+    """Of a local model's file, or of the drive that downloads go to."""
+    if path and path.stat().st_size > 1 << 20:
+        return drive.measure(path)["bytes_per_s"]
+    with drive.probe_file(cache_folder()) as probe:
+        return drive.measure(probe)["bytes_per_s"]
+
+
+def run(args: argparse.Namespace) -> Result:
+    memory = native.parse_size(args.memory) if args.memory else 0
+    if args.memory and not memory:
+        raise InputError("--memory must be more than 0")
+    trace = Trace(args.trace) if args.trace else None
+    server = budget.Server(args.ctx_size, args.ubatch_size, args.cache_ram, args.device)
+    plans, threads = [], args.threads or native.default_threads()
+    with tempfile.TemporaryDirectory() as scratch, progress("planning", len(args.models)) as advance:
+        for model in args.models:
+            for name, path in hub.headers(model, Path(scratch), every_quant=True):
+                facts = hub.inspect(path)
+                if not facts["layers"]:
+                    raise InputError(f"{name} has no routed experts, so there is nothing to plan")
+                plan = budget.choose(path, server, stream.from_environment(slots="auto"), memory)
+                rate = drive_rate(None if hub.parse(model) else Path(facts["shards"][-1]))
+                extra = {
+                    "file_bytes": facts["expert_bytes"] + facts["dense_bytes"],
+                    "fits": plan["slots"] > 0,
+                    "drive_bytes_per_s": rate,
+                }
+                plans.append({"model": name} | plan | extra | estimate.speeds(facts, plan, rate, threads, trace))
+            advance(1)
+
+    def row(plan: dict) -> list[object]:
+        held = (
+            "resident"
+            if plan["resident"]
+            else f"{plan['slots']} ({plan['slots'] / plan['experts']:.0%})"
+            if plan["fits"]
+            else "does not fit"
+        )
+        rates = (
+            "{:.1f}-{:.1f}".format(*plan[key]) if plan["fits"] else "-" for key in ("decode_tok_s", "prompt_tok_s")
+        )
+        return [
+            plan["model"],
+            size(plan["file_bytes"]),
+            held,
+            size(plan["memory_bytes"]),
+            plan["context"],
+            plan["batch"],
+            *rates,
+        ]
+
+    assumptions = [
+        f"{size(plans[0]['budget_bytes'])} of RAM may be used, with the context and the prompt cache full",
+        f"the drive reads {plans[0]['drive_bytes_per_s'] / 1e9:.1f} GB/s, and {plans[0]['device']} computes as it did just now on blank weights",
+        f"hit rates are those of {args.trace}"
+        if trace
+        else "hit rates lie between the best and the worst model measured; --trace narrows this",
+        "the context is short: attention slows a long one down",
+    ]
+    header = ("model", "file", "slots", "memory", "context", "batch", "decode tok/s", "prompt tok/s")
+    return Result(
+        {"plans": plans, "assumptions": assumptions},
+        table(header, map(row, plans)) + "\n\nAssuming that\n- " + "\n- ".join(assumptions),
+    )

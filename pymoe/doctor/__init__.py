@@ -1,0 +1,16 @@
+"""Checks of the machine, each with the fix for what it finds."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["ok", "warn"]
+    detail: str
+    fix: str = ""
+
+
+def check(name: str, good: bool, detail: str, fix: str) -> Check:
+    return Check(name, "ok" if good else "warn", detail, "" if good else fix)

@@ -1,0 +1,60 @@
+"""The speed to expect, from a model's headers and short measurements of this machine."""
+
+from typing import Any
+
+import numpy as np
+
+from pymoe.bench import experts
+from pymoe.errors import InputError
+from pymoe.traces import Trace
+
+# The default policy's miss rate by share of experts in slots: the best and the worst of the traces in docs/performance.md.
+SHARES = (0, 0.05, 0.125, 0.25, 0.5, 0.75, 1)
+FEWEST_MISSES = (1, 0.42, 0.25, 0.13, 0.03, 0.01, 0)
+MOST_MISSES = (1, 0.85, 0.65, 0.45, 0.2, 0.06, 0)
+OTHER_WORK = 1.1  # attention over a short context, norms and sampling, on top of the weights' own time
+EXPOSED_READS = 0.85  # the rest hides behind compute
+MARGIN = 1.2
+
+
+def miss_rates(facts: dict[str, Any], share: float, trace: Trace | None) -> tuple[float, float]:
+    """The highest to expect, and the lowest."""
+    if share >= 1:
+        return 0, 0
+    if not trace:
+        return float(np.interp(share, SHARES, MOST_MISSES)), float(np.interp(share, SHARES, FEWEST_MISSES))
+    if trace.summary["layers"] != facts["layers"] or trace.summary["experts"] > facts["experts"]:
+        raise InputError("the trace is not of this model: its layers or experts differ")
+    warm = 0 if trace.summary["prompt_tokens"] else trace.summary["decode_tokens"] // 4
+    missed = 1 - trace.simulate("default", str(max(1, int(share * facts["total_experts"]))), warm)["hit_rate"]
+    return missed, missed
+
+
+def speeds(
+    facts: dict[str, Any], plan: dict[str, Any], drive_rate: float, threads: int, trace: Trace | None
+) -> dict[str, list[float]]:
+    """Decode and prompt tok/s, each as a low and a high."""
+    if not plan["slots"]:
+        return {"decode_tok_s": [0, 0], "prompt_tok_s": [0, 0]}
+    share = 1 if plan["resident"] else (plan["memory"]["slots"] + plan["spare_ram_bytes"]) / facts["expert_bytes"]
+    weights = facts["dense_bytes_per_token"] + facts["bytes_per_token"]
+
+    def compute_s(tokens: int) -> float:
+        return (
+            OTHER_WORK
+            * weights
+            / experts.time_block(facts, plan["device"], threads, tokens, real_weights=False, seconds=0.25)[
+                "bytes_per_s"
+            ]
+        )
+
+    one = compute_s(1)
+    slow, fast = (
+        one + EXPOSED_READS * missed * facts["bytes_per_token"] / drive_rate
+        for missed in miss_rates(facts, share, trace)
+    )
+    many, reads = compute_s(plan["batch"]), max(0, 1 - share) * facts["expert_bytes"] / drive_rate / plan["batch"]
+    return {
+        "decode_tok_s": [1 / slow / MARGIN, MARGIN / fast],
+        "prompt_tok_s": [1 / (many + reads) / MARGIN, MARGIN / max(many, reads)],
+    }

@@ -1,0 +1,58 @@
+"""Outside CI: python tests/check_budget.py MODEL MEMORY [TRACE]
+
+Serves a model, which may be larger than the machine's memory, with the slots that `pymoe plan` gives it in
+MEMORY. Fails if the peak passes dense weights + KV + compute + slots + 5%, or if the page cache takes the experts.
+"""
+
+import sys
+from pathlib import Path
+
+from support import pymoe_json
+
+from pymoe import hub, samples
+from pymoe.bench import drive
+from pymoe.bench.server import Server
+from pymoe.display import size
+from pymoe.doctor.storage import cached_bytes
+from pymoe.samples.synthetic import FIRST
+
+path, flags = Path(sys.argv[1]), ["-c", 1024, "-ub", 512, "--cache-ram", 0]
+facts = hub.inspect(path)
+(plan,) = pymoe_json(
+    "plan",
+    path,
+    "--memory",
+    sys.argv[2],
+    "--device",
+    "cpu",
+    *flags,
+    *(["--trace", *sys.argv[3:]] if sys.argv[3:] else []),
+)["plans"]
+variables = {
+    "ONEBIT_MOE_SLOTS": str(plan["slots"]),
+    "ONEBIT_MOE_WARM": "0",
+    "ONEBIT_MOE_PREFETCH": "0" if facts["replay_tokens"] else "auto",
+}
+drive.evict(path)
+with Server(["-m", path, "-dev", "none", *flags], variables) as server:
+    loaded = server.proc("io", "read_bytes")
+    prompt = (
+        list(range(FIRST, FIRST + 512))
+        if facts["replay_tokens"]
+        else server.post("/tokenize", content=samples.text())["tokens"][:512]
+    )
+    timings = server.complete(prompt, 128)["timings"]
+    peak, cached = server.proc("status", "VmHWM"), cached_bytes(path)
+
+allowed = sum(plan["memory"][use] for use in ("dense", "kv", "compute", "slots"))
+print(
+    f"{size(path.stat().st_size)} model: healthy in {server.load_s:.1f} s, after reading {loaded / facts['dense_bytes']:.3f} of its dense weights"
+)
+print(
+    f"peak {size(peak)}: {peak / allowed:.3f} of dense + KV + compute + slots, {peak / plan['memory_bytes']:.3f} of the plan; page cache {size(cached)}"
+)
+for phase, key in (("decode", "predicted_per_second"), ("prompt", "prompt_per_second")):
+    print(
+        f"{phase} {timings[key]:.1f} tok/s, planned {plan[f'{phase}_tok_s'][0]:.1f} to {plan[f'{phase}_tok_s'][1]:.1f}"
+    )
+assert peak <= 1.05 * allowed and cached < facts["dense_bytes"]

@@ -1,0 +1,69 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+# Upstream uses a software Vulkan device only when told to. This must precede loading the backends.
+os.environ.setdefault("GGML_VK_VISIBLE_DEVICES", "0")
+for name in [name for name in os.environ if name.startswith(("ONEBIT_MOE_", "LLAMA_ARG_"))]:
+    del os.environ[name]
+
+from support import TINY, build_fault_shim  # noqa: E402
+
+from pymoe import programs  # noqa: E402
+from pymoe.folders import cache_folder  # noqa: E402
+from pymoe.samples import granite as granite_source  # noqa: E402
+from pymoe.samples import synthetic  # noqa: E402
+
+USER_CACHE = cache_folder().parent
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    """No test sees another's hot set, or the user's."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("MESA_SHADER_CACHE_DIR", str(USER_CACHE))
+
+
+@pytest.fixture(scope="session")
+def granite():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(USER_CACHE))
+        return granite_source.fetch()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "tiny.gguf"
+    synthetic.write(path, TINY)
+    return path
+
+
+@pytest.fixture(scope="session")
+def other_tiny(tiny):
+    path = tiny.with_name("other.gguf")
+    synthetic.write(path, TINY, seed=1)
+    return path
+
+
+@pytest.fixture(scope="session")
+def shards(tiny):
+    command = [programs.path("llama-gguf-split"), "--split-max-tensors", "20", tiny, tiny.with_name("split")]
+    subprocess.run(command, check=True, capture_output=True)
+    return sorted(tiny.parent.glob("split-*.gguf"))
+
+
+@pytest.fixture(scope="session")
+def architectures(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("architectures")
+    done = subprocess.run(
+        [programs.path("write-architectures"), "-o", folder, "-s", "1"], check=True, capture_output=True, text=True
+    )
+    Path(folder, "log").write_text(done.stdout + done.stderr)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def fault_shim(tmp_path_factory):
+    return build_fault_shim(tmp_path_factory.mktemp("shim"))

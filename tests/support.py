@@ -1,0 +1,81 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import pymoe
+from pymoe.quality import identical
+from pymoe.samples import synthetic
+
+ROOT = Path(__file__).parents[1]
+TINY = synthetic.GEOMETRIES["tiny"]
+DEVICES = ["CPU", "Vulkan0"]
+PROMPT = list(range(300, 340))
+
+
+def tokens_for(count, vocabulary=TINY["vocab"], seed=0):
+    return np.random.default_rng(seed).integers(3, vocabulary, count).tolist()
+
+
+def server_flags(model, device="CPU"):
+    return ["-m", model, "-c", 1024, "-t", 2, "--no-repack", "--metrics", "-dev", "none" if device == "CPU" else device]
+
+
+def assert_streamed(stats, device, evictions=True):
+    assert stats.device == device
+    assert stats.misses > 0 and stats.bytes_read > 0
+    assert (stats.evictions > 0) == evictions
+    assert stats.used == stats.hits + stats.prefetch_hits + stats.misses
+    assert stats.offloaded_prompts == 0
+
+
+def run_batches(model, tokens, batches):
+    return np.stack([model.logits(tokens, batch) for batch in batches])
+
+
+def assert_exact(path, stream, device="CPU", tokens=PROMPT[:12], batches=(1, 12), reference=None):
+    with (
+        pymoe.Model(reference or path, device=device, context=256) as resident,
+        pymoe.Model(path, stream, device, context=256) as streamed,
+    ):
+        expected = run_batches(resident, tokens, batches)
+        assert np.isfinite(expected).all() and expected.std() > 0
+        assert identical(run_batches(streamed, tokens, batches), expected)
+    assert_streamed(streamed.stats, device, evictions=stream.slots != "100%")
+    return streamed.stats
+
+
+def pymoe_command(*arguments, env=None, **options):
+    command = [sys.executable, "-m", "pymoe", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=600, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def pymoe_json(command, *arguments, **options):
+    done = pymoe_command("--json", command, *arguments, **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def build_fault_shim(folder):
+    library = folder / "fault_shim.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-o", library, ROOT / "tests/fault_shim.c"],
+        check=True,
+    )
+    return library
+
+
+class Faults:
+    """Switches the fault that a server started with `variables` meets in its reads."""
+
+    def __init__(self, shim, folder):
+        self.file = folder / "fault"
+        self.variables = {"LD_PRELOAD": str(shim), "FAULT_FILE": str(self.file)}
+
+    def set(self, name):
+        self.file.write_text(name)

@@ -1,0 +1,107 @@
+import ctypes
+import re
+import subprocess
+
+import numpy as np
+import pytest
+from support import PROMPT, ROOT
+
+import pymoe
+from pymoe import programs
+from pymoe.native import lib
+
+UPSTREAM = ROOT / "vendor/llama.cpp"
+
+
+def test_the_readme_example(granite):
+    with pymoe.Model(granite, stream=pymoe.Stream(slots="25%"), device="cpu") as model:
+        logits = model.logits(model.tokenize("Hello there"))
+        assert logits.shape == (2, 49155) and logits.dtype == np.float32
+        assert "Paris" in "".join(model.generate("The capital of France is", max_tokens=8))
+        assert model.stats.hits > 0 and model.stats.slots == 192
+
+
+def test_reusing_a_prefix_runs_only_the_rest(tiny):
+    with pymoe.Model(tiny, pymoe.Stream(slots="50%"), "cpu") as model:
+        list(model.generate(PROMPT, 1))
+        list(model.generate(PROMPT + PROMPT[:10], 1, reuse=True))
+    assert model.stats.prompt_tokens == 50
+
+
+def test_the_environment_does_not_reach_a_model(tiny, monkeypatch):
+    monkeypatch.setenv("ONEBIT_MOE_SLOTS", "nonsense")
+    with pymoe.Model(tiny, device="cpu") as model:
+        assert model.stats == pymoe.Stats()
+
+
+def test_mistakes_raise_and_leave_the_model_usable(tiny):
+    with pytest.raises(pymoe.Error, match="ONEBIT_MOE_SUBST"):
+        pymoe.Stream(subst=2)
+    with pytest.raises(pymoe.Error, match="no device 'Metal'"):
+        pymoe.Model(tiny, device="Metal")
+    with pymoe.Model(tiny, pymoe.Stream(slots=8), "cpu", context=256) as model:
+        for tokens in ([-1], [512], [1.5], [1] * 257):
+            with pytest.raises(pymoe.InputError):
+                model.logits(tokens)
+        assert model.logits([]).shape == (0, 512)
+        stale, unfinished = model.generate(PROMPT), model.generate(PROMPT)
+        with pytest.raises(pymoe.Error, match="something else"):
+            next(stale)
+        next(unfinished)
+    for use in (lambda: next(unfinished), lambda: model.tokenize("a"), lambda: model.logits([1])):
+        with pytest.raises(pymoe.Error, match="closed"):
+            use()
+
+
+def test_stream_has_a_field_for_each_variable_and_the_docs_a_row():
+    parsed = set(re.findall(r'parser\.\w+\(\s*"([A-Z_]+)"', (ROOT / "moe/core/settings.cpp").read_text()))
+    assert parsed == {name.upper() for name in pymoe.Stream.__dataclass_fields__}
+    assert parsed == set(re.findall(r"(?m)^\| `([A-Z_]+)` \|", (ROOT / "docs/settings.md").read_text()))
+
+
+def test_struct_layouts_are_the_compilers(tmp_path):
+    checks = {}
+    for name, kind in vars(lib).items():
+        if (
+            re.match(r"struct_(llama|ggml|pymoe)_", name)
+            and kind.__name__ == name
+            and kind._fields_[0][0] != "_opaque_struct"
+            if hasattr(kind, "_fields_")
+            else False
+        ):
+            spelled = name.replace("struct_", "struct ", 1)
+            checks[f"sizeof({spelled})"] = ctypes.sizeof(kind)
+            checks |= {
+                f"offsetof({spelled}, {field})": getattr(kind, field).offset
+                for field, *_ in kind._fields_
+                if not field.startswith("unnamed")
+            }
+    assert (
+        checks["sizeof(struct llama_context_params)"] > 100 and "offsetof(struct pymoe_simulation, accepted)" in checks
+    )
+    source = tmp_path / "layouts.c"
+    source.write_text(
+        '#include "pymoe.h"\n'
+        + "".join(f'_Static_assert({what} == {value}, "{what}");\n' for what, value in checks.items())
+    )
+    subprocess.run(
+        ["cc", "-fsyntax-only", f"-I{ROOT}/moe", f"-I{UPSTREAM}/include", f"-I{UPSTREAM}/ggml/include", source],
+        check=True,
+    )
+
+
+def test_every_function_of_the_headers_is_bound():
+    declared = set()
+    for header in (UPSTREAM / "include/llama.h", ROOT / "moe/pymoe.h"):
+        declared |= set(
+            re.findall(r"(?m)^\s*(?:LLAMA|PYMOE)_API [^;(]*?\b((?:llama|pymoe)_\w+)\s*\(", header.read_text())
+        )
+    library = ctypes.CDLL(programs.path("libllama.so"))
+    assert len(declared) > 200
+    assert {name for name in declared if hasattr(library, name) and not hasattr(lib, name)} == set()
+
+
+@pytest.mark.parametrize("name", ["server", "cli", "bench", "perplexity", "quantize", "gguf-split"])
+def test_upstreams_programs_are_on_the_path(name):
+    done = subprocess.run([f"llama-{name}", "--help"], capture_output=True, text=True)
+    assert "usage" in (done.stdout + done.stderr).lower()

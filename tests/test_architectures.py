@@ -1,0 +1,107 @@
+"""Every MoE architecture that upstream can write a tiny model of. PYMOE_WRITE_DOCS=1 rewrites the table in the docs."""
+
+import os
+import re
+import subprocess
+
+import gguf
+import pytest
+from support import DEVICES, ROOT, assert_exact, tokens_for
+
+import pymoe
+from pymoe import hub, programs
+from pymoe.traces import Trace
+
+PAGE = ROOT / "docs/models.md"
+TRAITS = {
+    "fused gate and up": r"ffn_gate_up_exps\.weight",
+    "expert biases": r"_exps\.bias",
+    "expert scales": r"_exps\.scale",
+    "shared experts": r"_shexp",
+    "selection bias": r"exp_probs_b",
+    "per-layer embeddings": r"per_layer_token_embd",
+    "hyper-connections": r"hc_ffn",
+    "MTP": r"nextn",
+}
+
+
+def moe_models(folder):
+    return [path for path in sorted(folder.glob("*-moe.gguf")) if hub.inspect(path)["layers"]]
+
+
+def check(path, device):
+    # Enough for one layer at a time; then so few that every batch takes passes.
+    facts = hub.inspect(path)
+    for slots in (max(facts["total_experts"] // 2, len(facts["size_classes"])), len(facts["size_classes"])):
+        assert_exact(
+            path, pymoe.Stream(slots=slots, warm=False), device, tokens_for(9, 100), (1, 9) if slots > 2 else (9,)
+        )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_architecture(architectures, device):
+    failures = {}
+    for path in moe_models(architectures):
+        try:
+            check(path, device)
+        except (AssertionError, pymoe.Error) as error:
+            failures[path.stem] = repr(error)[:200]
+    assert len(moe_models(architectures)) > 50
+    assert not failures
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_mxfp4_experts_with_biases(architectures, tmp_path, device):
+    path = tmp_path / "mxfp4.gguf"
+    subprocess.run(
+        [programs.path("llama-quantize"), architectures / "gpt-oss-moe.gguf", path, "MXFP4_MOE"],
+        check=True,
+        capture_output=True,
+    )
+    assert {part["type"] for part in hub.inspect(path)["size_classes"][0]["parts"]} == {"mxfp4"}
+    check(path, device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_different_quant_in_each_layer(tiny, tmp_path, device):
+    path = tmp_path / "mixed.gguf"
+    kinds = [
+        flag
+        for layer, kind in enumerate(("q8_0", "q2_K", "iq4_xs", "f16"))
+        for flag in ("--tensor-type", rf"blk\.{layer}\.ffn_.*_exps={kind}")
+    ]
+    subprocess.run(
+        [programs.path("llama-quantize"), "--allow-requantize", *kinds, tiny, path, "Q4_K_M"],
+        check=True,
+        capture_output=True,
+    )
+    assert len(hub.inspect(path)["size_classes"]) == 4
+    assert_exact(path, pymoe.Stream(slots="50%"), device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_prediction_through_hyper_connections(architectures, tmp_path, device):
+    trace = tmp_path / "trace.tsv"
+    with pymoe.Model(architectures / "qwen4exp-moe.gguf", pymoe.Stream(slots="75%", trace=trace), device) as model:
+        model.logits(tokens_for(24, 100), 1)
+    scores = {row["predictor"]: row["recall"] for row in Trace(trace).summary["predictors"]}
+    assert scores["one ahead, k"] > 0.7  # chance is 0.25
+
+
+def test_the_docs_list_what_was_tested(architectures):
+    rows = []
+    for path in moe_models(architectures):
+        names = " ".join(tensor.name for tensor in gguf.GGUFReader(path).tensors)
+        traits = [trait for trait, pattern in TRAITS.items() if re.search(pattern, names)]
+        traits += [] if "ffn_gate_exps" in names or "ffn_gate_up_exps" in names else ["no gate"]
+        rows.append(f"| `{path.stem.removesuffix('-moe')}` | {', '.join(traits)} |\n")
+    unwritable = sorted(re.findall(r"(\S+) model \(MoE\) is unsupported", (architectures / "log").read_text()))
+    table = "| Architecture | Its tiny model has |\n|---|---|\n" + "".join(rows)
+    table += (
+        f"\nUntested, because upstream cannot write them to a file: {', '.join(f'`{name}`' for name in unwritable)}.\n"
+    )
+    start, rest = PAGE.read_text().split("<!-- generated -->\n")
+    if os.environ.get("PYMOE_WRITE_DOCS"):
+        PAGE.write_text(f"{start}<!-- generated -->\n{table}")
+    else:
+        assert rest == table

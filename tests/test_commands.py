@@ -1,0 +1,246 @@
+import os
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+from support import ROOT, TINY, pymoe_command, pymoe_json
+
+from pymoe import hub, native, programs, samples
+from pymoe.commands.sweep import best_pick
+from pymoe.doctor import gpu
+
+TRACES = sorted((ROOT / "traces").glob("*.tsv"))
+CPU = ["--device", "cpu"]
+
+
+def test_inspect(tiny):
+    facts = pymoe_json("inspect", tiny)
+    q4, q6 = 256 * 144, 256 * 210
+    assert (facts["layers"], facts["experts"], facts["top_k"]) == (4, 16, 4)
+    assert facts["expert_bytes"] == 16 * (10 * q4 + 2 * q6) == 4 * facts["bytes_per_token"]
+
+
+def test_run(granite):
+    result = pymoe_json("run", "-m", granite, "-p", "The capital of France is", "-n", 4, "--moe-slots", "25%", *CPU)
+    assert "Paris" in result["text"] and result["stats"]["evictions"] > 0
+
+
+@pytest.mark.parametrize("device", ["CPU", "Vulkan0"])
+def test_verify(tiny, device):
+    result = pymoe_json("verify", "-m", tiny, "--device", device, "--tokens", 32)
+    assert result["exact"] and result["kl"] == 0 and result["top1"] == 1
+    assert result["perplexity"] == result["resident_perplexity"]
+    assert result["stats"]["device"] == device and result["stats"]["evictions"] > 0
+
+
+def test_verify_agrees_with_llama_perplexity_on_substitution(granite, tmp_path):
+    text = tmp_path / "text"
+    text.write_text(samples.text())
+    variables = {"ONEBIT_MOE_PREFETCH": "0", "ONEBIT_MOE_WARM": "0"}  # so that both runs substitute alike
+    ours = pymoe_json(
+        "verify",
+        "-m",
+        granite,
+        "--moe-slots",
+        "50%",
+        "--moe-subst",
+        0.5,
+        "--text",
+        text,
+        "--tokens",
+        128,
+        *CPU,
+        env=variables,
+    )
+    command = [programs.path("llama-perplexity"), "-m", granite, "-f", text, "--kl-divergence-base", tmp_path / "base"]
+    command += ["-c", "128", "-b", "128", "-ub", "1", "--chunks", "1", "--no-repack", "-dev", "none"]
+    subprocess.run(command, check=True, capture_output=True)
+    variables |= {"ONEBIT_MOE_SLOTS": "50%", "ONEBIT_MOE_SUBST": "0.5"}
+    theirs = subprocess.run(
+        [*command, "--kl-divergence"], env=os.environ | variables, capture_output=True, text=True, check=True
+    ).stdout
+    assert not ours["exact"] and ours["stats"]["substituted"] > 0
+    assert ours["kl"] == pytest.approx(float(re.search(r"Mean\s+KLD:\s+(\S+)", theirs)[1]), rel=0.02)
+    assert 100 * ours["top1"] == pytest.approx(float(re.search(r"Same top p:\s+(\S+)", theirs)[1]), abs=0.01)
+
+
+def test_trace_records_a_chat_with_predictions(granite, tmp_path):
+    chat, out = tmp_path / "chat.txt", tmp_path / "trace.tsv"
+    chat.write_bytes(b"\xef\xbb\xbfName some colours.\r\n\r\nAnd some animals?\r\n")
+    result = pymoe_json("trace", "-m", granite, "--chat", chat, "-n", 6, "-o", out, *CPU)
+    phases = "".join(line.split("\t")[2] for line in out.read_text().splitlines()[1:] if line.split("\t")[1] == "0")
+    assert re.fullmatch("P+D{5}P+D{5}", phases)
+    assert {row["predictor"]: row["recall"] for row in result["predictors"]}["one ahead, k"] > 0.8
+
+
+def test_the_simulator_and_the_live_cache_agree(tiny, tmp_path):
+    out = tmp_path / "trace.tsv"
+    variables = {
+        "ONEBIT_MOE_TRACE": str(out),
+        "ONEBIT_MOE_POLICY": "lru",
+        "ONEBIT_MOE_PREFETCH": "0",
+        "ONEBIT_MOE_WARM": "0",
+    }
+    live = pymoe_json("verify", "-m", tiny, "--moe-slots", 32, "--moe-subst", 1, "--tokens", 64, *CPU, env=variables)[
+        "stats"
+    ]
+    (simulated,) = pymoe_json("policy", out, "--slots", 32, "--policy", "lru")["results"]
+    replayed = pymoe_json("moe-cache", "--model", tiny, "--trace", out, "--slots", 32, "--policy", "lru")["stats"]
+    assert live["misses"] == replayed["misses"] == round((1 - simulated["hit_rate"]) * live["used"]) > 32
+
+
+@pytest.mark.parametrize("trace", TRACES, ids=lambda path: path.stem)
+def test_the_default_policy_meets_its_target_on_the_shipped_traces(trace, tmp_path):
+    shares = ["12.5%", "25%", "2%", "5%", "37%", "50%", "75%", "90%"]
+    results = pymoe_json(
+        "policy", trace, "--slots", *shares, "--policy", "g-lru", "default", "opt", "--plot", tmp_path / "plot.svg"
+    )["results"]
+    lru, ours, bound = (
+        [row["hit_rate"] for row in results if row["policy"] == name] for name in ("g-lru", "default", "opt")
+    )
+    assert sum((ours[i] - lru[i]) / (bound[i] - lru[i]) for i in (0, 1)) / 2 > 0.25
+    assert all(low - 0.005 <= rate <= high for low, rate, high in zip(lru, ours, bound, strict=True))
+    assert "g-lru" in (tmp_path / "plot.svg").read_text()
+
+
+def test_upstreams_own_trace_is_read(tiny, tmp_path):
+    command = [
+        programs.path("llama-bench"),
+        "-m",
+        tiny,
+        "-p",
+        "0",
+        "-n",
+        "4",
+        "-r",
+        "1",
+        "--no-warmup",
+        "-ncmoe",
+        "4",
+        "--moe-cache-mib",
+        "4",
+    ]
+    subprocess.run(
+        command, env=os.environ | {"LLAMA_MOE_CACHE_TRACE": str(tmp_path / "trace")}, check=True, capture_output=True
+    )
+    result = pymoe_json("policy", tmp_path / "trace")
+    assert (result["layers"], result["experts"], result["top_k"], result["decode_tokens"]) == (4, 16, 4, 4)
+
+
+def test_replay_prefetch_modes(granite):
+    def replay(*flags):
+        return pymoe_json(
+            "moe-cache",
+            "--model",
+            granite,
+            "--trace",
+            TRACES[0],
+            "--slots",
+            "50%",
+            "--tokens",
+            8,
+            "--warm",
+            4,
+            "--compute-ms",
+            48,
+            *flags,
+        )["stats"]
+
+    plain, guessed, oracle = replay(), replay("--prefetch", "2k", "--lookahead", 2), replay("--prefetch", "oracle")
+    assert plain["used"] == guessed["used"] == oracle["used"] == 8 * 24 * 8
+    assert plain["prefetched"] == oracle["prefetch_wasted"] == 0
+    assert min(guessed["prefetch_hits"], guessed["prefetch_wasted"], oracle["prefetch_hits"]) > 0
+
+
+def test_bench_model_on_a_model_that_replays_a_trace(tmp_path):
+    path = tmp_path / "replay.gguf"
+    pymoe_json("sample", "synthetic", path, "--routes", TRACES[0])
+    result = pymoe_json("bench", "model", path, "--slots", "25%", "--prompt", 16, "--decode", 8, "--rounds", 1, *CPU)
+    runs = {row["contender"]: row for row in result["results"]}
+    assert list(runs) == ["pymoe", "resident", "resident-repack", "mmap", "prior-art"]
+    assert all(row["same_tokens"] for row in runs.values())
+    assert runs["pymoe"]["runs"][0]["decode_stats"]["prefetched"] == 0 and result["limit"]["decode_tok_s"] > 0
+
+
+def test_bench_drive_and_experts(tiny):
+    rates = pymoe_json("bench", "drive", tiny, "--chunk-kb", 64, "--depth", 1, 4, "--seconds", 0.05)["results"]
+    blocks = pymoe_json("bench", "experts", tiny)["results"]
+    assert len(rates) == 4 and {block["device"] for block in blocks} == {"CPU", "Vulkan0"}
+    assert all(row["bytes_per_s"] > 0 for row in rates + blocks)
+
+
+def test_sweep(tiny, tmp_path):
+    small = tmp_path / "$small$.gguf"
+    subprocess.run(
+        [programs.path("llama-quantize"), "--allow-requantize", tiny, small, "Q2_K"], check=True, capture_output=True
+    )
+    result = pymoe_json(
+        "sweep", small, tiny, "--slots", "50%", "--tokens", 32, "--max-kl", 0, "--plot", tmp_path / "plot.svg", *CPU
+    )
+    assert [row["kl"] == 0 for row in result["results"]] == [False, False, True, False]
+    assert result["best"] == result["results"][2] and "$small$" in (tmp_path / "plot.svg").read_text()
+    assert best_pick(result["results"], hub.inspect(small)["dense_bytes"], 1) is None
+
+
+def test_plan_narrows_with_a_trace(granite):
+    wide, narrow = (
+        pymoe_json("plan", granite, "--memory", "800M", *CPU, *flags)["plans"][0]
+        for flags in ([], ["--trace", TRACES[0]])
+    )
+    assert not wide["resident"] and wide["slots"] == narrow["slots"] > 0 and wide["memory_bytes"] <= 800 << 20
+    assert 1 < narrow["decode_tok_s"][1] / narrow["decode_tok_s"][0] < wide["decode_tok_s"][1] / wide["decode_tok_s"][0]
+
+
+def test_doctor_finds_problems_and_gives_fixes(tiny, fault_shim):
+    checks = {
+        row["name"]: row
+        for row in pymoe_json("doctor", tiny, env={"LD_PRELOAD": str(fault_shim), "FAULT_FILE": "/dev/null"})["checks"]
+    }
+    assert checks["io_uring"]["status"] == "warn" and "seccomp" in checks["io_uring"]["fix"]
+    assert {"drive", "O_DIRECT", "memlock", "Vulkan", "heaps"} <= set(checks)
+    cards = [
+        gpu.Gpu("card", gpu.DISCRETE, [8 << 30], 8 << 30, 256 << 20),
+        gpu.Gpu("apu", gpu.INTEGRATED, [1 << 30], 1 << 30, 1 << 30),
+    ]
+    assert {row.name for row in gpu.check_gpus(cards, 32 << 30, 64 << 30) if row.fix} == {"resizable BAR", "GTT"}
+
+
+def test_guard_ends_its_own_group_and_nothing_else():
+    floor = f"{native.call('host_memory')['available'] - (400 << 20)}B"
+    hog = "import os, time; os.fork(); held = [os.urandom(1 << 20) for _ in range(900)]; time.sleep(30)"
+    with subprocess.Popen(["sleep", "60"]) as bystander:
+        start = time.monotonic()
+        done = pymoe_command(
+            "guard", "--floor", floor, "--", sys.executable, "-c", hog
+        )  # returns once no child holds its pipes
+        assert done.returncode == 1 and "below the floor" in done.stderr and time.monotonic() - start < 25
+        assert bystander.poll() is None
+        bystander.kill()
+    assert pymoe_command("guard", "--floor", "1M", "--", "sh", "-c", "exit 7").returncode == 7
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("run -m MODEL --moe-slots lots", "ONEBIT_MOE_SLOTS"),
+        ("run -m MODEL -n -1", "whole number"),
+        ("verify -m MODEL --device Metal", "no device"),
+        ("verify -m MODEL --text MODEL", "not UTF-8"),
+        ("serve -m MODEL -c many", "--ctx-size"),
+        ("inspect /", "not a regular file"),
+        ("plan MODEL --memory 8", "give a unit"),
+        ("plan MODEL --trace TRACE", "not of this model"),
+        ("policy MODEL", "not a trace"),
+        ("policy TRACE --policy best", "no policy"),
+        ("policy TRACE --slots 0", "less than one slot"),
+        ("moe-cache --model MODEL --trace TRACE", "not this model's"),
+        ("trace -m MODEL -p a -o MODEL", "cannot write"),
+        ("guard --floor 1M -- /absent", "cannot run"),
+        (f"sample synthetic MODEL --experts {TINY['experts']}", "exists already"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_its_cause(tiny, arguments, cause):
+    done = pymoe_command(*({"MODEL": tiny, "TRACE": TRACES[0]}.get(word, word) for word in arguments.split()))
+    assert done.returncode == 2 and cause in done.stderr

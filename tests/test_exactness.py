@@ -1,0 +1,135 @@
+"""Streamed logits against resident ones, bit for bit, on the same device."""
+
+import shutil
+from functools import cache
+
+import numpy as np
+import pytest
+from support import DEVICES, PROMPT, TINY, assert_exact, assert_streamed, tokens_for
+
+import pymoe
+from pymoe import hub, quality, samples
+from pymoe.quality import identical
+
+# Tokens for each batch size. Software Vulkan takes seconds for one token of the real model.
+LENGTHS = {1: 6, 4: 8, 8: 16, 9: 18, 512: 512}
+SHORT = {1: 4, 4: 4, 8: 8, 9: 9, 512: 512}
+
+
+def run(model, tokens, lengths):
+    return {batch: model.logits(tokens[:length], batch) for batch, length in lengths}
+
+
+@cache
+def resident(path, device, lengths):
+    with pymoe.Model(path, device=device, context=512) as model:
+        tokens = model.tokenize(samples.text())
+        return tokens, run(model, tokens, lengths)
+
+
+def check(path, device, slots, lengths, among):
+    tokens, expected = resident(path, device, tuple(among.items()))
+    with pymoe.Model(path, pymoe.Stream(slots=slots), device, context=512) as model:
+        for batch, logits in run(model, tokens, lengths.items()).items():
+            scores = quality.compare(logits, expected[batch], tokens[: len(logits)])
+            assert scores.exact, f"batches of {batch}"
+            assert np.isfinite(logits).all() and scores.perplexity == scores.reference_perplexity
+    assert_streamed(model.stats, device, evictions=slots != "100%")
+    return scores
+
+
+@pytest.mark.parametrize("slots", [2, 3, TINY["used"], "25%", "50%", "75%", "100%"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_synthetic_model(tiny, device, slots):
+    check(tiny, device, slots, LENGTHS, LENGTHS)
+
+
+@pytest.mark.parametrize("slots", [2, "10%", "25%", "75%", "100%"])
+def test_real_model_on_cpu(granite, slots):
+    assert check(granite, "CPU", slots, LENGTHS, LENGTHS).perplexity < 10  # it is a working model, too
+
+
+def test_real_model_on_vulkan(granite):
+    assert check(granite, "Vulkan0", "25%", SHORT, SHORT).perplexity < 10
+
+
+@pytest.mark.parametrize("slots", [8, "100%"])
+def test_real_model_on_vulkan_at_the_extremes(granite, slots):
+    check(granite, "Vulkan0", slots, {1: 4, 9: 9}, SHORT)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("batch", [4, 8, 32])
+def test_several_sequences(tiny, device, batch):
+    sequences = [tokens_for(8, seed=seed) for seed in range(4)]
+    with (
+        pymoe.Model(tiny, device=device, sequences=4) as a,
+        pymoe.Model(tiny, pymoe.Stream(slots="40%"), device, sequences=4) as b,
+    ):
+        assert identical(b.parallel_logits(sequences, batch), a.parallel_logits(sequences, batch))
+    assert_streamed(b.stats, device)
+    assert b.stats.handovers == 32 // batch * TINY["layers"]  # one for all the sequences of a batch
+
+
+MODES = [{"policy": name} for name in ("lru", "lfu", "slru", "g-lru", "g-lfu", "arc", "lru2", "w-tinylfu")]
+MODES += [
+    {"per_layer": True},
+    {"prefetch": 0},
+    {"prefetch": 3},
+    {"overlap": False},
+    {"max_batch": 0},
+    {"max_batch": 64},
+]
+MODES += [{"engine": "threads"}, {"io": 1, "chunk_kb": 1}, {"chunk_kb": 0}, {"staging": True}, {"subst": 0}]
+
+
+@pytest.mark.parametrize("mode", MODES, ids=str)
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_mode(tiny, device, mode):
+    stats = assert_exact(tiny, pymoe.Stream(slots="40%", **mode), device, PROMPT[:10], (1, 10))
+    if "prefetch" in mode:
+        assert (stats.prefetch_hits > 0) == (mode["prefetch"] > 0)
+
+
+@pytest.mark.parametrize("staging", [False, True])
+def test_ram_tier(tiny, staging):
+    tiered = assert_exact(tiny, pymoe.Stream(slots="25%", ram="3M", staging=staging, warm=False), "Vulkan0")
+    plain = assert_exact(tiny, pymoe.Stream(slots="25%", warm=False), "Vulkan0")
+    assert tiered.ram_hits > 0 and tiered.bytes_read < plain.bytes_read
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_corrupt_expert_is_noticed(tiny, tmp_path, device):
+    corrupt = shutil.copy(tiny, tmp_path)
+    part = hub.inspect(tiny)["size_classes"][0]["parts"][0]
+    with open(corrupt, "r+b") as file:
+        file.seek(part["offset"] + 3 * part["bytes"] + 16)  # past the first block's scales
+        file.write(bytes(64))
+    with pytest.raises(AssertionError):
+        assert_exact(corrupt, pymoe.Stream(slots="50%"), device, PROMPT, (40,), reference=tiny)
+    assert_exact(corrupt, pymoe.Stream(slots="50%"), device, PROMPT, (40,))
+
+
+@pytest.mark.parametrize("slots", [2, "25%", "100%"])
+def test_a_batch_reads_each_expert_at_most_once(tiny, slots):
+    facts = hub.inspect(tiny)
+    with pymoe.Model(tiny, pymoe.Stream(slots=slots), "cpu") as model:
+        assert model.stats.bytes_read == 0
+        model.logits(tokens_for(512))
+    padding = 3 * 4096 * facts["total_experts"]  # each part is read in whole blocks
+    assert 0.8 * facts["expert_bytes"] < model.stats.bytes_read <= facts["expert_bytes"] + padding
+
+
+@pytest.mark.parametrize(("device", "rule"), [("CPU", "next"), ("CPU", "light"), ("Vulkan0", "next")])
+def test_substitution_saves_reads_and_says_so(tiny, device, rule, caplog):
+    runs = {}
+    for ratio in (0, 0.3, 1):
+        stream = pymoe.Stream(slots="50%", subst=ratio, subst_rule=rule, prefetch=0, warm=False)
+        with pymoe.Model(tiny, stream, device) as model:
+            runs[ratio] = model.logits(PROMPT[:24], 1), model.stats
+    assert "not exact" in caplog.text
+    assert runs[0.3][1].substituted > 0 and runs[0.3][1].misses < runs[0][1].misses
+    assert runs[0.3][1].handovers == runs[0][1].handovers
+    assert not identical(runs[0.3][0], runs[0][0])
+    assert runs[1][1].substituted == 0  # no runner-up scores as high as a winner
+    np.testing.assert_allclose(runs[1][0], runs[0][0], atol=0.2)  # Vulkan rounds the unfused top-k differently

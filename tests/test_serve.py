@@ -1,0 +1,117 @@
+"""`pymoe serve` as its users meet it: a budget, the OpenAI client, the chat page and `top`."""
+
+import json
+import shutil
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from support import pymoe_command, pymoe_json
+
+from pymoe import budget, hub
+from pymoe.bench.server import Server
+from pymoe.stream import Stream
+
+SERVE = [sys.executable, "-m", "pymoe", "serve"]
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "description": "The weather in a city",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def server(granite):
+    with Server(
+        ["-m", granite, "--moe-slots", "50%", "-dev", "none", "-c", 4096, "--temp", 0], {"ONEBIT_MOE_WARM": "0"}, SERVE
+    ) as running:
+        yield running
+
+
+@pytest.fixture
+def chat(server):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+    return lambda text, **options: client.chat.completions.create(
+        model="any", messages=[{"role": "user", "content": text}], max_tokens=48, **options
+    )
+
+
+def test_streaming_to_four_clients(server, chat):
+    def ask(country):
+        return "".join(
+            part.choices[0].delta.content or ""
+            for part in chat(f"What is the capital of {country}? Be brief.", stream=True)
+        )
+
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(ask, ["France", "Italy", "Japan", "Spain"]))
+    assert all(city in answer for city, answer in zip(["Paris", "Rome", "Tokyo", "Madrid"], answers, strict=True))
+    assert server.counters()["evictions"] > 0
+
+
+def test_a_tool_call(chat):
+    (call,) = (
+        chat("What is the weather in Oslo?", tools=[WEATHER], tool_choice="required").choices[0].message.tool_calls
+    )
+    assert call.function.name == "get_weather" and "Oslo" in json.loads(call.function.arguments)["city"]
+
+
+def test_the_chat_page_in_a_browser(server):
+    browser_path = next(filter(None, map(shutil.which, ["google-chrome", "chromium", "chromium-browser"])))
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=browser_path).new_page()
+        page.goto(server.url)
+        box = page.get_by_role("textbox").first
+        box.fill("What is the capital of France? Be brief.")
+        box.press("Enter")
+        expect(page.get_by_text("Paris").first).to_be_visible(timeout=120_000)
+
+
+def test_top_sees_a_busy_server(server):
+    assert "idle" in pymoe_command("top", server.url, "--interval", 0.1).stdout
+    work = threading.Thread(target=server.complete, args=("Count: 1, 2, 3,", 200))
+    work.start()
+    view = pymoe_json("top", server.url)
+    work.join()
+    assert view["decode_tok_s"] > 0 and 0 < view["hit_rate"] < 1 and len(view["layers"]) == 24
+    assert view["limit"].startswith(("the drive", "compute"))
+
+
+def test_a_model_that_fits_runs_resident_on_localhost(tiny):
+    with Server(["-m", tiny, "-dev", "none", "-mg", 0], command=SERVE) as server:
+        assert not server.counters()
+    assert "runs resident" in server.log() and "--host 127.0.0.1" in server.log()
+
+
+def test_the_users_flags_win(tiny):
+    flags = ["-c", "2048", "-ub", "64", "--host", "::1", "--alias", "a b; c", "-dev", "none"]
+    decision = pymoe_json("serve", "-m", tiny, "--dry-run", "--moe-slots=25%", *flags)
+    assert decision["arguments"] == ["-m", str(tiny), "--metrics", "-b", "2048", *flags]
+    assert decision["variables"] == {"ONEBIT_MOE_SLOTS": "25%"}
+
+
+def test_one_budget_covers_everything(granite):
+    plans = [
+        budget.choose(granite, budget.Server(device="cpu"), Stream(), memory << 20)
+        for memory in (200, 800, 1000, 16000)
+    ]
+    assert plans[0]["slots"] == 0
+    assert 0 < plans[1]["slots"] < 768 and 0 < plans[2]["slots"] < 768 and plans[3]["resident"]
+    for plan in plans[1:3]:
+        assert 0.99 * plan["budget_bytes"] < sum(plan["memory"].values()) <= plan["budget_bytes"]
+        assert plan["memory"]["dense"] == pytest.approx(hub.inspect(granite)["dense_bytes"], rel=0.01)
+
+
+def test_unified_memory_counts_once(granite):
+    cpu, gpu = (
+        budget.measure(granite, budget.Server(1024, 64, 0, device), Stream(), 1000 << 20)
+        for device in ("cpu", "Vulkan0")
+    )
+    assert 0 < gpu["slots"] < cpu["slots"]  # the driver takes some
+    assert 0.99 * gpu["budget_bytes"] < gpu["memory_bytes"] <= gpu["budget_bytes"]
