@@ -33,7 +33,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 @contextmanager
-def progress(label: str, total: float, done: float = 0, in_bytes: bool = False) -> Iterator[Callable[[float], None]]:
+def progress(label: str, total: int, done: int = 0, in_bytes: bool = False) -> Iterator[Callable[[float], None]]:
     """A bar on stderr if that is a terminal. Yields the function that advances it."""
     from rich import console, progress
 

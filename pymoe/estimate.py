@@ -8,10 +8,10 @@ from pymoe.bench import experts
 from pymoe.errors import InputError
 from pymoe.traces import Trace
 
-# The default policy's miss rate by share of experts in slots: the best and the worst of the traces in docs/performance.md.
+# The default policy's miss rate by share of experts in slots: the best and the worst trace measured.
 SHARES = (0, 0.05, 0.125, 0.25, 0.5, 0.75, 1)
 FEWEST_MISSES = (1, 0.42, 0.25, 0.13, 0.03, 0.01, 0)
-MOST_MISSES = (1, 0.85, 0.65, 0.45, 0.2, 0.06, 0)
+MOST_MISSES = (1, 0.87, 0.71, 0.5, 0.22, 0.06, 0)
 OTHER_WORK = 1.1  # attention over a short context, norms and sampling, on top of the weights' own time
 EXPOSED_READS = 0.85  # the rest hides behind compute
 MARGIN = 1.2

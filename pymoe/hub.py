@@ -111,9 +111,7 @@ def download(repo: str, wanted: str | None) -> Path:
         for name, size in files.items()
     )
     if needed > shutil.disk_usage(folder).free:
-        raise Error(
-            f"{repo} needs {needed / 1e9:.0f} GB more than {folder} holds, and its drive has less free: set XDG_CACHE_HOME"
-        )
+        raise Error(f"{repo} needs {needed / 1e9:.0f} GB more, which {folder} lacks: set XDG_CACHE_HOME")
     for name, size in files.items():
         if not (folder / name).resolve().is_relative_to(folder.resolve()):
             raise Error(f"{repo} lists a file outside itself: {name}")

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -178,7 +179,8 @@ class Model:
         if not tokens:
             raise InputError("the prompt is empty")
         with self._open():
-            shared = len(os.path.commonprefix([self._generated, tokens[:-1]])) if reuse else 0  # type: ignore[list-item]
+            pairs = zip(self._generated if reuse else [], tokens[:-1], strict=False)
+            shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
             turn = self._reset(tokens, shared)
         return self._generate(
             tokens[len(self._generated) :],

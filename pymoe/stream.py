@@ -2,13 +2,14 @@
 
 import os
 from dataclasses import dataclass, fields
+from typing import Any
 
 from pymoe import native
 
 
 @dataclass(frozen=True)
 class Stream:
-    """One field for each ONEBIT_MOE_* variable (docs/settings.md). None takes the default; the environment is not read."""
+    """One field for each ONEBIT_MOE_* variable (docs/settings.md). None takes the default, not the environment."""
 
     slots: int | str = "auto"
     ram: int | str | None = None
@@ -91,7 +92,7 @@ def without_settings() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith("ONEBIT_MOE_")}
 
 
-def from_environment(**given: object) -> Stream:
+def from_environment(**given: Any) -> Stream:
     """For commands: their flags, where not None, over the user's variables."""
     values: dict = {f.name: value for f in fields(Stream) if (value := os.environ.get(f"ONEBIT_MOE_{f.name.upper()}"))}
     return Stream(**values | {name: value for name, value in given.items() if value is not None})

@@ -46,10 +46,12 @@ with Server(["-m", path, "-dev", "none", *flags], variables) as server:
 
 allowed = sum(plan["memory"][use] for use in ("dense", "kv", "compute", "slots"))
 print(
-    f"{size(path.stat().st_size)} model: healthy in {server.load_s:.1f} s, after reading {loaded / facts['dense_bytes']:.3f} of its dense weights"
+    f"{size(path.stat().st_size)} model: healthy in {server.load_s:.1f} s, "
+    f"after reading {loaded / facts['dense_bytes']:.3f} of its dense weights"
 )
 print(
-    f"peak {size(peak)}: {peak / allowed:.3f} of dense + KV + compute + slots, {peak / plan['memory_bytes']:.3f} of the plan; page cache {size(cached)}"
+    f"peak {size(peak)}: {peak / allowed:.3f} of dense + KV + compute + slots, "
+    f"{peak / plan['memory_bytes']:.3f} of the plan; page cache {size(cached)}"
 )
 for phase, key in (("decode", "predicted_per_second"), ("prompt", "prompt_per_second")):
     print(

@@ -105,7 +105,7 @@ def test_a_missing_file_or_shard_is_named(shards, tmp_path):
     for shard in shards[:2]:
         shutil.copy(shard, tmp_path)
     assert f"{shards[2].name}: No such file" in refusal(tmp_path / shards[0].name)
-    with pytest.raises(pymoe.Error, match="absent.gguf: No such file"):
+    with pytest.raises(pymoe.Error, match=r"absent\.gguf: No such file"):
         pymoe.Model(tmp_path / "absent.gguf")
 
 

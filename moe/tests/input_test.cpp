@@ -153,8 +153,9 @@ TEST_CASE("fuzz: a parser refuses with an Error, or gives something that can be 
         accepted +=
             error_of([&] {
                 const Settings settings = settings_of({"SLOTS=8", mutate(variables[round % variables.size()], random)});
-                if (settings.slots)
-                    REQUIRE(lay_out(*model.index, std::vector<Placement>(4), *settings.slots, false).slots() <= 32);
+                if (!settings.slots) return;
+const Layout layout = lay_out(*model.index, std::vector<Placement>(4), *settings.slots, false);
+REQUIRE(layout.slots() <= 32);
             }).empty();
         accepted += error_of([&] {
                         const Trace trace = parse_trace(mutate(round % 2 ? kTrace : upstream_trace(), random));

@@ -20,9 +20,7 @@ def set_threads(device: Any, backend: Any, threads: int) -> None:
     if address := lib.ggml_backend_reg_get_proc_address(
         lib.ggml_backend_dev_backend_reg(device), b"ggml_backend_set_n_threads"
     ):
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(ctypes.cast(address, ctypes.c_void_p).value)(
-            backend, threads
-        )
+        ctypes.cast(address, ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int))(backend, threads)
 
 
 def build_block(context: Any, weights: list[Any], inputs: Any, ids: Any) -> Any:

@@ -4,7 +4,7 @@ import mmap
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,7 @@ def contenders(
     def streamed(memory: int | None, **settings: Any) -> Contender:
         return Contender(
             ["--no-repack", "--metrics"],
-            Stream(**{"slots": slots, "warm": False, "prefetch": prefetch} | settings).variables(),
+            replace(Stream(slots, warm=False, prefetch=prefetch), **settings).variables(),
             memory,
         )
 

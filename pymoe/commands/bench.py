@@ -39,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def bench_drive(args: argparse.Namespace, facts: dict[str, Any]) -> Result:
     path = max(map(Path, facts["shards"]), key=lambda shard: shard.stat().st_size)
-    results, rows = [], []
+    results: list[dict[str, Any]] = []
+    rows = []
     with display.progress("reading", len(args.chunk_kb) * len(args.depth)) as advance:
         for chunk, depth in product(args.chunk_kb, args.depth):
             ours = [drive.measure(path, chunk, depth, engine, args.seconds) for engine in ("uring", "threads")]
@@ -55,7 +56,7 @@ def bench_drive(args: argparse.Namespace, facts: dict[str, Any]) -> Result:
             )
             advance(1)
     best = max(results, key=lambda each: each["bytes_per_s"])
-    advice = f"fastest: ONEBIT_MOE_CHUNK_KB={best['chunk_kb']} ONEBIT_MOE_IO={best['depth']} ONEBIT_MOE_ENGINE={best['engine']}"
+    advice = "fastest: ONEBIT_MOE_CHUNK_KB={chunk_kb} ONEBIT_MOE_IO={depth} ONEBIT_MOE_ENGINE={engine}".format(**best)
     return Result(
         {"results": results, "best": best},
         f"{table(('KiB', 'depth', 'uring GB/s', 'threads GB/s', 'fio GB/s'), rows)}\n{advice}",
@@ -147,7 +148,8 @@ def bench_model(args: argparse.Namespace, facts: dict[str, Any]) -> Result:
     ceilings = ", ".join(
         f"{limit[key]:.1f} tok/s in {phase}" for phase in ("decode", "prompt") if limit[key := f"{phase}_tok_s"]
     )
-    footer = f"Medians of {args.rounds} rounds on {device}, with ranges. The drive gave {spread([rate / 1e9 for rate in drive_rates])} GB/s"
+    footer = f"Medians of {args.rounds} rounds on {device}, with ranges. "
+    footer += f"The drive gave {spread([rate / 1e9 for rate in drive_rates])} GB/s"
     return Result(
         {"device": device, "results": results, "limit": limit},
         f"{table(header, rows)}\n\n{footer}" + (f", which would allow {ceilings}." if ceilings else "."),

@@ -28,6 +28,7 @@ def run(args: argparse.Namespace) -> Result:
     return Result(
         facts,
         f"{text}, {size(facts['expert_bytes'])} of experts\n"
-        f"{facts['layers']} layers of {facts['experts']} experts; a token uses {facts['top_k']} in each, {size(facts['bytes_per_token'])} in all\n\n"
+        f"{facts['layers']} layers of {facts['experts']} experts; "
+        f"a token uses {facts['top_k']} in each, {size(facts['bytes_per_token'])} in all\n\n"
         + table(("layers", "one expert", "parts"), rows),
     )

@@ -48,7 +48,8 @@ def run(args: argparse.Namespace) -> Result:
     stats = stream.Stats(**result["stats"])
     return Result(
         result,
-        f"{result['tok_s']:.1f} tok/s over {result['tokens']} tokens, {result['stall_ms_per_token']:.2f} ms of stall in each\n"
+        f"{result['tok_s']:.1f} tok/s over {result['tokens']} tokens, "
+        f"{result['stall_ms_per_token']:.2f} ms of stall in each\n"
         f"{stats.hits} hits, {stats.prefetch_hits} prefetch hits, {stats.misses} misses, "
         f"{stats.prefetch_wasted} prefetches wasted, {display.size(stats.bytes_read)} read",
     )

@@ -2,6 +2,7 @@ import argparse
 import tempfile
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from pymoe import budget, estimate, hub, native, stream
 from pymoe.bench import drive
@@ -39,7 +40,8 @@ def run(args: argparse.Namespace) -> Result:
         raise InputError("--memory must be more than 0")
     trace = Trace(args.trace) if args.trace else None
     server = budget.Server(args.ctx_size, args.ubatch_size, args.cache_ram, args.device)
-    plans, threads = [], args.threads or native.default_threads()
+    plans: list[dict[str, Any]] = []
+    threads = args.threads or native.default_threads()
     with tempfile.TemporaryDirectory() as scratch, progress("planning", len(args.models)) as advance:
         for model in args.models:
             for name, path in hub.headers(model, Path(scratch), every_quant=True):
@@ -79,7 +81,8 @@ def run(args: argparse.Namespace) -> Result:
 
     assumptions = [
         f"{size(plans[0]['budget_bytes'])} of RAM may be used, with the context and the prompt cache full",
-        f"the drive reads {plans[0]['drive_bytes_per_s'] / 1e9:.1f} GB/s, and {plans[0]['device']} computes as it did just now on blank weights",
+        f"the drive reads {plans[0]['drive_bytes_per_s'] / 1e9:.1f} GB/s, "
+        f"and {plans[0]['device']} computes as it did just now on blank weights",
         f"hit rates are those of {args.trace}"
         if trace
         else "hit rates lie between the best and the worst model measured; --trace narrows this",

@@ -1,5 +1,6 @@
 import argparse
 from pathlib import Path
+from typing import Any
 
 from pymoe import display, native
 from pymoe.commands import Result, number
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> Result:
     expert_bytes = native.parse_size(args.expert_size) if args.expert_size else summary["expert_bytes"]
     window = args.mtp + 1
 
-    results = []
+    results: list[dict[str, Any]] = []
     with display.progress("simulating", len(policies) * len(budgets)) as advance:
         for policy in policies:
             for slots in budgets:

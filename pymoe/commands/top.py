@@ -81,7 +81,8 @@ def difference(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
 def render(url: str, view: dict[str, Any]) -> str:
     shades = "".join(SHADES[min(8, -(-8 * count // view["experts_per_layer"]))] for count in view["layers"].values())
     compute = max(0, 1 - view["waiting_share"] - view["bookkeeping_share"])
-    split = f"{compute:.0%} compute, {view['waiting_share']:.0%} waiting for the drive, {view['bookkeeping_share']:.0%} bookkeeping"
+    split = f"{compute:.0%} compute, {view['waiting_share']:.0%} waiting for the drive, "
+    split += f"{view['bookkeeping_share']:.0%} bookkeeping"
     return (
         f"{printable(url)}: {view['slots']} slots, {size(view['slot_bytes'])}\n\n"
         f"speed     {view['decode_tok_s']:.1f} tok/s decode, {view['prompt_tok_s']:.1f} tok/s prompt\n"

@@ -70,7 +70,9 @@ def run(args: argparse.Namespace) -> Result:
     return Result(
         data | {"kl": scores.kl, "top1": scores.top1, "tokens": len(tokens), "stats": asdict(stats)},
         f"{verdict} ({len(tokens)} tokens on {stats.device})\n"
-        f"perplexity {scores.perplexity:.4f}, resident {scores.reference_perplexity:.4f}; KL {scores.kl:.5f}, same top token {scores.top1:.1%}\n"
-        f"{stats.slots} slots: {stats.misses} misses, {stats.evictions} evictions, {stats.substituted} substituted, {display.size(stats.bytes_read)} read",
+        f"perplexity {scores.perplexity:.4f}, resident {scores.reference_perplexity:.4f}; "
+        f"KL {scores.kl:.5f}, same top token {scores.top1:.1%}\n"
+        f"{stats.slots} slots: {stats.misses} misses, {stats.evictions} evictions, "
+        f"{stats.substituted} substituted, {display.size(stats.bytes_read)} read",
         0 if exact or substituting else 1,
     )

@@ -1,0 +1,42 @@
+"""Outside CI: python tests/check_scaling.py
+
+Start-up time and bookkeeping on synthetic models of 25,000 and 250,000 experts, a quarter of them in slots.
+The experts' bytes are holes in a sparse file, since only their number matters here.
+"""
+
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import gguf
+from support import TINY, tokens_for
+
+import pymoe
+from pymoe.samples import synthetic
+
+
+def write_sparse(path, experts):
+    write = gguf.GGUFWriter.write_tensor_data
+
+    def skip_large(writer, tensor):
+        if tensor.nbytes < 8 << 20:
+            return write(writer, tensor)
+        writer.fout[0].truncate(writer.fout[0].seek(tensor.nbytes, 1))
+
+    with mock.patch.object(gguf.GGUFWriter, "write_tensor_data", skip_large):
+        synthetic.write(path, TINY | {"layers": 50, "experts": experts // 50, "used": 8})
+
+
+with tempfile.TemporaryDirectory() as scratch:
+    for experts in (25_000, 250_000):
+        write_sparse(Path(scratch, "model.gguf"), experts)
+        start = time.perf_counter()
+        with pymoe.Model(Path(scratch, "model.gguf"), pymoe.Stream(slots="25%", prefetch=0, warm=False), "cpu", context=256) as model:
+            loaded = time.perf_counter() - start
+            model.logits(tokens_for(200))
+            before = model.stats
+            model.logits(tokens_for(100, seed=1), 1)
+        spent = (model.stats.remap_ms - model.stats.wait_ms) - (before.remap_ms - before.wait_ms)
+        misses = (model.stats.misses - before.misses) / 100
+        print(f"{experts} experts: loaded in {loaded:.2f} s; {spent / 100:.2f} ms of bookkeeping for a token with {misses:.0f} misses; {model.stats.evictions} evictions")
