@@ -19,12 +19,12 @@ MARGIN = 1.2
 
 def miss_rates(facts: dict[str, Any], share: float, trace: Trace | None) -> tuple[float, float]:
     """The highest to expect, and the lowest."""
-    if share >= 1:
-        return 0, 0
     if not trace:
         return float(np.interp(share, SHARES, MOST_MISSES)), float(np.interp(share, SHARES, FEWEST_MISSES))
     if trace.summary["layers"] != facts["layers"] or trace.summary["experts"] > facts["experts"]:
         raise InputError("the trace is not of this model: its layers or experts differ")
+    if share >= 1:
+        return 0, 0
     warm = 0 if trace.summary["prompt_tokens"] else trace.summary["decode_tokens"] // 4
     missed = 1 - trace.simulate("default", str(max(1, int(share * facts["total_experts"]))), warm)["hit_rate"]
     return missed, missed

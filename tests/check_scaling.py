@@ -32,11 +32,15 @@ with tempfile.TemporaryDirectory() as scratch:
     for experts in (25_000, 250_000):
         write_sparse(Path(scratch, "model.gguf"), experts)
         start = time.perf_counter()
-        with pymoe.Model(Path(scratch, "model.gguf"), pymoe.Stream(slots="25%", prefetch=0, warm=False), "cpu", context=256) as model:
+        with pymoe.Model(
+            Path(scratch, "model.gguf"), pymoe.Stream(slots="25%", prefetch=0, warm=False), "cpu", context=256
+        ) as model:
             loaded = time.perf_counter() - start
             model.logits(tokens_for(200))
             before = model.stats
             model.logits(tokens_for(100, seed=1), 1)
         spent = (model.stats.remap_ms - model.stats.wait_ms) - (before.remap_ms - before.wait_ms)
         misses = (model.stats.misses - before.misses) / 100
-        print(f"{experts} experts: loaded in {loaded:.2f} s; {spent / 100:.2f} ms of bookkeeping for a token with {misses:.0f} misses; {model.stats.evictions} evictions")
+        print(
+            f"{experts} experts: loaded in {loaded:.2f} s; {spent / 100:.2f} ms of bookkeeping for a token with {misses:.0f} misses; {model.stats.evictions} evictions"
+        )

@@ -47,7 +47,7 @@ def client(server, expected, seed, deadline, faulty_until):
             outcomes["right" if ask(server, PROMPTS[which]) == expected[which] else "WRONG"] += 1
         except urllib.error.HTTPError:
             outcomes["failed under a fault" if start < faulty_until[0] else "FAILED"] += 1
-        time.sleep(dice.random() * 0.2)
+        time.sleep(dice.random())
     return outcomes
 
 

@@ -5,11 +5,13 @@ import re
 import subprocess
 
 import gguf
+import numpy as np
 import pytest
-from support import DEVICES, ROOT, assert_exact, tokens_for
+from support import DEVICES, ROOT, assert_exact, assert_streamed, tokens_for
 
 import pymoe
 from pymoe import hub, programs
+from pymoe.quality import identical
 from pymoe.traces import Trace
 
 PAGE = ROOT / "docs/models.md"
@@ -26,16 +28,24 @@ TRAITS = {
 
 
 def moe_models(folder):
-    return [path for path in sorted(folder.glob("*-moe.gguf")) if hub.inspect(path)["layers"]]
+    # refact's loader accepts expert tensors, but its graph has no router.
+    return [p for p in sorted(folder.glob("*-moe.gguf")) if hub.inspect(p)["layers"] and p.stem != "refact-moe"]
 
 
 def check(path, device):
-    # Enough for one layer at a time; then so few that every batch takes passes.
-    facts = hub.inspect(path)
-    for slots in (max(facts["total_experts"] // 2, len(facts["size_classes"])), len(facts["size_classes"])):
-        assert_exact(
-            path, pymoe.Stream(slots=slots, warm=False), device, tokens_for(9, 100), (1, 9) if slots > 2 else (9,)
-        )
+    """With a slot for every expert, and with so few that every batch takes passes."""
+    tokens = tokens_for(9, 100)
+
+    def run(model):
+        return np.concatenate([model.logits(tokens[:2], 1), model.logits(tokens)])
+
+    with pymoe.Model(path, device=device, context=256) as resident:
+        expected = run(resident)
+    assert np.isfinite(expected).all() and expected.std() > 0
+    for slots in ("100%", len(hub.inspect(path)["size_classes"])):
+        with pymoe.Model(path, pymoe.Stream(slots=slots, warm=False), device, context=256) as streamed:
+            assert identical(run(streamed), expected)
+        assert_streamed(streamed.stats, device, evictions=slots != "100%")
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -5,9 +5,10 @@ import sys
 import time
 
 import pytest
-from support import ROOT, TINY, pymoe_command, pymoe_json
+from support import ROOT, TINY, pymoe_command, pymoe_json, server_flags
 
 from pymoe import hub, native, programs, samples
+from pymoe.bench.server import Server
 from pymoe.commands.sweep import best_pick
 from pymoe.doctor import gpu
 
@@ -106,27 +107,13 @@ def test_the_default_policy_meets_its_target_on_the_shipped_traces(trace, tmp_pa
 
 
 def test_upstreams_own_trace_is_read(tiny, tmp_path):
-    command = [
-        programs.path("llama-bench"),
-        "-m",
-        tiny,
-        "-p",
-        "0",
-        "-n",
-        "4",
-        "-r",
-        "1",
-        "--no-warmup",
-        "-ncmoe",
-        "4",
-        "--moe-cache-mib",
-        "4",
-    ]
-    subprocess.run(
-        command, env=os.environ | {"LLAMA_MOE_CACHE_TRACE": str(tmp_path / "trace")}, check=True, capture_output=True
-    )
+    flags = [*server_flags(tiny, "Vulkan0"), "--cpu-moe", "--moe-cache-mib", 4]
+    with Server(flags, {"LLAMA_MOE_CACHE_TRACE": str(tmp_path / "trace")}) as server:
+        server.complete([300], 8)
+        server.process.terminate()
+        server.process.wait()
     result = pymoe_json("policy", tmp_path / "trace")
-    assert (result["layers"], result["experts"], result["top_k"], result["decode_tokens"]) == (4, 16, 4, 4)
+    assert (result["layers"], result["experts"], result["top_k"]) == (4, 16, 4) and result["decode_tokens"] >= 8
 
 
 def test_replay_prefetch_modes(granite):

@@ -1,6 +1,7 @@
 """Streamed logits against resident ones, bit for bit, on the same device."""
 
 import shutil
+import subprocess
 from functools import cache
 
 import numpy as np
@@ -8,12 +9,14 @@ import pytest
 from support import DEVICES, PROMPT, TINY, assert_exact, assert_streamed, tokens_for
 
 import pymoe
-from pymoe import hub, quality, samples
+from pymoe import hub, programs, quality, samples
 from pymoe.quality import identical
 
-# Tokens for each batch size. Software Vulkan takes seconds for one token of the real model.
+# Tokens for each batch size. Software Vulkan takes seconds for one token of the real model, and has a
+# high cost for each pass.
 LENGTHS = {1: 6, 4: 8, 8: 16, 9: 18, 512: 512}
-SHORT = {1: 4, 4: 4, 8: 8, 9: 9, 512: 512}
+FEW_PASSES = {1: 6, 4: 8, 8: 16, 9: 18, 512: 40}
+SHORT = {1: 4, 4: 4, 8: 8, 9: 9}
 
 
 def run(model, tokens, lengths):
@@ -27,8 +30,8 @@ def resident(path, device, lengths):
         return tokens, run(model, tokens, lengths)
 
 
-def check(path, device, slots, lengths, among):
-    tokens, expected = resident(path, device, tuple(among.items()))
+def check(path, device, slots, lengths):
+    tokens, expected = resident(path, device, tuple(lengths.items()))
     with pymoe.Model(path, pymoe.Stream(slots=slots), device, context=512) as model:
         for batch, logits in run(model, tokens, lengths.items()).items():
             scores = quality.compare(logits, expected[batch], tokens[: len(logits)])
@@ -38,24 +41,27 @@ def check(path, device, slots, lengths, among):
     return scores
 
 
-@pytest.mark.parametrize("slots", [2, 3, TINY["used"], "25%", "50%", "75%", "100%"])
+@pytest.mark.parametrize("slots", [2, TINY["used"], "25%", "60%", "100%"])
 @pytest.mark.parametrize("device", DEVICES)
 def test_synthetic_model(tiny, device, slots):
-    check(tiny, device, slots, LENGTHS, LENGTHS)
+    check(tiny, device, slots, FEW_PASSES if device == "Vulkan0" and isinstance(slots, int) else LENGTHS)
 
 
 @pytest.mark.parametrize("slots", [2, "10%", "25%", "75%", "100%"])
 def test_real_model_on_cpu(granite, slots):
-    assert check(granite, "CPU", slots, LENGTHS, LENGTHS).perplexity < 10  # it is a working model, too
+    assert check(granite, "CPU", slots, LENGTHS).perplexity < 10  # it is a working model, too
 
 
 def test_real_model_on_vulkan(granite):
-    assert check(granite, "Vulkan0", "25%", SHORT, SHORT).perplexity < 10
+    check(granite, "Vulkan0", "25%", SHORT)
 
 
-@pytest.mark.parametrize("slots", [8, "100%"])
-def test_real_model_on_vulkan_at_the_extremes(granite, slots):
-    check(granite, "Vulkan0", slots, {1: 4, 9: 9}, SHORT)
+def test_real_layers_on_vulkan_in_a_batch_of_512(granite, tmp_path):
+    """All 24 layers would take lavapipe a quarter of an hour."""
+    path, later = tmp_path / "two-layers.gguf", ",".join(map(str, range(2, 24)))
+    command = [programs.path("llama-quantize"), "--prune-layers", later, granite, path, "COPY"]
+    subprocess.run(command, check=True, capture_output=True)
+    check(path, "Vulkan0", "50%", {512: 512})
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -150,13 +150,13 @@ TEST_CASE("fuzz: a parser refuses with an Error, or gives something that can be 
     std::mt19937 random(1);
     int accepted = 0;
     for (int round = 0; round < rounds(3000); ++round) {
-        accepted +=
-            error_of([&] {
-                const Settings settings = settings_of({"SLOTS=8", mutate(variables[round % variables.size()], random)});
-                if (!settings.slots) return;
-const Layout layout = lay_out(*model.index, std::vector<Placement>(4), *settings.slots, false);
-REQUIRE(layout.slots() <= 32);
-            }).empty();
+        accepted += error_of([&] {
+                        const Settings settings =
+                            settings_of({"SLOTS=8", mutate(variables[round % variables.size()], random)});
+                        if (!settings.slots) return;
+                        const Layout layout = lay_out(*model.index, std::vector<Placement>(4), *settings.slots, false);
+                        REQUIRE(layout.slots() <= 32);
+                    }).empty();
         accepted += error_of([&] {
                         const Trace trace = parse_trace(mutate(round % 2 ? kTrace : upstream_trace(), random));
                         const Outcome outcome = simulate(trace, policy_kinds()[round % policy_kinds().size()],
