@@ -30,6 +30,10 @@ if(PYMOE_TEST_TOOLS)
     file(READ ${upstream_writer} source)
     string(REPLACE "arch == LLM_ARCH_CLOVER_MOE ? 4 : 2))" "8))" source "${source}")
     string(REPLACE "dst[i] = 2.0f*i;" "dst[i] = 1e-4f*i;" source "${source}")  # a bias that leaves the router a say
+    set(also_moe NEMOTRON_H_MOE GEMMA4 JAMBA GRANITE_HYBRID GRANITE_SWA DEEPSEEK2OCR NOMIC_BERT_MOE)  # it writes these dense
+    list(JOIN also_moe ": case LLM_ARCH_" cases)
+    string(REPLACE "case LLM_ARCH_K2_HORIZON:\n            return true" "case LLM_ARCH_K2_HORIZON: case LLM_ARCH_${cases}: return true"
+           source "${source}")
     file(WRITE ${PROJECT_BINARY_DIR}/write-architectures.in "${source}")
     file(COPY_FILE ${PROJECT_BINARY_DIR}/write-architectures.in ${PROJECT_BINARY_DIR}/write-architectures.cpp ONLY_IF_DIFFERENT)
     add_executable(write-architectures ${PROJECT_BINARY_DIR}/write-architectures.cpp)

@@ -139,11 +139,16 @@ class Model:
         lib.llama_chat_apply_template(template, chat, len(chat), True, out, len(out))
         return out.raw[:size].decode(errors="replace")
 
-    def logits(self, tokens: Sequence[int], batch: int | None = None) -> NDArray[np.float32]:
-        """[tokens, vocabulary], from an empty context, `batch` tokens at a time."""
-        return self.parallel_logits([tokens], batch)[0]
+    def logits(self, tokens: Sequence[int], batch: int | None = None, skip: int = 0) -> NDArray[np.float32]:
+        """[tokens, vocabulary], from an empty context, `batch` tokens at a time.
 
-    def parallel_logits(self, sequences: Sequence[Sequence[int]], batch: int | None = None) -> NDArray[np.float32]:
+        The first `skip` rows are not computed, and left zero.
+        """
+        return self.parallel_logits([tokens], batch, skip)[0]
+
+    def parallel_logits(
+        self, sequences: Sequence[Sequence[int]], batch: int | None = None, skip: int = 0
+    ) -> NDArray[np.float32]:
         """[sequences, tokens, vocabulary] for sequences of one length, which share every batch."""
         batch = self.batch_size if batch is None else batch
         if not 1 <= len(sequences) <= min(self._sequences, batch) or len({len(s) for s in sequences}) != 1:
@@ -155,12 +160,13 @@ class Model:
         length, step = len(sequences[0]), batch // len(sequences)
         with self._open():
             self._reset([token for sequence in sequences for token in sequence])
-            out = np.empty((len(sequences), length, self.vocabulary_size), np.float32)
+            out = np.zeros((len(sequences), length, self.vocabulary_size), np.float32)
             for start in range(0, length, step):
                 rows = [(s, p) for s in range(len(sequences)) for p in range(start, min(length, start + step))]
-                self._decode([(sequences[s][p], p, s, True) for s, p in rows])
+                self._decode([(sequences[s][p], p, s, p >= skip) for s, p in rows])
                 for i, row in enumerate(rows):
-                    out[row] = np.ctypeslib.as_array(lib.llama_get_logits_ith(self._context, i), out.shape[-1:])
+                    if row[1] >= skip:
+                        out[row] = np.ctypeslib.as_array(lib.llama_get_logits_ith(self._context, i), out.shape[-1:])
         return out
 
     def generate(

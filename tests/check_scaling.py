@@ -7,30 +7,14 @@ The experts' bytes are holes in a sparse file, since only their number matters h
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
-import gguf
-from support import TINY, tokens_for
+from support import TINY, tokens_for, write_hollow
 
 import pymoe
-from pymoe.samples import synthetic
-
-
-def write_sparse(path, experts):
-    write = gguf.GGUFWriter.write_tensor_data
-
-    def skip_large(writer, tensor):
-        if tensor.nbytes < 8 << 20:
-            return write(writer, tensor)
-        writer.fout[0].truncate(writer.fout[0].seek(tensor.nbytes, 1))
-
-    with mock.patch.object(gguf.GGUFWriter, "write_tensor_data", skip_large):
-        synthetic.write(path, TINY | {"layers": 50, "experts": experts // 50, "used": 8})
-
 
 with tempfile.TemporaryDirectory() as scratch:
     for experts in (25_000, 250_000):
-        write_sparse(Path(scratch, "model.gguf"), experts)
+        write_hollow(Path(scratch, "model.gguf"), TINY | {"layers": 50, "experts": experts // 50, "used": 8})
         start = time.perf_counter()
         with pymoe.Model(
             Path(scratch, "model.gguf"), pymoe.Stream(slots="25%", prefetch=0, warm=False), "cpu", context=256
@@ -42,5 +26,6 @@ with tempfile.TemporaryDirectory() as scratch:
         spent = (model.stats.remap_ms - model.stats.wait_ms) - (before.remap_ms - before.wait_ms)
         misses = (model.stats.misses - before.misses) / 100
         print(
-            f"{experts} experts: loaded in {loaded:.2f} s; {spent / 100:.2f} ms of bookkeeping for a token with {misses:.0f} misses; {model.stats.evictions} evictions"
+            f"{experts} experts: loaded in {loaded:.2f} s; {spent / 100:.2f} ms of bookkeeping "
+            f"for a token with {misses:.0f} misses; {model.stats.evictions} evictions"
         )

@@ -3,7 +3,10 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
+import gguf
 import numpy as np
 
 import pymoe
@@ -18,6 +21,19 @@ PROMPT = list(range(300, 340))
 
 def tokens_for(count, vocabulary=TINY["vocab"], seed=0):
     return np.random.default_rng(seed).integers(3, vocabulary, count).tolist()
+
+
+def write_hollow(path, geometry):
+    """A synthetic model whose experts are holes in a sparse file."""
+    make = synthetic.random_blocks
+
+    def blocks(random, shape, kind):
+        size = int(np.prod(shape)) // 256 * gguf.GGML_QUANT_SIZES[kind][1]
+        hole = SimpleNamespace(nbytes=size, tofile=lambda file: file.truncate(file.seek(size, os.SEEK_CUR)))
+        return hole if len(shape) == 3 else make(random, shape, kind)
+
+    with mock.patch.object(synthetic, "random_blocks", blocks):
+        synthetic.write(path, geometry)
 
 
 def server_flags(model, device="CPU"):

@@ -7,10 +7,11 @@ import subprocess
 import gguf
 import numpy as np
 import pytest
-from support import DEVICES, ROOT, assert_exact, assert_streamed, tokens_for
+from support import DEVICES, ROOT, assert_exact, assert_streamed, server_flags, tokens_for
 
 import pymoe
 from pymoe import hub, programs
+from pymoe.bench.server import Server
 from pymoe.quality import identical
 from pymoe.traces import Trace
 
@@ -23,7 +24,7 @@ TRAITS = {
     "selection bias": r"exp_probs_b",
     "per-layer embeddings": r"per_layer_token_embd",
     "hyper-connections": r"hc_ffn",
-    "MTP": r"nextn",
+    "dense first layers": r"blk\.0\.ffn_down\.weight",
 }
 
 
@@ -96,6 +97,50 @@ def test_prediction_through_hyper_connections(architectures, tmp_path, device):
         model.logits(tokens_for(24, 100), 1)
     scores = {row["predictor"]: row["recall"] for row in Trace(trace).summary["predictors"]}
     assert scores["one ahead, k"] > 0.7  # chance is 0.25
+
+
+def add_mtp_head(source, path):
+    """Appends a copy of the last block as a draft head; upstream's writer makes none."""
+    reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(path, "qwen35moe")
+    changed = {"qwen35moe.block_count": 3, "qwen35moe.nextn_predict_layers": 1}
+    for name, field in reader.fields.items():
+        value = changed.get(name, field.contents())
+        if not name.startswith("GGUF.") and name != "general.architecture" and value not in ([], ""):
+            per_layer = isinstance(value, list) and len(value) == 2
+            writer.add_key_value(name, [*value, value[-1]] if per_layer else value, field.types[0], field.types[-1])
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+        if tensor.name.startswith("blk.1."):
+            writer.add_tensor(tensor.name.replace("blk.1.", "blk.2."), tensor.data)
+    writer.add_tensor("blk.2.nextn.eh_proj.weight", np.eye(256, 512, dtype=np.float32))
+    for norm in ("enorm", "hnorm"):
+        writer.add_tensor(f"blk.2.nextn.{norm}.weight", np.ones(256, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_mtp_head_streams_through_the_same_slots(architectures, tmp_path, device):
+    add_mtp_head(architectures / "qwen35moe-moe.gguf", tmp_path / "mtp.gguf")
+    flags = [
+        *server_flags(tmp_path / "mtp.gguf", device),
+        "--spec-type",
+        "draft-mtp",
+        "--spec-draft-p-min",
+        0,
+        "-np",
+        1,
+    ]
+    replies = []
+    for variables in ({}, {"ONEBIT_MOE_SLOTS": "3", "ONEBIT_MOE_TRACE": str(tmp_path / "trace")}):
+        with Server(flags, variables) as server:
+            reply, counters = server.complete(tokens_for(9, 100), 8, n_probs=3), server.counters()
+        replies.append(
+            (reply["completion_probabilities"], reply["timings"]["draft_n"], reply["timings"]["draft_n_accepted"])
+        )
+    assert replies[0] == replies[1] and replies[0][1] > 0
+    assert counters["evictions"] > 0 and Trace(tmp_path / "trace").summary["layers"] == 3
 
 
 def test_the_docs_list_what_was_tested(architectures):

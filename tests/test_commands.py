@@ -63,8 +63,9 @@ def test_verify_agrees_with_llama_perplexity_on_substitution(granite, tmp_path):
         [*command, "--kl-divergence"], env=os.environ | variables, capture_output=True, text=True, check=True
     ).stdout
     assert not ours["exact"] and ours["stats"]["substituted"] > 0
-    assert ours["kl"] == pytest.approx(float(re.search(r"Mean\s+KLD:\s+(\S+)", theirs)[1]), rel=0.02)
-    assert 100 * ours["top1"] == pytest.approx(float(re.search(r"Same top p:\s+(\S+)", theirs)[1]), abs=0.01)
+    _, _, kl, _, top1 = map(float, re.findall(r"(\S+) ±", theirs)[:5])  # the table's one row
+    assert ours["kl"] == pytest.approx(kl, rel=0.02)
+    assert 100 * ours["top1"] == pytest.approx(top1, abs=0.01)
 
 
 def test_trace_records_a_chat_with_predictions(granite, tmp_path):

@@ -1,6 +1,7 @@
 import http.client
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -11,7 +12,7 @@ import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import DEVICES, PROMPT, Faults, assert_exact, pymoe_command, server_flags
+from support import DEVICES, PROMPT, TINY, Faults, assert_exact, pymoe_command, server_flags, write_hollow
 
 import pymoe
 from pymoe import programs
@@ -123,6 +124,13 @@ def test_bad_variables_fail_the_load(tiny, other_tiny):
 def test_more_slots_than_experts_holds_them_all(tiny):
     with pymoe.Model(tiny, pymoe.Stream(slots="900G"), "cpu") as model:
         assert model.stats.slots == 64
+
+
+def test_more_slots_than_memory_are_refused_with_a_value_that_fits(tmp_path):
+    write_hollow(tmp_path / "huge.gguf", TINY | {"layers": 64, "experts": 512, "ff": 65536})  # a terabyte
+    assert re.search(
+        r"ONEBIT_MOE_SLOTS asks for .* use at most \d+, or auto", refusal(tmp_path / "huge.gguf", SLOTS="100%")
+    )
 
 
 def test_a_model_without_experts_loads_as_usual(architectures, caplog):

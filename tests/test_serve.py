@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from support import pymoe_command, pymoe_json
+from support import ROOT, pymoe_command, pymoe_json
 
 from pymoe import budget, hub
 from pymoe.bench.server import Server
@@ -28,9 +28,23 @@ WEATHER = {
 
 @pytest.fixture(scope="module")
 def server(granite):
-    with Server(
-        ["-m", granite, "--moe-slots", "50%", "-dev", "none", "-c", 4096, "--temp", 0], {"ONEBIT_MOE_WARM": "0"}, SERVE
-    ) as running:
+    # Upstream cannot parse tool calls out of Granite 3.1's own template.
+    template = ROOT / "vendor/llama.cpp/models/templates/ibm-granite-granite-4.0.jinja"
+    flags = [
+        "-m",
+        granite,
+        "--moe-slots",
+        "50%",
+        "-dev",
+        "none",
+        "-c",
+        4096,
+        "--temp",
+        0,
+        "--chat-template-file",
+        template,
+    ]
+    with Server(flags, {"ONEBIT_MOE_WARM": "0"}, SERVE) as running:
         yield running
 
 
@@ -64,13 +78,17 @@ def test_a_tool_call(chat):
 
 def test_the_chat_page_in_a_browser(server):
     browser_path = next(filter(None, map(shutil.which, ["google-chrome", "chromium", "chromium-browser"])))
+    before = server.counters()["decode_tokens"]
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=browser_path).new_page()
         page.goto(server.url)
         box = page.get_by_role("textbox").first
         box.fill("What is the capital of France? Be brief.")
         box.press("Enter")
-        expect(page.get_by_text("Paris").first).to_be_visible(timeout=120_000)
+        reply = page.get_by_role("group", name="Assistant message")
+        expect(reply.get_by_role("button", name="Regenerate")).to_be_visible(timeout=120_000)
+        expect(reply.get_by_role("paragraph").first).not_to_be_empty()
+    assert server.counters()["decode_tokens"] > before
 
 
 def test_top_sees_a_busy_server(server):

@@ -22,6 +22,7 @@ from pymoe.bench import drive
 from pymoe.bench.server import Server
 from pymoe.doctor.storage import cached_bytes
 from pymoe.fork import Fork
+from pymoe.native import lib
 
 STREAMED = {"ONEBIT_MOE_SLOTS": "25%", "ONEBIT_MOE_WARM": "0"}
 
@@ -209,6 +210,27 @@ def test_two_models_in_one_process_keep_their_own_settings_and_experts(tiny, oth
         results = list(pool.map(lambda job: logits(*job), jobs))
     assert [slots for _, slots in results] == [10, 20, 0, 0]
     assert np.array_equal(results[0][0], results[2][0]) and np.array_equal(results[1][0], results[3][0])
+
+
+def test_two_contexts_share_one_models_slots(tiny):
+    def last_logits(model, tokens):
+        params = lib.llama_context_default_params()
+        params.n_threads = params.n_threads_batch = 1
+        context = lib.llama_init_from_model(model._model, params)
+        for token in tokens:
+            held = (lib.llama_token * 1)(token)
+            assert lib.llama_decode(context, lib.llama_batch_get_one(held, 1)) == 0
+        logits = lib.llama_get_logits_ith(context, -1)[: TINY["vocab"]]
+        lib.llama_free(context)
+        return logits
+
+    def run(stream):
+        with pymoe.Model(tiny, stream, "cpu") as model, ThreadPoolExecutor(2) as pool:
+            return list(pool.map(lambda tokens: last_logits(model, tokens), [PROMPT, PROMPT[::-1]])), model.stats
+
+    logits, stats = run(pymoe.Stream(slots=16))
+    assert logits == run(None)[0]
+    assert stats.decode_tokens == 2 * len(PROMPT) and stats.evictions > 0
 
 
 THROUGH_LLAMA_CPP_PYTHON = """

@@ -15,7 +15,7 @@ from pymoe.samples import synthetic
 def count_splits(path, stream, caplog):
     caplog.clear()
     with caplog.at_level(logging.DEBUG, "pymoe"), pymoe.Model(path, stream, "Vulkan0"):
-        return re.findall(r"splits\s*=\s*(\d[^,\n]*)", caplog.text)[-1]
+        return re.findall(r"splits\s*=\s*(?:\d+ / )?(\d+)", caplog.text)[-1]  # after a slash, decode's
 
 
 @pytest.mark.parametrize("subst", [0, 0.5])

@@ -10,11 +10,11 @@ constexpr uint64_t kPatienceStepNs = 50'000'000;
 
 // std::stable_partition allocates.
 template <class Predicate>
-void move_to_front(std::vector<int32_t>& items, Predicate first) {
-    auto boundary = items.begin();
-    for (auto item = items.begin(); item != items.end(); ++item) {
-        if (first(*item)) std::iter_swap(boundary++, item);
-    }
+void move_to_front(std::vector<int32_t>& items, std::vector<int32_t>& scratch, Predicate first) {
+    scratch.clear();
+    size_t kept = 0;
+    for (const int32_t item : items) (first(item) ? items[kept++] : scratch.emplace_back()) = item;
+    std::copy(scratch.begin(), scratch.end(), items.begin() + kept);
 }
 
 Reader::Options reader_options(const Index& index, const Layout& layout, const Settings& settings, Reader::Sink sink) {
@@ -55,7 +55,7 @@ Cache::Cache(const Index& index, const Layout& layout, Stores stores, const Sett
         ram_.emplace_back(*stores_[i], index.layers[layout.banks[i].layers[0]], uint64_t(bytes), ram_links_,
                           ram_places_);
     }
-    for (auto* list : {&routed_, &lease_.experts, &lease_.slots}) list->reserve(index.experts);
+    for (auto* list : {&routed_, &scratch_, &lease_.experts, &lease_.slots}) list->reserve(index.experts);
     for (auto* list : {&guesses_, &loading_}) list->reserve(layout.slots());
 }
 
@@ -100,9 +100,10 @@ const Lease& Cache::acquire(int pass, int part, const Impatience& impatient) {
     end_lease();
     const auto slot_of = [&](int32_t expert) { return directory_.slot_of(shape_.key(layer_, expert)); };
     if (pass == 0) {
-        move_to_front(routed_, [&](int32_t expert) { return slot_of(expert) != kNoSlot; });
+        move_to_front(routed_, scratch_, [&](int32_t expert) { return slot_of(expert) != kNoSlot; });
         if (passes_ == 1)
-            move_to_front(routed_, [&](int32_t e) { return slot_of(e) != kNoSlot && arrived(slot_of(e), part); });
+            move_to_front(routed_, scratch_,
+                          [&](int32_t e) { return slot_of(e) != kNoSlot && arrived(slot_of(e), part); });
     }
     const size_t capacity = layout_.bank(layer_).slots, first = pass * capacity;
     const size_t last = std::min(routed_.size(), first + capacity);

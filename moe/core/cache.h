@@ -94,7 +94,7 @@ private:
     int passes_ = 0;
     bool prompt_ = false;
     bool leased_ = false;
-    std::vector<int32_t> routed_;
+    std::vector<int32_t> routed_, scratch_;
     std::vector<uint8_t> is_routed_;
     Lease lease_;
 

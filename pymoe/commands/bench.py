@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     whole.add_argument("--decode", type=number(2), default=128, help="tokens")
     whole.add_argument("--rounds", type=number(1), default=3)
     whole.add_argument("--warm-up", action="store_true", help="run the same tokens once before timing them")
+    whole.add_argument("--plot", type=Path, metavar="FILE", help="decode speed against peak memory, as .svg or .png")
     add_device(whole)
     raw = kinds.add_parser("drive", help="read sizes and depths on the model's own file, beside fio if it is installed")
     raw.add_argument("--chunk-kb", nargs="+", type=number(4, 1 << 16), default=[64, 256, 1024])
@@ -91,11 +92,22 @@ def choose_contenders(args: argparse.Namespace, work: model.Workload) -> dict[st
         "prior-art",
     ]
     for name in names:
+        kind, _, budget = name.partition("@")  # pymoe@25% has its own slots, and no limit on memory
+        if budget and kind in known:
+            known[name] = model.contenders(work, budget, None, None, slot_bytes)[kind]
         if name not in known:
             raise InputError(f"there is no contender {name!r} on {work.device}: use {', '.join(known)}")
         if name.startswith("resident") and not fits:
             raise InputError(f"the model does not fit in {size(room)}, so it cannot run resident")
     return {name: known[name] for name in names}
+
+
+def plot_speed(path: Path, runs: dict[str, list[dict[str, Any]]], title: str) -> None:
+    series: dict[str, list[tuple[float, float]]] = {}
+    for name, rounds in runs.items():
+        memory, rate = (statistics.median(each[key] for each in rounds) for key in ("peak_bytes", "decode_tok_s"))
+        series.setdefault(name.partition("@")[0], []).append((memory / 2**30, rate))
+    display.plot(path, series, "peak RSS, GiB", "decode tok/s", title)
 
 
 def bench_model(args: argparse.Namespace, facts: dict[str, Any]) -> Result:
@@ -113,6 +125,8 @@ def bench_model(args: argparse.Namespace, facts: dict[str, Any]) -> Result:
                 runs[name].append(model.run_once(work, chosen[name], args.warm_up))
                 advance(1)
 
+    if args.plot:
+        plot_speed(args.plot, runs, f"{Path(facts['shards'][0]).name} on {device}")
     first, ours = next(iter(runs.items()))
     limit = model.limits(work, ours, statistics.median(drive_rates))
     results, rows = [], []

@@ -52,7 +52,8 @@ def run(args: argparse.Namespace) -> Result:
         for each in (replace(settings, device=None), None):
             with Model(path, each, device, context=args.tokens, threads=args.threads) as model:
                 tokens = quality.sample_tokens(model, args.text, args.tokens)
-                whole = model.logits(tokens, 1 if substituting else None)
+                # Skipping what is not scored, as llama-perplexity does, leads to the same substitutions.
+                whole = model.logits(tokens, 1, skip=len(tokens) // 2) if substituting else model.logits(tokens)
                 runs.append((whole, whole[:0] if substituting else model.logits(tokens[:DECODED], 1), model.stats))
             advance(1)
     (streamed, streamed_decode, stats), (resident, resident_decode, _) = runs
