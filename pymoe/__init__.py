@@ -1,6 +1,7 @@
 """Run mixture-of-experts models that do not fit in memory, with the resident model's exact logits."""
 
 from importlib import import_module
+from pkgutil import extend_path
 from typing import TYPE_CHECKING, Any
 
 from pymoe.errors import Error, InputError
@@ -8,6 +9,9 @@ from pymoe.errors import Error, InputError
 if TYPE_CHECKING:
     from pymoe.model import Model
     from pymoe.stream import Stats, Stream
+
+# Run from the checkout, this source shadows the installed package, which has the native build.
+__path__ = extend_path(__path__, __name__)
 
 __all__ = ["Error", "InputError", "Model", "Stats", "Stream"]
 

@@ -19,9 +19,7 @@ def folder() -> Path:
     except ModuleNotFoundError:
         spec = None
     if not spec or not spec.origin:
-        raise Error(
-            f"{Path(__file__).parent} has no native build: install pymoe, and import it from outside its checkout"
-        )
+        raise Error("pymoe has no native build: run pip install . in its checkout")
     return Path(spec.origin).parent
 
 

@@ -27,7 +27,7 @@ uint8_t* Transfers::allocate_pinned(uint64_t bytes) {
 
 void Transfers::stage(ggml_tensor* tensor, uint64_t offset, const uint8_t* data, size_t size) {
     const std::lock_guard lock(mutex_);
-    pending_ = true;
+    pending_ = staged_ = true;
     for (size_t done = 0; done < size;) {
         if (filled_ == kSegmentBytes) {
             ggml_backend_event_record(sent_[segment_].get(), backend_.get());
@@ -52,6 +52,7 @@ void Transfers::upload(ggml_tensor* tensor, uint64_t offset, const uint8_t* data
 }
 
 void Transfers::download(const ggml_tensor* tensor, uint64_t offset, uint8_t* data, size_t size) {
+    if (staged_) flush();  // uploads may use another queue, and could still be on their way to this slot
     const std::lock_guard lock(mutex_);
     pending_ = true;
     ggml_backend_tensor_get_async(backend_.get(), tensor, data, offset, size);
@@ -65,7 +66,7 @@ void Transfers::flush() {
     }
     ggml_backend_synchronize(backend_.get());
     filled_ = 0;
-    pending_ = false;
+    pending_ = staged_ = false;
 }
 
 GpuStore::GpuStore(const Index& index, const Bank& bank, std::shared_ptr<Transfers> transfers, bool force_staging)

@@ -40,7 +40,7 @@ private:
     int segment_ = 0;
     uint64_t filled_ = 0;
     std::mutex mutex_;
-    std::atomic<bool> pending_{false};
+    std::atomic<bool> pending_{false}, staged_{false};
 };
 
 class GpuStore final : public Store {
