@@ -65,7 +65,7 @@ uint64_t usable_host_memory() {
     const HostMemory memory = read_host_memory();
     // A cgroup's limit has already left the rest of the machine its room.
     return minus(memory.available, memory.limited ? std::max(64 * MiB, memory.total / 25)
-                                                  : std::clamp(memory.total / 10, 512 * MiB, 6 * GiB));
+                                                  : std::clamp(memory.available / 10, 256 * MiB, 6 * GiB));
 }
 
 Plan make_plan(const std::vector<std::string>& paths, llama_model_params params, const Settings& settings,
