@@ -2,22 +2,28 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 namespace moe {
 namespace {
 
-// Returns the scale. Anything not finite becomes 0.
+// Returns the scale, which is 0 if any value is not finite. Magnitudes order as their bits do, and
+// comparing those lets the loop be vectorized.
 template <class Integer>
-float quantize(const float* values, int count, float top, Integer* into) {
-    float largest = 1e-20f;
-    for (int i = 0; i < count; ++i) largest = std::fabs(values[i]) > largest ? std::fabs(values[i]) : largest;
-    const float factor = top / largest;
+MOE_VECTORIZED float quantize(const float* values, int count, float top, Integer* into) {
+    int32_t largest_bits = 0;
     for (int i = 0; i < count; ++i) {
-        const float scaled = values[i] * factor;
-        into[i] = Integer(scaled == scaled ? scaled + std::copysign(0.5f, scaled) : 0);
+        int32_t bits;
+        memcpy(&bits, values + i, sizeof bits);
+        largest_bits = std::max(largest_bits, bits & INT32_MAX);
     }
-    return std::isfinite(largest) ? largest / top : 0;
+    float largest;
+    memcpy(&largest, &largest_bits, sizeof largest);
+    if (!std::isfinite(largest) || largest < 1e-20f) return 0;
+    const float factor = top / largest;
+    for (int i = 0; i < count; ++i) into[i] = Integer(values[i] * factor + std::copysign(0.5f, values[i]));
+    return largest / top;
 }
 
 MOE_VECTORIZED void dot_rows(const int8_t* rows, const int16_t* input, int count, int columns, float* output) {

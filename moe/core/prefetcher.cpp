@@ -11,6 +11,7 @@ namespace {
 constexpr int kBatchesPerReview = 16;
 constexpr int kLongestSleep = 32;  // in reviews
 constexpr float kLowestThreshold = 0.4f, kHighestThreshold = 0.9f, kThresholdStep = 0.1f;
+constexpr double kExposedPrediction = 0.5;  // other threads, or the GPU, compute meanwhile
 constexpr double kNegligibleStall = 0.01;
 constexpr float kBucketsPerDeviation = 8, kBucketOfCut = 4;
 constexpr float kMemory = 512;  // guesses that a tally remembers
@@ -28,8 +29,8 @@ void Throttle::after_batch(const Ledger& now) {
     // A byte read early saves what a missed byte stalls. A wasted one delays other reads and evicts an expert.
     const double useful = now.useful_bytes - before.useful_bytes, wasted = now.wasted_bytes - before.wasted_bytes;
     const double missed = now.missed_bytes - before.missed_bytes;
-    const double stall_per_byte = std::max(0.1, stall / std::max(1.0, missed + useful / 2));  // no drive passes 10 GB/s
-    const double gain = (useful - wasted) * stall_per_byte - double(now.predict_ns - before.predict_ns);
+    const double stall_per_byte = std::max(0.1, stall / std::max(1.0, missed));  // no drive passes 10 GB/s
+    const double gain = (useful - wasted) * stall_per_byte - kExposedPrediction * (now.predict_ns - before.predict_ns);
     if (gain > 0) {
         if (useful > 3 * wasted) threshold_ = std::max(kLowestThreshold, threshold_ - kThresholdStep);
         next_sleep_ = 1;
