@@ -15,6 +15,7 @@ MOST_MISSES = (1, 0.87, 0.71, 0.5, 0.22, 0.06, 0)
 OTHER_WORK = 1.1  # attention over a short context, norms and sampling, on top of the weights' own time
 EXPOSED_READS = 0.85  # the rest hides behind compute
 MARGIN = 1.2
+SKEW_GAIN = 1.5  # real prompts give a few experts most of the rows, which the kernels run faster
 
 
 def miss_rates(facts: dict[str, Any], share: float, trace: Trace | None) -> tuple[float, float]:
@@ -56,5 +57,5 @@ def speeds(
     many, reads = compute_s(plan["batch"]), max(0, 1 - share) * facts["expert_bytes"] / drive_rate / plan["batch"]
     return {
         "decode_tok_s": [1 / slow / MARGIN, MARGIN / fast],
-        "prompt_tok_s": [1 / (many + reads) / MARGIN, MARGIN / max(many, reads)],
+        "prompt_tok_s": [1 / (many + reads) / MARGIN, MARGIN / max(many / SKEW_GAIN, reads)],
     }

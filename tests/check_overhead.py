@@ -52,6 +52,4 @@ for peer in ("resident", "repacked"):
 for slots in ("25%", "50%", "75%"):
     models = {mode: open_model(pymoe.Stream(slots=slots, prefetch=mode, warm=False)) for mode in ("auto", 0)}
     times, (on, off) = race(models), (model.stats for model in models.values())
-    print(
-        f"{slots}: prefetch against none: {speed(times['auto'], times[0])}, stall {on.wait_ms / off.wait_ms - 1:+.0%}"
-    )
+    print(f"{slots}: prefetch against off: {speed(times['auto'], times[0])}, stall {on.wait_ms / off.wait_ms - 1:+.0%}")

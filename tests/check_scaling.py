@@ -13,8 +13,8 @@ from support import TINY, tokens_for, write_hollow
 import pymoe
 
 with tempfile.TemporaryDirectory() as scratch:
-    for experts in (25_000, 250_000):
-        write_hollow(Path(scratch, "model.gguf"), TINY | {"layers": 50, "experts": experts // 50, "used": 8})
+    for layers, experts in ((50, 25_000), (250, 250_000)):  # upstream allows 1,024 in a layer
+        write_hollow(Path(scratch, "model.gguf"), TINY | {"layers": layers, "experts": experts // layers, "used": 8})
         start = time.perf_counter()
         with pymoe.Model(
             Path(scratch, "model.gguf"), pymoe.Stream(slots="25%", prefetch=0, warm=False), "cpu", context=256

@@ -102,6 +102,15 @@ def test_a_bad_file_is_refused_with_its_name_and_cause(tiny, tmp_path, cause):
         assert any(str(path) in line and cause in line for line in message.splitlines())
 
 
+@pytest.mark.parametrize("key", [b"block_count", b"expert_count", b"expert_used_count"])
+def test_absurd_counts_are_refused_before_upstream_can_abort(tiny, tmp_path, key):
+    data = bytearray(tiny.read_bytes())
+    struct.pack_into("<I", data, data.index(key) + len(key) + 4, 2**32 - 1)
+    (tmp_path / "absurd.gguf").write_bytes(data)
+    done = pymoe_command("run", "-m", tmp_path / "absurd.gguf")
+    assert done.returncode == 2 and "the limits are" in done.stderr
+
+
 def test_a_missing_file_or_shard_is_named(shards, tmp_path):
     for shard in shards[:2]:
         shutil.copy(shard, tmp_path)

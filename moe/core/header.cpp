@@ -24,8 +24,8 @@ int read_count(const gguf_context* gguf, const std::string& name) {
     if (type == GGUF_TYPE_UINT16 && !list) return gguf_get_val_u16(gguf, key);
     if (type != GGUF_TYPE_UINT32 && type != GGUF_TYPE_INT32) return 0;
     const auto* values =
-        static_cast<const int32_t*>(list ? gguf_get_arr_data(gguf, key) : gguf_get_val_data(gguf, key));
-    return std::max(0, *std::max_element(values, values + count));
+        static_cast<const uint32_t*>(list ? gguf_get_arr_data(gguf, key) : gguf_get_val_data(gguf, key));
+    return int(std::min<uint32_t>(INT32_MAX, *std::max_element(values, values + count)));
 }
 
 void read_metadata(const gguf_context* gguf, size_t shards, Header& header) {
@@ -38,6 +38,8 @@ void read_metadata(const gguf_context* gguf, size_t shards, Header& header) {
     const int64_t key = gguf_find_key(gguf, "general.architecture");
     if (key < 0 || gguf_get_kv_type(gguf, key) != GGUF_TYPE_STRING) throw Error(path + " names no architecture");
     header.architecture = gguf_get_val_str(gguf, key);
+    header.blocks = read_count(gguf, header.architecture + ".block_count");
+    header.experts = read_count(gguf, header.architecture + ".expert_count");
     header.top_k = read_count(gguf, header.architecture + ".expert_used_count");
     header.context_length = read_count(gguf, header.architecture + ".context_length");
     header.replay_tokens = read_count(gguf, "pymoe.replay_tokens");

@@ -9,7 +9,7 @@ struct Header {
     Shards shards;
     std::vector<TensorEntry> tensors;
     std::string architecture;
-    int top_k = 0;
+    int blocks = 0, experts = 0, top_k = 0;  // as the metadata claims
     int context_length = 0;
     int replay_tokens = 0;  // of a synthetic model that replays a recording
 

@@ -62,7 +62,17 @@ std::vector<Json> describe_size_classes(const Index& index) {
     return described;
 }
 
+// Upstream asserts these, which would end a Python process.
+void check_counts(const Header& header) {
+    if (header.blocks <= LLAMA_MAX_LAYERS && header.experts <= LLAMA_MAX_EXPERTS && header.top_k <= header.experts)
+        return;
+    throw Error(format("%s claims %d layers that use %d of %d experts, and the limits are %d layers and %d experts",
+                       header.shards[0]->path().c_str(), header.blocks, header.top_k, header.experts, LLAMA_MAX_LAYERS,
+                       LLAMA_MAX_EXPERTS));
+}
+
 Json inspect(const Header& header) {
+    check_counts(header);
     const Index index = header.index();
     uint64_t all = 0, per_token = 0, tables = 0;
     const auto named = [&](const char* name) {
