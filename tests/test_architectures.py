@@ -10,12 +10,13 @@ import pytest
 from support import DEVICES, ROOT, assert_exact, assert_streamed, server_flags, tokens_for
 
 import pymoe
-from pymoe import hub, programs
+from pymoe import hub, native, programs
 from pymoe.bench.server import Server
 from pymoe.quality import identical
 from pymoe.traces import Trace
 
 PAGE = ROOT / "docs/models.md"
+EXPERTS = native.lib.String(rb"ffn_(gate|up|gate_up|down)_exps\.weight")
 TRAITS = {
     "fused gate and up": r"ffn_gate_up_exps\.weight",
     "expert biases": r"_exps\.bias",
@@ -33,6 +34,16 @@ def moe_models(folder):
     return [p for p in sorted(folder.glob("*-moe.gguf")) if hub.inspect(p)["layers"] and p.stem != "refact-moe"]
 
 
+def experts_alone_on_vulkan(device, usual=native.model_params):
+    """lavapipe takes many minutes to compile some architectures' attention shaders."""
+    params = usual(device)
+    overrides = (native.lib.llama_model_tensor_buft_override * 2)()
+    overrides[0].pattern = EXPERTS
+    overrides[0].buft = native.lib.ggml_backend_dev_buffer_type(native.devices()[device])
+    params.tensor_buft_overrides, params.n_gpu_layers = overrides, 0
+    return params
+
+
 def check(path, device):
     """With a slot for every expert, and with so few that every batch takes passes."""
     tokens = tokens_for(9, 100)
@@ -44,13 +55,17 @@ def check(path, device):
         expected = run(resident)
     assert np.isfinite(expected).all() and expected.std() > 0
     for slots in ("100%", len(hub.inspect(path)["size_classes"])):
-        with pymoe.Model(path, pymoe.Stream(slots=slots, warm=False), device, context=256) as streamed:
+        with pymoe.Model(path, pymoe.Stream(slots=slots, warm=False, device=device), device, context=256) as streamed:
             assert identical(run(streamed), expected)
         assert_streamed(streamed.stats, device, evictions=slots != "100%")
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_every_architecture(architectures, device):
+def test_every_architecture(architectures, device, monkeypatch):
+    if device != "CPU" and "llvmpipe" in native.text_of(
+        native.lib.ggml_backend_dev_description(native.devices()[device])
+    ):
+        monkeypatch.setattr(native, "model_params", experts_alone_on_vulkan)
     failures = {}
     for path in moe_models(architectures):
         try:
