@@ -77,6 +77,16 @@ def test_a_tool_call(chat):
     assert call.function.name == "get_weather" and "Oslo" in json.loads(call.function.arguments)["city"]
 
 
+def test_top_sees_a_busy_server(server):
+    assert "idle" in pymoe_command("top", server.url, "--interval", 0.1).stdout
+    work = threading.Thread(target=server.complete, args=("Count: 1, 2, 3,", 200))
+    work.start()
+    view = pymoe_json("top", server.url)
+    work.join()
+    assert view["decode_tok_s"] > 0 and 0 < view["hit_rate"] < 1 and len(view["layers"]) == 24
+    assert view["limit"].startswith(("the drive", "compute"))
+
+
 def test_the_chat_page_in_a_browser(server):
     browser_path = next(filter(None, map(shutil.which, ["google-chrome", "chromium", "chromium-browser"])))
     before = server.counters()["decode_tokens"]
@@ -89,16 +99,6 @@ def test_the_chat_page_in_a_browser(server):
         reply = page.get_by_role("group", name="Assistant message")
         expect(reply.get_by_role("button", name=re.compile(r"^\d+ tokens$")).first).to_be_visible(timeout=120_000)
     assert server.counters()["decode_tokens"] > before
-
-
-def test_top_sees_a_busy_server(server):
-    assert "idle" in pymoe_command("top", server.url, "--interval", 0.1).stdout
-    work = threading.Thread(target=server.complete, args=("Count: 1, 2, 3,", 200))
-    work.start()
-    view = pymoe_json("top", server.url)
-    work.join()
-    assert view["decode_tok_s"] > 0 and 0 < view["hit_rate"] < 1 and len(view["layers"]) == 24
-    assert view["limit"].startswith(("the drive", "compute"))
 
 
 def test_a_model_that_fits_runs_resident_on_localhost(tiny):
