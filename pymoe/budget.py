@@ -33,18 +33,12 @@ def measure(path: Path, server: Server, stream: Stream, memory: int = 0) -> dict
     wanted.n_ctx, wanted.n_ubatch, wanted.n_batch = server.context, server.batch, max(2048, server.batch or 0)
     wanted.n_seq_max = wanted.n_outputs_max = UPSTREAM_PARALLEL
     wanted.kv_unified, wanted.swa_full = True, False
-    variables = native.variable_list(replace(stream, slots="auto").variables())
+    variables = replace(stream, slots="auto").variables()
     cache = server.prompt_cache_mib
     if cache is None and memory:
         cache = min(UPSTREAM_PROMPT_CACHE_MIB, memory // 16 >> 20)
-    lib.pymoe_use_variables(variables)
-    try:
-        lib.pymoe_expect(wanted, UPSTREAM_PROMPT_CACHE_MIB if cache is None else cache, cache is None)
-        native.take_logged_error()
-        plan = native.call("plan", path, variables, native.model_params(server.device), memory)
-    finally:
-        lib.pymoe_use_variables(None)
-        lib.pymoe_expect(None, 0, False)
+    with native.loading(variables, wanted, UPSTREAM_PROMPT_CACHE_MIB if cache is None else cache, cache is None):
+        plan = native.call("plan", path, native.variable_list(variables), native.model_params(server.device), memory)
     return plan | {"batch": server.batch}
 
 

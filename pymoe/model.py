@@ -72,14 +72,8 @@ class Model:
         self.context_size: int = lib.llama_n_ctx(self._context)
 
     def _load(self, params: Any, context: Any, stream: Stream | None) -> Any:
-        native.take_logged_error()
-        lib.pymoe_use_variables(native.variable_list(stream.variables() if stream else {}))
-        lib.pymoe_expect(context, 0, False)
-        try:
+        with native.loading(stream.variables() if stream else {}, context):
             model = lib.llama_model_load_from_file(os.fsencode(self.path), params)
-        finally:
-            lib.pymoe_use_variables(None)
-            lib.pymoe_expect(None, 0, False)
         if not model:
             raise InputError(f"cannot load {self.path}: {native.take_logged_error()}")
         return model

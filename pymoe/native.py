@@ -6,7 +6,8 @@ import json
 import logging
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -59,6 +60,19 @@ def call(function: str, *arguments: object, failure: type[Error] = InputError) -
 def variable_list(variables: Mapping[str, str]) -> Any:
     entries = [os.fsencode(f"{name}={value}") for name, value in variables.items()]
     return ctypes.cast((ctypes.c_char_p * (len(entries) + 1))(*entries), ctypes.POINTER(ctypes.POINTER(ctypes.c_char)))
+
+
+@contextmanager
+def loading(variables: Mapping[str, str], context: Any, cache_mib: int = 0, is_default: bool = False) -> Iterator[None]:
+    """This thread's loads take these variables, and SLOTS=auto leaves room for this context and prompt cache."""
+    take_logged_error()
+    lib.pymoe_use_variables(variable_list(variables))
+    lib.pymoe_expect(context, cache_mib, is_default)
+    try:
+        yield
+    finally:
+        lib.pymoe_use_variables(None)
+        lib.pymoe_expect(None, 0, False)
 
 
 def parse_size(text: str) -> int:
