@@ -7,13 +7,13 @@ function(see_moe target)
     set_property(SOURCE ${ARGN} TARGET_DIRECTORY ${target} APPEND PROPERTY INCLUDE_DIRECTORIES ${moe})
 endfunction()
 
-see_moe(ggml-base ${ggml_src}/ggml-cpu/ggml-cpu.c)
+see_moe(ggml-base ${ggml_src}/ggml-cpu/ggml-cpu.c ${ggml_src}/ggml-cpu/repack.cpp)
 see_moe(ggml-vulkan ${ggml_src}/ggml-vulkan/ggml-vulkan.cpp ${moe}/backend/vulkan_handover.cpp)
 target_sources(ggml-vulkan PRIVATE ${moe}/backend/vulkan_handover.cpp)
 set_property(SOURCE ${moe}/backend/vulkan_handover.cpp TARGET_DIRECTORY ggml-vulkan
              PROPERTY COMPILE_OPTIONS ${MOE_WARNINGS} -isystem ${ggml_src}/ggml-vulkan -isystem ${ggml_src})
 
-file(GLOB glue CONFIGURE_DEPENDS ${moe}/glue/*.cpp ${moe}/core/header.cpp)
+file(GLOB glue CONFIGURE_DEPENDS ${moe}/glue/*.cpp)
 add_library(moe-glue OBJECT ${glue})
 set_target_properties(moe-glue PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_compile_options(moe-glue PRIVATE ${MOE_WARNINGS})

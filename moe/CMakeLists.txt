@@ -21,7 +21,6 @@ if(MOE_SANITIZE)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp policy/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/header\\.cpp$")  # the one file that needs ggml
 add_library(moe-core STATIC ${sources})
 set_target_properties(moe-core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_compile_features(moe-core PUBLIC cxx_std_17)

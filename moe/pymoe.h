@@ -19,9 +19,21 @@ PYMOE_API const char* pymoe_error(void);
 
 // Loads take these instead of the environment. NULL goes back to the environment.
 PYMOE_API void pymoe_use_variables(const char* const* variables);
-// Tells SLOTS=auto what else will need memory: this context, and a prompt cache of so many MiB.
-// Returns the prompt cache's size, which is lowered if it is only a default and too large for this machine.
-PYMOE_API int32_t pymoe_expect(const struct llama_context_params* context, int32_t prompt_cache_mib, bool is_default);
+// Tells SLOTS=auto that this context will need memory too. NULL assumes a usual one.
+PYMOE_API void pymoe_expect(const struct llama_context_params* context);
+
+// What a server takes besides. A load with SLOTS=auto lowers the first and third to fit, unless the user chose them.
+struct pymoe_server {
+    int32_t prompt_cache_mib;  // below 0 is unlimited, which cannot be budgeted and counts as not chosen
+    bool prompt_cache_chosen;
+    int32_t checkpoints;  // for each sequence
+    bool checkpoints_chosen;
+    const char* draft;  // a model's path, or NULL
+    bool mtp;
+    uint64_t projector_bytes;
+};
+// The struct must live until this is called again. NULL is no server.
+PYMOE_API void pymoe_expect_server(struct pymoe_server* server);
 // While the calls with `true` outnumber those with `false`, batches are warm-ups that read no expert.
 PYMOE_API void pymoe_warming_up(bool warming);
 

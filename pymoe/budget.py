@@ -1,5 +1,6 @@
 """Chooses the context and batch sizes for a server. The memory arithmetic is libllama's own, as for SLOTS=auto."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from pymoe.native import lib
 from pymoe.stream import Stream
 
 UPSTREAM_PROMPT_CACHE_MIB = 8192
+UPSTREAM_CHECKPOINTS = 32
 UPSTREAM_PARALLEL = 4
 CONTEXTS = (131072, 65536, 32768, 16384, 8192, 4096)
 AGENT_CONTEXT = 32768  # what a coding agent needs to be of use
@@ -26,6 +28,8 @@ class Server:
     batch: int | None = None
     prompt_cache_mib: int | None = None
     device: str | None = None
+    checkpoints: int | None = None
+    draft: str | None = None
 
 
 def measure(path: Path, server: Server, stream: Stream, memory: int = 0) -> dict[str, Any]:
@@ -34,10 +38,14 @@ def measure(path: Path, server: Server, stream: Stream, memory: int = 0) -> dict
     wanted.n_seq_max = wanted.n_outputs_max = UPSTREAM_PARALLEL
     wanted.kv_unified, wanted.swa_full = True, False
     variables = replace(stream, slots="auto").variables()
-    cache = server.prompt_cache_mib
-    if cache is None and memory:
-        cache = min(UPSTREAM_PROMPT_CACHE_MIB, memory // 16 >> 20)
-    with native.loading(variables, wanted, UPSTREAM_PROMPT_CACHE_MIB if cache is None else cache, cache is None):
+    needs = lib.pymoe_server(prompt_cache_mib=UPSTREAM_PROMPT_CACHE_MIB, checkpoints=UPSTREAM_CHECKPOINTS)
+    if server.prompt_cache_mib is not None:
+        needs.prompt_cache_mib, needs.prompt_cache_chosen = server.prompt_cache_mib, True
+    if server.checkpoints is not None:
+        needs.checkpoints, needs.checkpoints_chosen = server.checkpoints, True
+    if server.draft:
+        needs.draft = lib.String(os.fsencode(server.draft))
+    with native.loading(variables, wanted, needs):
         plan = native.call("plan", path, native.variable_list(variables), native.model_params(server.device), memory)
     return plan | {"batch": server.batch}
 

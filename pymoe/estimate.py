@@ -41,13 +41,8 @@ def speeds(
     weights = facts["dense_bytes_per_token"] + facts["bytes_per_token"]
 
     def compute_s(tokens: int) -> float:
-        return (
-            OTHER_WORK
-            * weights
-            / experts.time_block(facts, plan["device"], threads, tokens, real_weights=False, seconds=0.25)[
-                "bytes_per_s"
-            ]
-        )
+        block = experts.time_block(facts, plan["device"], threads, tokens, real_weights=False, seconds=0.25)
+        return OTHER_WORK * weights / block["bytes_per_s"]
 
     one = compute_s(1)
     slow, fast = (

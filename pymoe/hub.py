@@ -41,6 +41,14 @@ def resolve(model: str | os.PathLike[str]) -> Path:
     return Path(inspect(os.path.expanduser(model))["shards"][0])
 
 
+def inspect_moe(model: str | os.PathLike[str]) -> dict[str, Any]:
+    """The geometry of a path or a `repo:quant`, which must have routed experts."""
+    facts = inspect(resolve(model))
+    if not facts["layers"]:
+        raise InputError(f"{Path(facts['shards'][0]).name} has no routed experts, so there is nothing to stream")
+    return facts
+
+
 @contextmanager
 def reaching(repo: str) -> Iterator[None]:
     """Turns the hub client's many exceptions into ours."""

@@ -25,7 +25,8 @@ class Model:
 
     `path` is any shard, or `repo:quant` on Hugging Face. `device` is a ggml name such as "Vulkan0" or
     "cpu"; None prefers GPUs. `context` and `batch` count tokens, and the context is shared by `sequences`.
-    Repacked CPU kernels round differently, so with `repack` a resident model is no reference for a streamed one.
+    `repack` allows upstream's repacked CPU kernels. They round differently, so a streamed model then equals
+    the resident one only if its slots are repacked too (`Stream.repack`).
     """
 
     def __init__(

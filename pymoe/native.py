@@ -63,16 +63,18 @@ def variable_list(variables: Mapping[str, str]) -> Any:
 
 
 @contextmanager
-def loading(variables: Mapping[str, str], context: Any, cache_mib: int = 0, is_default: bool = False) -> Iterator[None]:
-    """This thread's loads take these variables, and SLOTS=auto leaves room for this context and prompt cache."""
+def loading(variables: Mapping[str, str], context: Any, server: Any = None) -> Iterator[None]:
+    """This thread's loads take these variables, and SLOTS=auto leaves room for this context and server."""
     take_logged_error()
     lib.pymoe_use_variables(variable_list(variables))
-    lib.pymoe_expect(context, cache_mib, is_default)
+    lib.pymoe_expect(context)
+    lib.pymoe_expect_server(server)
     try:
         yield
     finally:
         lib.pymoe_use_variables(None)
-        lib.pymoe_expect(None, 0, False)
+        lib.pymoe_expect(None)
+        lib.pymoe_expect_server(None)
 
 
 def parse_size(text: str) -> int:

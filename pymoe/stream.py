@@ -30,6 +30,7 @@ class Stream:
     stats: bool | str | os.PathLike[str] | None = None
     engine: str | None = None
     overlap: bool | None = None
+    repack: bool | str | None = None
 
     def __post_init__(self) -> None:
         native.call("check_variables", native.variable_list(self.variables()))

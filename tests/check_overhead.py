@@ -43,11 +43,16 @@ def load_without_mapping(device, usual=native.model_params):
 
 
 native.model_params = load_without_mapping
-full = open_model(pymoe.Stream(slots="100%", warm=False))
-full.logits(full.tokenize(samples.text())[:512])
-times = race({"full": full, "resident": open_model(), "repacked": open_model(repack=True)})
-for peer in ("resident", "repacked"):
-    print(f"every expert in a slot, against {peer}: {speed(times['full'], times[peer])}")
+for repack in (False, True):
+    full = open_model(pymoe.Stream(slots="100%", warm=False), repack=repack)
+    full.logits(full.tokenize(samples.text())[:512])
+    times = race({"full": full, "resident": open_model(repack=repack)})
+    print(f"every expert in a slot against resident, repack={repack}: {speed(times['full'], times['resident'])}")
+    full.close()
+
+for slots in ("50%", "75%", "90%"):
+    times = race({on: open_model(pymoe.Stream(slots=slots, warm=False, repack=on), repack=True) for on in (1, 0)})
+    print(f"{slots}: repacked slots against plain ones: {speed(times[1], times[0])}")
 
 for slots in ("25%", "50%", "75%"):
     models = {mode: open_model(pymoe.Stream(slots=slots, prefetch=mode, warm=False)) for mode in ("auto", 0)}

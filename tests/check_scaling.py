@@ -1,6 +1,6 @@
 """Outside CI: python tests/check_scaling.py
 
-Start-up time and bookkeeping on synthetic models of 25,000 and 250,000 experts, a quarter of them in slots.
+Start-up time and bookkeeping on synthetic models of 25,000 and 250,000 experts, a twentieth of them in slots.
 The experts' bytes are holes in a sparse file, since only their number matters here.
 """
 
@@ -17,7 +17,7 @@ with tempfile.TemporaryDirectory() as scratch:
         write_hollow(Path(scratch, "model.gguf"), TINY | {"layers": layers, "experts": experts // layers, "used": 8})
         start = time.perf_counter()
         with pymoe.Model(
-            Path(scratch, "model.gguf"), pymoe.Stream(slots="25%", prefetch=0, warm=False), "cpu", context=256
+            Path(scratch, "model.gguf"), pymoe.Stream(slots="5%", prefetch=0, warm=False), "cpu", context=256
         ) as model:
             loaded = time.perf_counter() - start
             model.logits(tokens_for(200))

@@ -114,6 +114,15 @@ def test_prediction_through_hyper_connections(architectures, tmp_path, device):
     assert scores["one ahead, k"] > 0.7  # chance is 0.25
 
 
+@pytest.mark.parametrize("overlap", [0, 1])
+def test_shared_experts_run_while_down_is_being_read(architectures, overlap):
+    variables = {"ONEBIT_MOE_SLOTS": "50%", "ONEBIT_MOE_OVERLAP": str(overlap), "GGML_SCHED_DEBUG": "2"}
+    with Server([*server_flags(architectures / "qwen2moe-moe.gguf"), "-v"], variables) as server:
+        server.complete(tokens_for(2, 100), 1)
+    order = re.findall(r"node #.*?\): +(ffn_shexp|ffn_moe_down)-0 ", server.log())[-2:]
+    assert order == (["ffn_shexp", "ffn_moe_down"] if overlap else ["ffn_moe_down", "ffn_shexp"])
+
+
 def add_mtp_head(source, path):
     """Appends a copy of the last block as a draft head; upstream's writer makes none."""
     reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(path, "qwen35moe")

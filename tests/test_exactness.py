@@ -1,5 +1,6 @@
 """Streamed logits against resident ones, bit for bit, on the same device."""
 
+import logging
 import shutil
 import subprocess
 from functools import cache
@@ -95,6 +96,28 @@ def test_every_mode(tiny, device, mode):
     stats = assert_exact(tiny, pymoe.Stream(slots="40%", **mode), device, PROMPT[:10], (1, 10))
     if "prefetch" in mode:
         assert (stats.prefetch_hits > 0) == (mode["prefetch"] > 0)
+
+
+@pytest.mark.parametrize(("slots", "repack"), [(2, True), ("25%", True), ("100%", None)])
+def test_repacked_slots_equal_the_repacked_resident_model(granite, slots, repack, caplog):
+    lengths = SHORT.items()
+    tokens, plain = resident(granite, "CPU", tuple(lengths))
+    with (
+        caplog.at_level(logging.INFO, "pymoe"),
+        pymoe.Model(granite, None, "CPU", context=512, repack=True) as reference,
+        pymoe.Model(granite, pymoe.Stream(slots, repack=repack), "CPU", context=512, repack=True) as streamed,
+    ):
+        expected, logits = run(reference, tokens, lengths), run(streamed, tokens, lengths)
+    assert ", repacked" in caplog.text and not identical(expected[1], plain[1])
+    assert all(identical(logits[batch], expected[batch]) for batch in SHORT)
+    assert_streamed(streamed.stats, "CPU", evictions=slots != "100%")
+
+
+@pytest.mark.parametrize(("slots", "repack", "allowed"), [("50%", None, True), ("100%", 0, True), ("100%", 1, False)])
+def test_slots_keep_the_files_layout(tiny, slots, repack, allowed, caplog):
+    with caplog.at_level(logging.INFO, "pymoe"):
+        pymoe.Model(tiny, pymoe.Stream(slots, repack=repack), "CPU", repack=allowed).close()
+    assert "streaming with" in caplog.text and ", repacked" not in caplog.text
 
 
 @pytest.mark.parametrize("staging", [False, True])

@@ -109,6 +109,7 @@ def test_absurd_counts_are_refused_before_upstream_can_abort(tiny, tmp_path, key
     (tmp_path / "absurd.gguf").write_bytes(data)
     done = pymoe_command("run", "-m", tmp_path / "absurd.gguf")
     assert done.returncode == 2 and "the limits are" in done.stderr
+    assert f"its {key.decode()} is" in refusal(tmp_path / "absurd.gguf")
 
 
 def test_a_missing_file_or_shard_is_named(shards, tmp_path):

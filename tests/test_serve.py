@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from support import ROOT, pymoe_command, pymoe_json
+from support import ROOT, pymoe_command, pymoe_json, tokens_for
 
 from pymoe import budget, hub
 from pymoe.bench.server import Server
@@ -133,3 +133,30 @@ def test_unified_memory_counts_once(granite):
     )
     assert 0 < gpu["slots"] < cpu["slots"]  # the driver takes some
     assert 0.99 * gpu["budget_bytes"] < gpu["memory_bytes"] <= gpu["budget_bytes"]
+
+
+@pytest.mark.parametrize("architecture", ["qwen3next", "gpt-oss"])  # recurrent layers, and a sliding window
+def test_the_budget_covers_the_checkpoints_that_the_server_makes(architectures, architecture):
+    path = architectures / f"{architecture}-moe.gguf"
+    with Server(["-m", path, "-dev", "none", "-c", 1024, "-v"], {"ONEBIT_MOE_SLOTS": "auto"}) as server:
+        server.complete(tokens_for(200, 100), 1)
+    made = max(map(float, re.findall(r"created context checkpoint.* size = ([\d.]+) MiB", server.log())))
+    assert "(32 a sequence)" in server.log()
+
+    def reserved(checkpoints, memory):
+        wanted = budget.Server(1024, 512, 0, "cpu", checkpoints)
+        return budget.measure(path, wanted, Stream(), memory)["memory"]["checkpoints"] / budget.UPSTREAM_PARALLEL
+
+    one = reserved(1, 1 << 30)
+    assert 0 < made * 2**20 <= 1.01 * one
+    small = int(16 * budget.UPSTREAM_PARALLEL * 5.5 * one)  # a sixteenth of it holds five for each sequence
+    assert (reserved(None, small), reserved(9, small)) == (5 * one, 9 * one)
+
+
+def test_the_budget_covers_a_draft_model(granite, tiny):
+    alone, drafted = (
+        budget.measure(granite, budget.Server(1024, 64, 0, "cpu", draft=draft), Stream(), 800 << 20)
+        for draft in (None, str(tiny))
+    )
+    assert alone["memory"]["companions"] == 0 and drafted["memory"]["companions"] > tiny.stat().st_size
+    assert drafted["slots"] < alone["slots"] and drafted["memory_bytes"] <= drafted["budget_bytes"]

@@ -1,6 +1,7 @@
 #include "core/cache.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 namespace moe {
@@ -15,13 +16,6 @@ void move_to_front(std::vector<int32_t>& items, std::vector<int32_t>& scratch, P
     size_t kept = 0;
     for (const int32_t item : items) (first(item) ? items[kept++] : scratch.emplace_back()) = item;
     std::copy(scratch.begin(), scratch.end(), items.begin() + kept);
-}
-
-Reader::Options reader_options(const Index& index, const Layout& layout, const Settings& settings, Reader::Sink sink) {
-    const bool copies =
-        std::any_of(layout.banks.begin(), layout.banks.end(), [](const Bank& b) { return !b.placement.host; });
-    return {settings.reads_in_flight, chunk_bytes(settings, index.largest_part(), index.alignment()),
-            copies ? sink : nullptr};
 }
 
 }  // namespace
@@ -40,8 +34,7 @@ Cache::Cache(const Index& index, const Layout& layout, Stores stores, const Sett
       is_routed_(index.experts),
       reason_(shape_.keys()),
       is_loading_(shape_.keys()),
-      reader_(drive, reader_options(index, layout, settings, [this](auto&&... piece) { land(piece...); }), stats,
-              std::move(log)) {
+      reader_(drive, reader_options(settings), stats, std::move(log)) {
     std::vector<double> outside;  // bytes of each GPU bank's experts that its slots cannot hold
     double all_outside = 0;
     for (const Bank& bank : layout.banks) {
@@ -138,7 +131,7 @@ const uint8_t* Cache::wait(Slot slot, int part, const Impatience& impatient) {
     const Read& read = read_of(slot, part);
     await(read, impatient);
     if (read.state != Read::State::Ready) throw Error(read.describe_failure());
-    return read.blocks ? read.blocks + read.offset % read.shard->alignment() : nullptr;
+    return read.data();
 }
 
 void Cache::await(const Read& read, const Impatience& impatient) {
@@ -296,9 +289,23 @@ void Cache::fetch(Key key, int part, Priority priority) {
     loading_.push_back(key);
 }
 
-void Cache::land(const Read& read, uint64_t at, const uint8_t* data, size_t size) {
-    const int position = int(&read - reads_.data()), slot = position / kMaxParts, bank = bank_of_slot_[slot];
-    stores_[bank]->write(slot - layout_.banks[bank].first_slot, position % kMaxParts, at, data, size);
+Reader::Options Cache::reader_options(const Settings& settings) {
+    const auto locate = [this](const Read& read) {
+        const int position = int(&read - reads_.data()), slot = position / kMaxParts, bank = bank_of_slot_[slot];
+        return std::tuple(stores_[bank].get(), slot - layout_.banks[bank].first_slot, position % kMaxParts);
+    };
+    const Reader::Sink write = [locate](const Read& read, uint64_t at, const uint8_t* data, size_t size) {
+        const auto [store, slot, part] = locate(read);
+        store->write(slot, part, at, data, size);
+    };
+    const auto finish = [locate](const Read& read) {
+        const auto [store, slot, part] = locate(read);
+        store->finish(part, read.data());
+    };
+    const bool copies =
+        std::any_of(layout_.banks.begin(), layout_.banks.end(), [](const Bank& b) { return !b.placement.host; });
+    return {settings.reads_in_flight, chunk_bytes(settings, index_.largest_part(), index_.alignment()),
+            copies ? write : nullptr, finish};
 }
 
 int Cache::count_parts(Key key, Read::State state) const {

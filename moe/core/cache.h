@@ -75,7 +75,7 @@ private:
     Slot admit(Key key, bool may_drop_from_ram);
     void fetch(Key key, int part, Priority priority);
     void exchange_with_ram(int bank);
-    void land(const Read& read, uint64_t at, const uint8_t* data, size_t size);
+    Reader::Options reader_options(const Settings& settings);
 
     const Index& index_;
     const Layout& layout_;

@@ -203,8 +203,15 @@ bool Reader::retry(Chunk& chunk, int64_t result) {
 }
 
 void Reader::retire(Chunk& chunk, int error) {
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     Read& read = *chunk.read;
+    const bool whole = !error && !read.error && read.in_flight_ == 1 && read.next_ == end_of(read);
+    if (whole && read.blocks &&
+        options_.finish) {  // the chunk still counts as in flight, so nothing else can settle it
+        lock.unlock();
+        options_.finish(read);
+        lock.lock();
+    }
     --read.in_flight_;
     --in_flight_[int(chunk.priority)];
     idle_.push_back(&chunk);

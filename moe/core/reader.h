@@ -31,6 +31,7 @@ struct Read {
 
     static constexpr int kChanged = -1;
     std::string describe_failure() const;
+    uint8_t* data() const { return blocks ? blocks + offset % shard->alignment() : nullptr; }
 
 private:
     friend class Reader;
@@ -50,6 +51,8 @@ public:
         int depth = 16;
         uint64_t chunk_bytes = 0;  // a multiple of every shard's alignment
         Sink sink;                 // leave empty if every Read has blocks
+        // Runs on any thread once a Read's blocks are whole, before it turns Ready. May be empty.
+        std::function<void(const Read&)> finish;
     };
 
     Reader(const DriveFactory& drive, Options options, Stats& stats, Log log);

@@ -147,7 +147,7 @@ Json measure_drive(const Shard& shard, const Settings& settings, double seconds,
     const Pages memory(reads.size() * size);
     memory.populate(0, memory.size());
     Stats stats;
-    Reader reader(real_drive(settings.engine, log), {settings.reads_in_flight, size, nullptr}, stats, log);
+    Reader reader(real_drive(settings.engine, log), {settings.reads_in_flight, size, nullptr, nullptr}, stats, log);
 
     std::mt19937_64 random(now_ns());
     const uint64_t start = now_ns();

@@ -159,6 +159,7 @@ Settings parse_settings(const Variables& variables) {
                 "next or light");
     parser.read("WARM", s.warm, one_of(switches), "0 or 1");
     parser.read("STAGING", s.staging, one_of(staging), "auto or 1");
+    if (parser.word("REPACK") != "auto") parser.read("REPACK", s.repack, one_of(switches), "auto, 0 or 1");
     parser.read("POLICY", s.policy, parse_policy, live_policy_names());
 
     s.chunk_bytes = chunk_kb << 10;

@@ -35,6 +35,7 @@ struct Settings {
     StandIn subst_rule = StandIn::Next;
     bool warm = true;
     bool staging = false;
+    std::optional<bool> repack;  // unset: auto
     std::string policy = "default";
     std::string trace;
     bool print_stats = false;

@@ -16,6 +16,8 @@ public:
     virtual uint8_t* blocks(int /*slot*/, int /*part*/) { return nullptr; }
     // Called from reader threads. The data is only good during the call.
     virtual void write(int /*slot*/, int /*part*/, uint64_t /*at*/, const uint8_t* /*data*/, size_t /*size*/) {}
+    // Called from a reader thread once the drive has filled a part's blocks, before anyone may use them.
+    virtual void finish(int /*part*/, uint8_t* /*data*/) {}
     // Copies a part out, or in, for the RAM tier. The memory is in use until flush().
     virtual void download(int /*slot*/, int /*part*/, uint8_t* /*into*/) {}
     virtual void upload(int /*slot*/, int /*part*/, const uint8_t* /*from*/) {}
@@ -38,9 +40,16 @@ public:
     uint8_t* blocks(int slot, int part) override { return pages_.data() + slot * slot_bytes_ + part_offsets_[part]; }
     bool prepare_some() override;
 
+    // Has this part of every expert rewritten in place, once for each time that it is read.
+    void on_arrival(int part, std::function<void(uint8_t*)> rewrite) { rewrites_[part] = std::move(rewrite); }
+    void finish(int part, uint8_t* data) override {
+        if (rewrites_[part]) rewrites_[part](data);
+    }
+
 private:
     const uint64_t slot_bytes_;
     uint64_t part_offsets_[kMaxParts + 1] = {};
+    std::function<void(uint8_t*)> rewrites_[kMaxParts];
     Pages pages_;
     uint64_t populated_ = 0;
 };

@@ -1,11 +1,11 @@
 // pymoe.h.
 #include <algorithm>
 
-#include "core/header.h"
 #include "core/memory.h"
 #include "core/replay.h"
 #include "core/simulate.h"
 #include "glue/budget.h"
+#include "glue/header.h"
 #include "glue/model_stream.h"
 #include "llama-model.h"
 #include "pymoe.h"
@@ -62,17 +62,7 @@ std::vector<Json> describe_size_classes(const Index& index) {
     return described;
 }
 
-// Upstream asserts these, which would end a Python process.
-void check_counts(const Header& header) {
-    if (header.blocks <= LLAMA_MAX_LAYERS && header.experts <= LLAMA_MAX_EXPERTS && header.top_k <= header.experts)
-        return;
-    throw Error(format("%s claims %d layers that use %d of %d experts, and the limits are %d layers and %d experts",
-                       header.shards[0]->path().c_str(), header.blocks, header.top_k, header.experts, LLAMA_MAX_LAYERS,
-                       LLAMA_MAX_EXPERTS));
-}
-
 Json inspect(const Header& header) {
-    check_counts(header);
     const Index index = header.index();
     uint64_t all = 0, per_token = 0, tables = 0;
     const auto named = [&](const char* name) {
@@ -126,19 +116,12 @@ void pymoe_use_variables(const char* const* variables) {
     load_context().variables = variables ? variables_from(variables) : nullptr;
 }
 
-int32_t pymoe_expect(const llama_context_params* context, int32_t prompt_cache_mib, bool is_default) {
-    LoadContext& load = load_context();
-    load.context = context ? std::optional(*context) : std::nullopt;
-    try {
-        const auto slots = load.settings().slots;
-        if (!slots || slots->unit != Budget::Unit::Auto) return prompt_cache_mib;
-        // An unlimited cache cannot be budgeted, so it gets the default's share.
-        if (is_default || prompt_cache_mib < 0)
-            prompt_cache_mib = int32_t(std::min<uint64_t>(uint32_t(prompt_cache_mib), usable_host_memory() / 16 / MiB));
-    } catch (const Error&) {  // the load reports it
-    }
-    load.prompt_cache = std::max(0, prompt_cache_mib) * MiB;
-    return prompt_cache_mib;
+void pymoe_expect(const llama_context_params* context) {
+    load_context().context = context ? std::optional(*context) : std::nullopt;
+}
+
+void pymoe_expect_server(pymoe_server* server) {
+    load_context().server = server;
 }
 
 void pymoe_warming_up(bool warming) {

@@ -4,8 +4,8 @@
 
 #include "core/memory.h"
 #include "glue/devices.h"
+#include "glue/dry_model.h"
 #include "glue/model_stream.h"
-#include "llama-cpp.h"
 #include "llama-ext.h"
 #include "llama-model.h"
 
@@ -16,7 +16,8 @@ constexpr uint64_t kProgramBytes = 48 * MiB;        // code, stacks and the HTTP
 constexpr uint64_t kBytesPerVocabularyEntry = 600;  // the tokenizer's tables, logits and samplers
 constexpr uint64_t kDriverBytes = 256 * MiB;
 constexpr uint64_t kGpuMargin = 768 * MiB;  // the desktop, and scratch that the backend allocates as it goes
-constexpr uint32_t kAssumedContext = 32768;
+constexpr uint64_t kCacheDivisor = 16;  // the prompt cache and the checkpoints may each take this part of the budget
+constexpr int kFewestCheckpoints = 2;   // upstream makes two near the end of a prompt
 
 struct Pool {
     double room = 0, experts = 0;
@@ -24,30 +25,22 @@ struct Pool {
     double share() const { return experts > 0 ? room / experts : room >= 0 ? 1 : 0; }
 };
 
-class Measurement {
-public:
-    Measurement(const std::vector<std::string>& paths, llama_model_params params, const Settings& settings) {
-        LoadContext& load = load_context();
-        const std::string device = "ONEBIT_MOE_DEVICE=" + settings.device;
-        const char* variables[] = {"ONEBIT_MOE_SLOTS=100%", device.c_str(), nullptr};
-        const Variables outer = std::exchange(load.variables, variables_from(variables));
-        std::vector<const char*> names;
-        for (const std::string& path : paths) names.push_back(path.c_str());
-        params.no_alloc = true;
-        params.load_mode = LLAMA_LOAD_MODE_NONE;
-        model.reset(llama_model_load_from_splits(names.data(), names.size(), params));
-        load.variables = outer;
+void size_server_caches(const pymoe_server& server, const DryModel& model, Plan& plan) {
+    const uint64_t share = plan.budget / kCacheDivisor, asked = uint32_t(server.prompt_cache_mib) * MiB;
+    plan.prompt_cache =
+        server.prompt_cache_chosen && server.prompt_cache_mib >= 0 ? asked : std::min(asked, share / MiB * MiB);
 
-        llama_context_params wanted = load.context.value_or(llama_context_default_params());
-        if (model && !load.context)
-            wanted.n_ctx = std::min<uint32_t>(kAssumedContext, llama_model_n_ctx_train(model.get()));
-        if (model) context.reset(llama_init_from_model(model.get(), wanted));
-        if (!context) throw Error("cannot measure the memory that " + paths[0] + " needs");
-    }
+    plan.checkpoints = std::max(0, server.checkpoints);
+    const uint64_t one_each = plan.checkpoints ? model.checkpoint_bytes() * llama_n_seq_max(model.context()) : 0;
+    if (one_each && !server.checkpoints_chosen)
+        plan.checkpoints =
+            int(std::min<uint64_t>(plan.checkpoints, std::max<uint64_t>(kFewestCheckpoints, share / one_each)));
+    plan.checkpoint_bytes = plan.checkpoints * one_each;
+}
 
-    llama_model_ptr model;
-    llama_context_ptr context;
-};
+ggml_backend_dev_t device_of(ggml_backend_buffer_type_t type) {
+    return ggml_backend_buft_is_host(type) ? nullptr : ggml_backend_buft_get_device(type);
+}
 
 }  // namespace
 
@@ -70,19 +63,20 @@ uint64_t usable_host_memory() {
 
 Plan make_plan(const std::vector<std::string>& paths, llama_model_params params, const Settings& settings,
                uint64_t memory) {
-    const Measurement measured(paths, params, settings);
-    const ModelStream* stream = measured.model->moe_stream.get();
+    const DryModel measured(paths, params, settings.device);
+    const llama_model& model = measured.model();
+    const ModelStream* stream = model.moe_stream.get();
+    const pymoe_server server = load_context().server ? *load_context().server : pymoe_server{};
     Plan plan;
     plan.budget = memory ? memory : usable_host_memory();
-    plan.context = llama_n_ctx(measured.context.get());
-    plan.prompt_cache = load_context().prompt_cache;
+    plan.context = llama_n_ctx(measured.context());
+    size_server_caches(server, measured, plan);
     plan.overhead =
-        kProgramBytes + kBytesPerVocabularyEntry * measured.model->vocab.n_tokens() +
-        (measured.model->devices.empty() ? 0
-                                         : kDriverBytes + uint64_t(settings.reads_in_flight) * settings.chunk_bytes);
+        kProgramBytes + kBytesPerVocabularyEntry * model.vocab.n_tokens() +
+        (model.devices.empty() ? 0 : kDriverBytes + uint64_t(settings.reads_in_flight) * settings.chunk_bytes);
 
     // Unified memory is charged to the GPU's own limit and to RAM, and counted once in the total.
-    Pool host{double(plan.budget) - plan.prompt_cache - plan.overhead, 0};
+    Pool host{double(plan.budget) - plan.prompt_cache - plan.checkpoint_bytes - plan.overhead, 0};
     std::map<ggml_backend_dev_t, Pool> gpus;
     const auto charge = [&](ggml_backend_dev_t device, double bytes, double experts) {
         if (device && !is_cpu(device)) {
@@ -93,12 +87,19 @@ Plan make_plan(const std::vector<std::string>& paths, llama_model_params params,
         }
         if (!device || shares_host_memory(device)) host = {host.room - bytes, host.experts + experts};
     };
-    for (const auto& [type, sizes] : llama_get_memory_breakdown(measured.context.get())) {
-        charge(ggml_backend_buft_is_host(type) ? nullptr : ggml_backend_buft_get_device(type), sizes.total(), 0);
+    for (const auto& [type, sizes] : llama_get_memory_breakdown(measured.context())) {
+        charge(device_of(type), sizes.total(), 0);
         plan.dense += sizes.model;
         plan.kv += sizes.context;
         plan.compute += sizes.compute;
     }
+    for (const auto& [type, bytes] : measured.draft_bytes(server.draft, server.mtp)) {
+        charge(device_of(type), bytes, 0);
+        plan.companions += bytes;
+    }
+    charge(model.devices.empty() ? nullptr : model.devices[0].dev, server.projector_bytes, 0);
+    plan.companions += server.projector_bytes;
+
     double expert_bytes = 0;
     if (stream) {
         charge(nullptr, -double(stream->lazy_bytes), 0);
@@ -111,7 +112,7 @@ Plan make_plan(const std::vector<std::string>& paths, llama_model_params params,
             expert_bytes += bytes;
         }
     }
-    plan.device = ggml_backend_dev_name(stream ? stream->devices.back() : measured.model->dev_output());
+    plan.device = ggml_backend_dev_name(stream ? stream->devices.back() : model.dev_output());
 
     const double tier = gpus.empty() ? 0 : settings.ram_bytes;
     plan.share = std::min(1.0, host.share());
@@ -131,6 +132,8 @@ Json Plan::json() const {
         .add("kv", kv)
         .add("compute", compute)
         .add("prompt_cache", prompt_cache)
+        .add("checkpoints", checkpoint_bytes)
+        .add("companions", companions)
         .add("overhead", overhead)
         .add("slots", slot_bytes);
     Json out;
@@ -150,7 +153,9 @@ std::vector<std::string> Plan::explain() const {
     return {
         "auto: " + size(budget) + " of RAM may be used; dense weights " + size(dense) + ", KV cache " + size(kv) +
             format(" (%u tokens), compute ", context) + size(compute) + ", prompt cache " + size(prompt_cache) +
-            ", program " + size(overhead),
+            (checkpoint_bytes ? ", checkpoints " + size(checkpoint_bytes) + format(" (%d a sequence)", checkpoints)
+                              : "") +
+            (companions ? ", draft and projector " + size(companions) : "") + ", program " + size(overhead),
         resident ? "auto: all experts fit (" + size(slot_bytes) + "), so the model runs resident on " + device
                  : "auto: that leaves " + size(slot_bytes) + " on " + device +
                        format(" for %d of %d experts", slots, experts),

@@ -3,7 +3,7 @@
 
 #include "core/json.h"
 #include "core/settings.h"
-#include "llama.h"
+#include "pymoe.h"
 
 namespace moe {
 
@@ -11,7 +11,7 @@ namespace moe {
 struct LoadContext {
     Variables variables;  // empty: the environment
     std::optional<llama_context_params> context;
-    uint64_t prompt_cache = 0;
+    pymoe_server* server = nullptr;
     int warming_up = 0;
 
     Settings settings() const;
@@ -24,11 +24,16 @@ struct Plan {
     double share = 0;  // of the experts; not above 0 if not even the rest fits
     uint32_t context = 0;
     uint64_t budget = 0;  // the RAM that may be used
-    uint64_t dense = 0, kv = 0, compute = 0, prompt_cache = 0, overhead = 0, slot_bytes = 0;
-    uint64_t spare_ram = 0;  // what a RAM tier under a discrete GPU could usefully take
+    uint64_t dense = 0, kv = 0, compute = 0, overhead = 0, slot_bytes = 0;
+    uint64_t prompt_cache = 0, checkpoint_bytes = 0;
+    int checkpoints = 0;      // for each sequence
+    uint64_t companions = 0;  // a draft model, an MTP context and a projector
+    uint64_t spare_ram = 0;   // what a RAM tier under a discrete GPU could usefully take
     std::string device;
 
-    uint64_t total() const { return dense + kv + compute + prompt_cache + overhead + slot_bytes; }
+    uint64_t total() const {
+        return dense + kv + compute + prompt_cache + checkpoint_bytes + companions + overhead + slot_bytes;
+    }
     Json json() const;
     std::vector<std::string> explain() const;
 };

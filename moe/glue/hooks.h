@@ -15,6 +15,8 @@ namespace moe::hook {
 
 // Loading.
 
+// Throws if the files are damaged, where upstream would abort or not say how.
+void check_files(const std::string& path, const std::vector<std::string>& splits);
 // Reads the settings and decides whether to stream.
 void open(llama_model& model, llama_model_loader& loader, const llama_model_params& params, const std::string& path,
           const std::vector<std::string>& splits);
@@ -24,8 +26,6 @@ ggml_tensor* create_tensor(llama_model& model, llama_model_loader& loader, const
 // Allocates the slots, once the dense weights have their buffers and before they are read.
 void allocate(llama_model& model);
 void loaded(llama_model& model, const llama_model_loader& loader);
-// Logs what is wrong with a file that failed to load, where upstream's message would not say.
-void explain_failure(const std::string& path);
 void add_slot_memory(const llama_model& model, std::map<ggml_backend_buffer_type_t, size_t>& sizes);
 // Upstream's own expert cache would read from the missing data.
 size_t moe_cache_size(const llama_model& model, size_t asked);
@@ -41,6 +41,7 @@ struct Routing {
 ggml_tensor* route(const llm_graph_context& graph, const Routing& routing);
 // Gives a matmul the extra source that predicting from hyper-connections needs.
 void tap(const llama_model& model, ggml_tensor* matmul);
+void run_shared_experts_early(const llama_model& model, ggml_cgraph* graph);
 
 // Running it.
 

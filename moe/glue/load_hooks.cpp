@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <regex>
 
-#include "core/header.h"
 #include "glue/budget.h"
+#include "glue/header.h"
 #include "glue/hooks.h"
 #include "glue/model_stream.h"
 #include "llama-impl.h"
@@ -39,6 +39,10 @@ bool size_budget(Settings& settings, const llama_model_params& params, const std
             "ONEBIT_MOE_SLOTS=auto finds no memory left for experts: lower --ctx-size, --ubatch-size or --cache-ram, "
             "or use a smaller quant");
     }
+    if (pymoe_server* server = load_context().server) {
+        server->prompt_cache_mib = int32_t(plan.prompt_cache / MiB);
+        server->checkpoints = plan.checkpoints;
+    }
     settings.slots = Budget{Budget::Unit::Count, double(plan.slots)};
     return !plan.resident || !settings.trace.empty();  // only the streamer sees the routes
 }
@@ -54,6 +58,11 @@ void note_overrides(const llama_model_tensor_buft_override* overrides, const Mod
 }
 
 }  // namespace
+
+void check_files(const std::string& path, const std::vector<std::string>& splits) {
+    const bool usual_names = splits.empty() || splits == shard_paths(path);
+    if (!path.empty() && usual_names && load_context().settings().slots) read_header(path);
+}
 
 void open(llama_model& model, llama_model_loader& loader, const llama_model_params& params, const std::string& path,
           const std::vector<std::string>& splits) {
@@ -79,6 +88,8 @@ void open(llama_model& model, llama_model_loader& loader, const llama_model_para
         posix_fadvise(file->file_id(), 0, 0, POSIX_FADV_RANDOM);  // read-ahead would run on into the experts
     }
     const auto stream = model.moe_stream = std::make_shared<ModelStream>(settings, shards, loader.no_alloc);
+    // Upstream prefers a GPU's pinned memory to repacking.
+    stream->upstream_repacks = params.use_extra_bufts && (model.devices.empty() || params.no_host);
     for (const auto& [name, weight] : loader.weights_map) {
         const ggml_tensor* t = weight.tensor;
         stream->tensors[name] = {name,           t->type,    {t->ne[0], t->ne[1], t->ne[2]},
@@ -132,19 +143,6 @@ void loaded(llama_model& model, const llama_model_loader& loader) {
     for (const auto& shard : stream->shards) {
         if (!shard->unchanged())
             throw Error(shard->path() + " changed while it was loading: wait for the download to finish");
-    }
-}
-
-void explain_failure(const std::string& path) {
-    try {
-        if (path.empty() || !load_context().settings().slots) return;
-    } catch (const Error&) {
-        return;  // that was the failure
-    }
-    try {
-        read_header(path);
-    } catch (const Error& error) {
-        LLAMA_LOG_ERROR("moe-stream: %s\n", error.what());
     }
 }
 

@@ -6,6 +6,7 @@
 #include "glue/budget.h"
 #include "glue/devices.h"
 #include "glue/gpu_store.h"
+#include "glue/repack.h"
 #include "llama-impl.h"
 #include "llama-model.h"
 
@@ -102,6 +103,33 @@ void connect_placeholders(ModelStream& self, const Stores& stores) {
     }
 }
 
+// Repacking costs every miss CPU time, so by default it is for slots that are filled only once.
+bool wants_repacking(const ModelStream& self) {
+    const bool all_fit = self.layout.slots() == self.index->total_experts();
+    return self.upstream_repacks && self.settings.repack.value_or(all_fit);
+}
+
+// Whether any part will be repacked.
+bool connect_repacking(ModelStream& self, const Stores& stores) {
+    ggml_backend_buffer_t buffer = self.empty_buffers.emplace_back(make_repack_buffer()).get();
+    bool any = false;
+    for (size_t i = 0; buffer && i < stores.size(); ++i) {
+        if (!self.layout.banks[i].placement.host) continue;
+        for (int layer : self.layout.banks[i].layers) {
+            const auto& parts = self.index->layers[layer].parts;
+            for (int part = 0; part < int(parts.size()); ++part) {
+                ggml_tensor* tensor = self.placeholders.at(parts[part].tensor.name);
+                if (!use_repacked_kernel(tensor, buffer)) continue;
+                static_cast<HostStore&>(*stores[i]).on_arrival(part, [like = *tensor](uint8_t* data) {
+                    repack_part(like, data);
+                });
+                any = true;
+            }
+        }
+    }
+    return any;
+}
+
 }  // namespace
 
 // As a warning, because upstream's programs hide the library's other levels by default.
@@ -144,10 +172,11 @@ void ModelStream::allocate(const llama_model& model) {
     if (!settings.stats_file.empty()) fclose(open_output("ONEBIT_MOE_STATS", settings.stats_file));
     Stores stores = make_stores(*this, model);
     connect_placeholders(*this, stores);
+    const bool repacked = wants_repacking(*this) && connect_repacking(*this, stores);
     streamer = std::make_unique<Streamer>(settings, *index, layout, std::move(stores),
                                           real_drive(settings.engine, log_line), log_line);
-    log_line(format("streaming with %d of %d experts (%s) in slots on %s", layout.slots(), index->total_experts(),
-                    format_size(layout.bytes()).c_str(), report().device.c_str()));
+    log_line(format("streaming with %d of %d experts (%s) in slots on %s%s", layout.slots(), index->total_experts(),
+                    format_size(layout.bytes()).c_str(), report().device.c_str(), repacked ? ", repacked" : ""));
     if (settings.subst > 0)
         log_line(format("ONEBIT_MOE_SUBST=%g substitutes missing experts: the results are not exact", settings.subst));
 

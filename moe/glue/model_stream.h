@@ -30,6 +30,7 @@ struct ModelStream {
     const bool dry_load;                         // upstream is only measuring memory
     std::map<std::string, TensorEntry> tensors;  // all of the file's
     uint64_t lazy_bytes = 0;                     // of tables that stay on the drive
+    bool upstream_repacks = false;               // experts that are resident in RAM
     ggml_context_ptr context;
     std::map<std::string, ggml_tensor*> placeholders;
 

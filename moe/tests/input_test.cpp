@@ -54,8 +54,9 @@ TEST_CASE("budgets and sizes") {
 }
 
 TEST_CASE("a bad variable is named, and none matters without SLOTS") {
-    for (const std::string bad : {"SLOTS=lots", "RAM=16", "IO=0", "IO=1.5", "CHUNK_KB=-1", "SUBST=2", "SUBST_RULE=x",
-                                  "POLICY=opt", "PREFETCH=99", "WARM=2", "STAGING=x", "MAX_BATCH=x", "PER_LAYER=x"}) {
+    for (const std::string bad :
+         {"SLOTS=lots", "RAM=16", "IO=0", "IO=1.5", "CHUNK_KB=-1", "SUBST=2", "SUBST_RULE=x", "POLICY=opt",
+          "PREFETCH=99", "WARM=2", "STAGING=x", "MAX_BATCH=x", "PER_LAYER=x", "REPACK=x"}) {
         CHECK(contains(error_of([&] { settings_of({"SLOTS=1", bad}); }),
                        ("ONEBIT_MOE_" + bad.substr(0, bad.find('=') + 1)).c_str()));
     }

@@ -98,7 +98,7 @@ TEST_CASE("demand goes ahead of guesses, which wait until no demand is outstandi
     Stats stats;
     const Pages memory(3 * 4096);
     Read reads[3];
-    Reader reader(fake_drive(faults), {4, 4096, nullptr}, stats, [](const std::string&) {});
+    Reader reader(fake_drive(faults), {4, 4096, nullptr, nullptr}, stats, [](const std::string&) {});
     faults.stall = true;
     for (int i = 0; i < 3; ++i) {
         reads[i].shard = model.shards[0].get();

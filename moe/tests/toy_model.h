@@ -57,10 +57,10 @@ struct ToyModel {
         index.emplace(shards, tensors, top_k);
     }
 
-    bool matches(int layer, int expert, int part, const uint8_t* data) const {
+    bool matches(int layer, int expert, int part, const uint8_t* data, int added) const {
         const Part& p = index->layers[layer].parts[part];
         for (uint64_t i = 0; i < p.bytes; ++i) {
-            if (data[i] != byte_at(p.tensor.shard, p.offset(expert) + i)) return false;
+            if (data[i] != uint8_t(byte_at(p.tensor.shard, p.offset(expert) + i) + added)) return false;
         }
         return true;
     }
@@ -114,6 +114,8 @@ inline Settings settings_of(std::vector<std::string> assignments) {
 
 // Drives a streamer as the backends do, and checks every lease's bytes.
 struct Rig {
+    static constexpr int kRewrittenPart = 2;  // host slots add 1 to its bytes, so a rewrite done twice or never shows
+
     Rig(const ToyModel& toy, const Settings& settings, bool on_gpu, const DriveFactory& drive)
         : model(toy),
           layout(lay_out(*toy.index, std::vector(toy.index->layers.size(), Placement{0, !on_gpu}), *settings.slots,
@@ -124,9 +126,15 @@ struct Rig {
         };
         Stores stores;
         add_host_stores(*toy.index, layout, UINT64_MAX, false, log, stores);
-        for (size_t i = 0; on_gpu && i < stores.size(); ++i) {
-            stores[i].reset(gpu.emplace_back(
-                new CopyingStore(toy.index->layers[layout.banks[i].layers[0]], layout.banks[i].slots)));
+        for (size_t i = 0; i < stores.size(); ++i) {
+            const Layer& like = toy.index->layers[layout.banks[i].layers[0]];
+            if (on_gpu) {
+                stores[i].reset(gpu.emplace_back(new CopyingStore(like, layout.banks[i].slots)));
+            } else {
+                static_cast<HostStore&>(*stores[i]).on_arrival(kRewrittenPart, [&like](uint8_t* data) {
+                    std::for_each(data, data + like.parts[kRewrittenPart].bytes, [](uint8_t& byte) { ++byte; });
+                });
+            }
         }
         streamer = std::make_unique<Streamer>(settings, *toy.index, layout, std::move(stores), drive, log);
     }
@@ -145,7 +153,8 @@ struct Rig {
                 streamer->look_ahead();  // starts other reads, which must leave these bytes alone
                 for (size_t i = 0; i < ids.size(); ++i) {
                     if (!leased[i]) continue;
-                    const bool own = model.matches(layer, ids[i], part, leased[i]);
+                    const bool own =
+                        model.matches(layer, ids[i], part, leased[i], gpu.empty() && part == kRewrittenPart);
                     REQUIRE((own || (gpu.empty() && std::count(leased[i], leased[i] + 5024, 0) == 5024)));
                     good_parts[i] += own;
                 }

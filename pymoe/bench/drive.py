@@ -47,6 +47,10 @@ def measure_with_fio(path: Path, chunk_kb: int, depth: int, seconds: float) -> f
     return None if done.returncode else json.loads(done.stdout)["jobs"][0]["read"]["bw_bytes"]
 
 
+def best_with_fio(path: Path, chunk_kb: int = 256) -> float | None:
+    return max(measure_with_fio(path, chunk_kb, depth, 0.5) or 0 for depth in (4, 16, 64)) or None
+
+
 @contextmanager
 def probe_file(folder: Path) -> Iterator[Path]:
     """A file to measure a drive with, where there is no model on it yet."""

@@ -40,9 +40,9 @@ def contenders(
     # A replaying model's routers are perfect predictors, so prefetch would flatter us.
     prefetch = 0 if work.facts["replay_tokens"] else None
 
-    def streamed(memory: int | None, **settings: Any) -> Contender:
+    def streamed(memory: int | None, flag: str = "--no-repack", **settings: Any) -> Contender:
         return Contender(
-            ["--no-repack", "--metrics"],
+            [flag, "--metrics"],
             replace(Stream(slots, warm=False, prefetch=prefetch), **settings).variables(),
             memory,
         )
@@ -54,12 +54,15 @@ def contenders(
         "pymoe-no-prefetch": streamed(memory, prefetch=0),
         "pymoe-threads": streamed(memory, engine="threads"),
         "pymoe-full": streamed(None, slots="100%"),
+        "pymoe-repack": streamed(memory, "--repack", repack=True),
         "prior-art": streamed(memory, policy="lru", overlap=False, engine="threads", prefetch=0),
         "resident": Contender(["--no-repack", "--load-mode", "dio"], HUGE_PAGES),
         "resident-repack": Contender(["--load-mode", "dio"], HUGE_PAGES),
         "mmap": Contender(mapped, {}, map_memory or memory),
     }
     if on_gpu:
+        found["pymoe-ram"] = streamed(memory, ram=work.facts["expert_bytes"])
+        found["pymoe-staging"] = streamed(memory, staging=True)
         found["moe-cache"] = Contender([*mapped, "--moe-cache-mib", str(gpu_cache >> 20)], {}, map_memory or memory)
     return found
 
@@ -86,26 +89,29 @@ def prompt_tokens(server: Server, work: Workload) -> list[int]:
     return server.post("/tokenize", content=samples.text() * (1 + work.prompt // 512))["tokens"][: work.prompt]
 
 
+def server_flags(work: Workload) -> list[object]:
+    batch = max(512, work.prompt)
+    flags: list[object] = ["-m", work.facts["shards"][0], "-c", work.prompt + work.decode + 64, "-t", work.threads]
+    flags += ["-np", 1, "-b", batch, "-ub", batch, "--cache-ram", 0, "-fit", "off"]
+    return [*flags, "-dev", "none" if work.device == "CPU" else work.device]
+
+
+def streamer_figures(before: dict[str, int], after: dict[str, int]) -> dict[str, Any]:
+    """From the counters before and after decoding."""
+    change = {name: after[name] - before[name] for name in after}
+    return {
+        "slots": after["slots"],
+        "slot_bytes": after["slot_bytes"],
+        "prompt_misses": before["misses"],
+        "decode_stats": change,
+        "waiting_bytes_per_s": change["bytes_read"] / change["drive_ms"] * 1000 if change["drive_ms"] else None,
+    }
+
+
 def run_once(work: Workload, contender: Contender, warm_up: bool) -> dict[str, Any]:
     for shard in work.facts["shards"]:
         drive.evict(Path(shard))
-    batch = max(512, work.prompt)
-    flags = [
-        "-m",
-        work.facts["shards"][0],
-        "-c",
-        work.prompt + work.decode + 64,
-        "-np",
-        1,
-        "-t",
-        work.threads,
-        "-b",
-        batch,
-        "-ub",
-        batch,
-    ]
-    flags += ["--cache-ram", 0, "-fit", "off", "-dev", "none" if work.device == "CPU" else work.device]
-    with leave_only(contender.memory), Server([*flags, *contender.flags], contender.variables) as server:
+    with leave_only(contender.memory), Server([*server_flags(work), *contender.flags], contender.variables) as server:
         read = [server.proc("io", "read_bytes")]
         tokens = prompt_tokens(server, work)
         if warm_up:
@@ -125,19 +131,7 @@ def run_once(work: Workload, contender: Contender, warm_up: bool) -> dict[str, A
             "peak_bytes": server.proc("status", "VmHWM"),
             "tokens": second["tokens"],
         }
-        if before:
-            after = server.counters()
-            change = {name: after[name] - before[name] for name in after}
-            result |= {
-                "slots": after["slots"],
-                "slot_bytes": after["slot_bytes"],
-                "prompt_misses": before["misses"],
-                "decode_stats": change,
-            }
-            result["waiting_bytes_per_s"] = (
-                change["bytes_read"] / change["drive_ms"] * 1000 if change["drive_ms"] else None
-            )
-    return result
+        return result | (streamer_figures(before, server.counters()) if before else {})
 
 
 def limits(work: Workload, runs: list[dict[str, Any]], drive_rate: float) -> dict[str, float | None]:

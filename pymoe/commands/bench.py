@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from pymoe import display, hub, native
-from pymoe.bench import drive, experts, model
+from pymoe.bench import drive, experts, model, report
 from pymoe.commands import MODEL_HELP, SLOTS_HELP, Result, add_device, add_json_flag, number
-from pymoe.display import size, spread, table
+from pymoe.display import size, table
 from pymoe.errors import InputError
 
 
@@ -102,78 +102,38 @@ def choose_contenders(args: argparse.Namespace, work: model.Workload) -> dict[st
     return {name: known[name] for name in names}
 
 
-def plot_speed(path: Path, runs: dict[str, list[dict[str, Any]]], title: str) -> None:
-    series: dict[str, list[tuple[float, float]]] = {}
-    for name, rounds in runs.items():
-        memory, rate = (statistics.median(each[key] for each in rounds) for key in ("peak_bytes", "decode_tok_s"))
-        series.setdefault(name.partition("@")[0], []).append((memory / 2**30, rate))
-    display.plot(path, series, "peak RSS, GiB", "decode tok/s", title)
-
-
 def bench_model(args: argparse.Namespace, facts: dict[str, Any]) -> Result:
     if 0 < facts["replay_tokens"] <= args.prompt + args.decode:
         raise InputError(f"this model replays {facts['replay_tokens']} tokens: lower --prompt or --decode")
     device = native.find_device(args.device) if args.device else native.default_device()
     work = model.Workload(facts, device, args.threads or native.default_threads(), args.prompt, args.decode)
     chosen = choose_contenders(args, work)
-    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in chosen}
-    drive_rates = []
+    runs: report.Runs = {name: [] for name in chosen}
+    drive_rates, fio_rates = [], []
     with display.progress("benchmarking", args.rounds * len(chosen)) as advance:
         for turn in range(args.rounds):
             drive_rates.append(drive.measure(Path(facts["shards"][-1]), seconds=1)["bytes_per_s"])
+            fio_rates.append(drive.best_with_fio(Path(facts["shards"][-1])))
             for name in list(chosen)[:: -1 if turn % 2 else 1]:
                 runs[name].append(model.run_once(work, chosen[name], args.warm_up))
                 advance(1)
 
     if args.plot:
-        plot_speed(args.plot, runs, f"{Path(facts['shards'][0]).name} on {device}")
-    first, ours = next(iter(runs.items()))
+        report.plot_speed(args.plot, runs, f"{Path(facts['shards'][0]).name} on {device}")
+    ours = next(iter(runs.values()))
+    results = report.compare(runs)
     limit = model.limits(work, ours, statistics.median(drive_rates))
-    results, rows = [], []
-    for name, theirs in runs.items():
-        ratios = {
-            phase: [a[f"{phase}_tok_s"] / b[f"{phase}_tok_s"] for a, b in zip(ours, theirs, strict=True)]
-            for phase in ("decode", "prompt")
-        }
-        same = all(each["tokens"] == ours[0]["tokens"] for each in theirs)
-        kept = [{key: value for key, value in each.items() if key != "tokens"} for each in theirs]
-        results.append({"contender": name, "ratios": ratios, "same_tokens": same, "runs": kept})
-        rates = (
-            text
-            for phase in ratios
-            for text in (spread([each[f"{phase}_tok_s"] for each in theirs], ".1f"), spread(ratios[phase]))
-        )
-        sizes = (
-            size(statistics.median(each[key] for each in theirs))
-            for key in ("load_bytes", "decode_bytes_per_token", "peak_bytes")
-        )
-        rows.append((name, *rates, *sizes, "yes" if same else "no"))
-    header = (
-        "",
-        "decode tok/s",
-        f"{first} / it",
-        "prompt tok/s",
-        f"{first} / it",
-        "read to load",
-        "read a token",
-        "peak RSS",
-        "same tokens",
-    )
-    ceilings = ", ".join(
-        f"{limit[key]:.1f} tok/s in {phase}" for phase in ("decode", "prompt") if limit[key := f"{phase}_tok_s"]
-    )
-    footer = f"Medians of {args.rounds} rounds on {device}, with ranges. "
-    footer += f"The drive gave {spread([rate / 1e9 for rate in drive_rates])} GB/s"
+    against_fio = report.against_fio(ours, fio_rates)
     return Result(
-        {"device": device, "results": results, "limit": limit},
-        f"{table(header, rows)}\n\n{footer}" + (f", which would allow {ceilings}." if ceilings else "."),
+        {"device": device, "results": results, "limit": limit, "read_rate_against_fio": against_fio},
+        f"{report.tabulate(results)}\n\nMedians of {args.rounds} rounds on {device}, with ranges. "
+        + report.describe_drive(drive_rates, limit, against_fio),
     )
 
 
 def run(args: argparse.Namespace) -> Result:
     if not (args.model or args.path):
         raise InputError("name a model")
-    facts = hub.inspect(hub.resolve(args.model or args.path))
-    if not facts["layers"] and args.kind != "drive":
-        raise InputError(f"{facts['shards'][0]} has no routed experts")
+    name = args.model or args.path
+    facts = hub.inspect(hub.resolve(name)) if args.kind == "drive" else hub.inspect_moe(name)
     return {"model": bench_model, "drive": bench_drive, "experts": bench_experts}[args.kind](args, facts)

@@ -34,6 +34,15 @@ def drive_rate(path: Path | None) -> float:
         return drive.measure(probe)["bytes_per_s"]
 
 
+def row(plan: dict[str, Any]) -> list[object]:
+    held, rates = "does not fit", ["-", "-"]
+    if plan["fits"]:
+        held = "resident" if plan["resident"] else f"{plan['slots']} ({plan['slots'] / plan['experts']:.0%})"
+        rates = ["{:.1f}-{:.1f}".format(*plan[key]) for key in ("decode_tok_s", "prompt_tok_s")]
+    sizes = size(plan["file_bytes"]), held, size(plan["memory_bytes"])
+    return [plan["model"], *sizes, plan["context"], plan["batch"], *rates]
+
+
 def run(args: argparse.Namespace) -> Result:
     memory = native.parse_size(args.memory) if args.memory else 0
     if args.memory and not memory:
@@ -45,9 +54,7 @@ def run(args: argparse.Namespace) -> Result:
     with tempfile.TemporaryDirectory() as scratch, progress("planning", len(args.models)) as advance:
         for model in args.models:
             for name, path in hub.headers(model, Path(scratch), every_quant=True):
-                facts = hub.inspect(path)
-                if not facts["layers"]:
-                    raise InputError(f"{name} has no routed experts, so there is nothing to plan")
+                facts = hub.inspect_moe(path)
                 plan = budget.choose(path, server, stream.from_environment(slots="auto"), memory)
                 rate = drive_rate(None if hub.parse(model) else Path(facts["shards"][-1]))
                 extra = {
@@ -57,27 +64,6 @@ def run(args: argparse.Namespace) -> Result:
                 }
                 plans.append({"model": name} | plan | extra | estimate.speeds(facts, plan, rate, threads, trace))
             advance(1)
-
-    def row(plan: dict) -> list[object]:
-        held = (
-            "resident"
-            if plan["resident"]
-            else f"{plan['slots']} ({plan['slots'] / plan['experts']:.0%})"
-            if plan["fits"]
-            else "does not fit"
-        )
-        rates = (
-            "{:.1f}-{:.1f}".format(*plan[key]) if plan["fits"] else "-" for key in ("decode_tok_s", "prompt_tok_s")
-        )
-        return [
-            plan["model"],
-            size(plan["file_bytes"]),
-            held,
-            size(plan["memory_bytes"]),
-            plan["context"],
-            plan["batch"],
-            *rates,
-        ]
 
     assumptions = [
         f"{size(plans[0]['budget_bytes'])} of RAM may be used, with the context and the prompt cache full",

@@ -62,6 +62,8 @@ def run(args: argparse.Namespace) -> Result:
         given_number(args.passed, "UBATCH", "-ub", "--ubatch-size"),
         given_number(args.passed, "CACHE_RAM", "-cram", "--cache-ram"),
         "cpu" if device == "none" else None if device is None or "," in device else device,
+        given_number(args.passed, "CTX_CHECKPOINTS", "-ctxcp", "--swa-checkpoints", "--ctx-checkpoints"),
+        given(args.passed, "SPEC_DRAFT_MODEL", "-md", "--model-draft", "--spec-draft-model"),
     )
     path = hub.resolve(args.model)
     plan = budget.choose(path, server, settings)

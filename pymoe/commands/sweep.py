@@ -40,11 +40,8 @@ def run(args: argparse.Namespace) -> Result:
         stream.from_environment(slots=slots, subst=ratio, subst_rule=args.subst_rule, warm=False)
         for slots, ratio in product(args.slots, args.subst)
     ]
-    facts = {name: hub.inspect(hub.resolve(name)) for name in args.models}
-    if (
-        len({(f["architecture"], f["layers"], f["experts"]) for f in facts.values()}) != 1
-        or not facts[args.models[0]]["layers"]
-    ):
+    facts = {name: hub.inspect_moe(name) for name in args.models}
+    if len({(f["architecture"], f["layers"], f["experts"]) for f in facts.values()}) != 1:
         raise InputError("these are not quants of one MoE model")
     best = max(facts, key=lambda name: facts[name]["expert_bytes"] + facts[name]["dense_bytes"])
 

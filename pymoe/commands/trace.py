@@ -53,9 +53,7 @@ def run(args: argparse.Namespace) -> Result:
     if not messages:
         raise InputError("give a prompt with -p, or turns with --chat")
     path = hub.resolve(args.model)
-    facts = hub.inspect(path)
-    if not facts["layers"]:
-        raise InputError(f"{path} has no routed experts to trace")
+    facts = hub.inspect_moe(path)
     if args.out.suffix == ".gguf" or args.out.is_dir() or not args.out.parent.is_dir():
         raise InputError(f"cannot write a trace to {args.out}")
     context = sum(len(message["content"].encode(errors="replace")) + args.tokens + 32 for message in messages) + 256

@@ -34,9 +34,7 @@ def choose_device(name: str | None, model_bytes: int) -> str | None:
 
 def run(args: argparse.Namespace) -> Result:
     path = hub.resolve(args.model)
-    facts = hub.inspect(path)
-    if not facts["layers"]:
-        raise InputError(f"{path} has no routed experts, so there is nothing to stream")
+    facts = hub.inspect_moe(path)
     settings = stream.from_environment(
         slots=args.moe_slots, subst=args.moe_subst, subst_rule=args.moe_subst_rule, warm=False
     )
@@ -60,13 +58,8 @@ def run(args: argparse.Namespace) -> Result:
     scores = quality.compare(streamed, resident, tokens)
     exact = scores.exact and quality.identical(streamed_decode, resident_decode)
 
-    verdict = (
-        "exact: every logit equals the resident model's"
-        if exact
-        else "not exact, as substitution implies"
-        if substituting
-        else "NOT EXACT"
-    )
+    mismatch = "not exact, as substitution implies" if substituting else "NOT EXACT"
+    verdict = "exact: every logit equals the resident model's" if exact else mismatch
     data = {"exact": exact, "perplexity": scores.perplexity, "resident_perplexity": scores.reference_perplexity}
     return Result(
         data | {"kl": scores.kl, "top1": scores.top1, "tokens": len(tokens), "stats": asdict(stats)},

@@ -1,4 +1,4 @@
-#include "core/header.h"
+#include "glue/header.h"
 
 #include <algorithm>
 #include <cstring>
@@ -6,6 +6,7 @@
 
 #include "ggml-cpp.h"
 #include "gguf.h"
+#include "llama-hparams.h"
 
 namespace moe {
 namespace {
@@ -28,6 +29,28 @@ int read_count(const gguf_context* gguf, const std::string& name) {
     return int(std::min<uint32_t>(INT32_MAX, *std::max_element(values, values + count)));
 }
 
+// Upstream asserts these, which would end the process.
+void check_counts(const gguf_context* gguf, const std::string& architecture, const std::string& path) {
+    const auto check = [&](const char* key, int least, int most) {
+        const std::string name = architecture + "." + key;
+        const int count = read_count(gguf, name);
+        if (gguf_find_key(gguf, name.c_str()) >= 0 && (count < least || count > most)) {
+            throw Error(format("%s is damaged: its %s is %d, and the limits are %d and %d", path.c_str(), key, count,
+                               least, most));
+        }
+        return count;
+    };
+    check("nextn_predict_layers", 0, check("block_count", 1, LLAMA_MAX_LAYERS));
+    const int experts = check("expert_count", 0, LLAMA_MAX_EXPERTS);
+    if (experts <= 1 && architecture.rfind("hunyuan", 0) == 0) return;  // its dense models fill these in at will
+    check("expert_used_count", std::min(1, experts), experts);
+    const int groups = check("expert_group_count", 0, std::max(0, experts - 1));
+    if (groups <= 1) return;
+    check("expert_group_used_count", 1, groups - 1);
+    if (experts % groups)
+        throw Error(format("%s is damaged: %d experts do not make %d groups", path.c_str(), experts, groups));
+}
+
 void read_metadata(const gguf_context* gguf, size_t shards, Header& header) {
     const std::string& path = header.shards[0]->path();
     const int expected = read_count(gguf, "split.count");
@@ -38,11 +61,30 @@ void read_metadata(const gguf_context* gguf, size_t shards, Header& header) {
     const int64_t key = gguf_find_key(gguf, "general.architecture");
     if (key < 0 || gguf_get_kv_type(gguf, key) != GGUF_TYPE_STRING) throw Error(path + " names no architecture");
     header.architecture = gguf_get_val_str(gguf, key);
-    header.blocks = read_count(gguf, header.architecture + ".block_count");
-    header.experts = read_count(gguf, header.architecture + ".expert_count");
+    check_counts(gguf, header.architecture, path);
     header.top_k = read_count(gguf, header.architecture + ".expert_used_count");
     header.context_length = read_count(gguf, header.architecture + ".context_length");
     header.replay_tokens = read_count(gguf, "pymoe.replay_tokens");
+}
+
+// Refuses what is plainly not a whole GGUF file, before anything is allocated for its counts.
+void check_gguf_preamble(const Shard& shard) {
+    struct {
+        char magic[4];
+        uint32_t version;
+        uint64_t tensors, keys;
+    } start = {};
+    shard.read(0, &start, std::min<uint64_t>(sizeof start, shard.size()));
+    const char* path = shard.path().c_str();
+    if (memcmp(&start, "version https://git-lfs", 23) == 0) {
+        throw Error(format("%s is a Git LFS pointer, not the model: run git lfs pull", path));
+    }
+    if (memcmp(start.magic, GGUF_MAGIC, 4) != 0) throw Error(format("%s is not a GGUF file", path));
+    if (shard.size() < sizeof start) throw Error(format("%s is truncated. Download it again", path));
+    if (start.tensors > kMaxTensors || start.keys > kMaxKeys) {
+        throw Error(format("%s is damaged: its header claims %lu tensors and %lu keys, and the limits are %lu and %lu",
+                           path, start.tensors, start.keys, kMaxTensors, kMaxKeys));
+    }
 }
 
 void read_shard(const std::string& path, size_t shards, Header& header) {
@@ -67,25 +109,6 @@ void read_shard(const std::string& path, size_t shards, Header& header) {
 }
 
 }  // namespace
-
-void check_gguf_preamble(const Shard& shard) {
-    struct {
-        char magic[4];
-        uint32_t version;
-        uint64_t tensors, keys;
-    } start = {};
-    shard.read(0, &start, std::min<uint64_t>(sizeof start, shard.size()));
-    const char* path = shard.path().c_str();
-    if (memcmp(&start, "version https://git-lfs", 23) == 0) {
-        throw Error(format("%s is a Git LFS pointer, not the model: run git lfs pull", path));
-    }
-    if (memcmp(start.magic, GGUF_MAGIC, 4) != 0) throw Error(format("%s is not a GGUF file", path));
-    if (shard.size() < sizeof start) throw Error(format("%s is truncated. Download it again", path));
-    if (start.tensors > kMaxTensors || start.keys > kMaxKeys) {
-        throw Error(format("%s is damaged: its header claims %lu tensors and %lu keys, and the limits are %lu and %lu",
-                           path, start.tensors, start.keys, kMaxTensors, kMaxKeys));
-    }
-}
 
 std::vector<std::string> shard_paths(const std::string& path) {
     const size_t stem = minus(path.size(), strlen("-00001-of-00002.gguf"));

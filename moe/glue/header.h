@@ -9,7 +9,7 @@ struct Header {
     Shards shards;
     std::vector<TensorEntry> tensors;
     std::string architecture;
-    int blocks = 0, experts = 0, top_k = 0;  // as the metadata claims
+    int top_k = 0;
     int context_length = 0;
     int replay_tokens = 0;  // of a synthetic model that replays a recording
 
@@ -18,9 +18,6 @@ struct Header {
 
 // Takes any shard. Throws an Error that names the file and what is wrong with it.
 Header read_header(const std::string& path);
-
-// Refuses what is plainly not a whole GGUF file, before anything is allocated for its counts.
-void check_gguf_preamble(const Shard& shard);
 
 // All shards' paths, from any one of them.
 std::vector<std::string> shard_paths(const std::string& path);
