@@ -134,7 +134,7 @@ def add_mtp_head(source, path):
             writer.add_key_value(name, [*value, value[-1]] if per_layer else value, field.types[0], field.types[-1])
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, tensor.data)
-        if tensor.name.startswith("blk.1."):
+        if tensor.name.startswith("blk.1.") and tensor.name.endswith(".weight"):  # an idle head may have no scales
             writer.add_tensor(tensor.name.replace("blk.1.", "blk.2."), tensor.data)
     writer.add_tensor("blk.2.nextn.eh_proj.weight", np.eye(256, 512, dtype=np.float32))
     for norm in ("enorm", "hnorm"):
@@ -165,6 +165,13 @@ def test_an_mtp_head_streams_through_the_same_slots(architectures, tmp_path, dev
         )
     assert replies[0] == replies[1] and replies[0][1] > 0
     assert counters["evictions"] > 0 and Trace(tmp_path / "trace").summary["layers"] == 3
+
+
+def test_the_budget_covers_an_mtp_context(architectures, tmp_path):
+    add_mtp_head(architectures / "qwen35moe-moe.gguf", tmp_path / "mtp.gguf")
+    for drafting in ([], ["--spec-type", "draft-mtp"]):
+        with Server([*server_flags(tmp_path / "mtp.gguf"), *drafting], {"ONEBIT_MOE_SLOTS": "auto"}) as server:
+            assert ("draft and projector" in server.log()) == bool(drafting)
 
 
 def test_the_docs_list_what_was_tested(architectures):
