@@ -123,7 +123,7 @@ def test_shared_experts_run_while_down_is_being_read(architectures, overlap):
     assert order == (["ffn_shexp", "ffn_moe_down"] if overlap else ["ffn_moe_down", "ffn_shexp"])
 
 
-def add_mtp_head(source, path):
+def add_mtp_head(source, path, scales=True):
     """Appends a copy of the last block as a draft head; upstream's writer makes none."""
     reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(path, "qwen35moe")
     changed = {"qwen35moe.block_count": 3, "qwen35moe.nextn_predict_layers": 1}
@@ -134,7 +134,7 @@ def add_mtp_head(source, path):
             writer.add_key_value(name, [*value, value[-1]] if per_layer else value, field.types[0], field.types[-1])
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, tensor.data)
-        if tensor.name.startswith("blk.1.") and tensor.name.endswith(".weight"):  # an idle head may have no scales
+        if tensor.name.startswith("blk.1.") and (scales or not tensor.name.endswith("scale")):
             writer.add_tensor(tensor.name.replace("blk.1.", "blk.2."), tensor.data)
     writer.add_tensor("blk.2.nextn.eh_proj.weight", np.eye(256, 512, dtype=np.float32))
     for norm in ("enorm", "hnorm"):
@@ -168,7 +168,8 @@ def test_an_mtp_head_streams_through_the_same_slots(architectures, tmp_path, dev
 
 
 def test_the_budget_covers_an_mtp_context(architectures, tmp_path):
-    add_mtp_head(architectures / "qwen35moe-moe.gguf", tmp_path / "mtp.gguf")
+    # Upstream refuses a head that has scales unless it drafts.
+    add_mtp_head(architectures / "qwen35moe-moe.gguf", tmp_path / "mtp.gguf", scales=False)
     for drafting in ([], ["--spec-type", "draft-mtp"]):
         with Server([*server_flags(tmp_path / "mtp.gguf"), *drafting], {"ONEBIT_MOE_SLOTS": "auto"}) as server:
             assert ("draft and projector" in server.log()) == bool(drafting)

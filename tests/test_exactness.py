@@ -54,15 +54,15 @@ def test_real_model_on_cpu(granite, slots):
 
 
 def test_real_model_on_vulkan(granite):
-    check(granite, "Vulkan0", "25%", {1: 4, 9: 9})  # one batch size for each of upstream's two kinds of kernel
+    check(granite, "Vulkan0", "25%", SHORT)
 
 
-def test_real_layers_on_vulkan_in_every_batch_size(granite, tmp_path):
+def test_real_layers_on_vulkan_in_a_batch_of_512(granite, tmp_path):
     """All 24 layers would take lavapipe a quarter of an hour."""
     path, later = tmp_path / "two-layers.gguf", ",".join(map(str, range(2, 24)))
     command = [programs.path("llama-quantize"), "--prune-layers", later, granite, path, "COPY"]
     subprocess.run(command, check=True, capture_output=True)
-    check(path, "Vulkan0", "50%", SHORT | {512: 512})
+    check(path, "Vulkan0", "50%", {512: 512})
 
 
 @pytest.mark.parametrize("device", DEVICES)
