@@ -3,10 +3,10 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from pymoe import hub, native
 from pymoe.native import lib
+from pymoe.record import Record
 from pymoe.stream import Stream
 
 UPSTREAM_PROMPT_CACHE_MIB = 8192
@@ -32,7 +32,35 @@ class Server:
     draft: str | None = None
 
 
-def measure(path: Path, server: Server, stream: Stream, memory: int = 0) -> dict[str, Any]:
+@dataclass(frozen=True, eq=False)
+class Memory(Record):
+    """Bytes, by what they hold."""
+
+    dense: int
+    kv: int
+    compute: int
+    prompt_cache: int
+    checkpoints: int
+    companions: int  # a draft model, an MTP context and a projector
+    overhead: int
+    slots: int
+
+
+@dataclass(frozen=True, eq=False)
+class Plan(Record):
+    resident: bool
+    slots: int  # 0 if the model does not fit
+    experts: int  # over all layers
+    context: int
+    device: str
+    budget_bytes: int  # the RAM that may be used
+    memory_bytes: int  # the sum of `memory`
+    spare_ram_bytes: int  # what a RAM tier under a discrete GPU could usefully take
+    memory: Memory
+    batch: int
+
+
+def measure(path: Path, server: Server, stream: Stream, memory: int = 0) -> Plan:
     wanted = lib.llama_context_default_params()
     wanted.n_ctx, wanted.n_ubatch, wanted.n_batch = server.context, server.batch, max(2048, server.batch or 0)
     wanted.n_seq_max = wanted.n_outputs_max = UPSTREAM_PARALLEL
@@ -47,37 +75,37 @@ def measure(path: Path, server: Server, stream: Stream, memory: int = 0) -> dict
         needs.draft = lib.String(os.fsencode(server.draft))
     with native.loading(variables, wanted, needs):
         plan = native.call("plan", path, native.variable_list(variables), native.model_params(server.device), memory)
-    return plan | {"batch": server.batch}
+    return Plan.of(plan | {"batch": server.batch})
 
 
-def choose(path: Path, server: Server, stream: Stream, memory: int = 0) -> dict[str, Any]:
+def choose(path: Path, server: Server, stream: Stream, memory: int = 0) -> Plan:
     """The plan for the largest context and batch that take no more than their share from the experts."""
-    trained = hub.inspect(path)["context_length"] or CONTEXTS[-1]
+    trained = hub.inspect(path).context_length or CONTEXTS[-1]
     batch = server.batch or BATCHES[-1]
 
-    def plan_for(context: int, batch: int) -> dict[str, Any]:
+    def plan_for(context: int, batch: int) -> Plan:
         return measure(path, replace(server, context=context, batch=batch), stream, memory)
 
-    def share(plan: dict[str, Any], use: str) -> float:
-        return plan["memory"][use] / sum(plan["memory"][each] for each in ("kv", "compute", "slots"))
+    def room(plan: Plan) -> int:
+        return plan.memory.kv + plan.memory.compute + plan.memory.slots
 
     contexts = (
         [server.context]
         if server.context is not None
         else sorted({min(trained, size) for size in CONTEXTS}, reverse=True)
     )
-    fits = plan_for(min(contexts[0], AGENT_CONTEXT), batch)["resident"]
+    fits = plan_for(min(contexts[0], AGENT_CONTEXT), batch).resident
     for context in contexts:
         plan = plan_for(context, batch)
         most = MOST_FOR_KV if context > AGENT_CONTEXT else MOST_FOR_AGENT_KV
-        if plan["resident"] or (not fits and plan["slots"] and share(plan, "kv") <= most):
+        if plan.resident or (not fits and plan.slots and plan.memory.kv / room(plan) <= most):
             break
     # A prompt batch reads nearly every expert once, so a streamed prompt's speed grows with its size.
-    for larger in BATCHES[:-1] if server.batch is None and not (plan["resident"] and stream.slots == "auto") else ():
+    for larger in BATCHES[:-1] if server.batch is None and not (plan.resident and stream.slots == "auto") else ():
         if (
-            larger <= plan["context"]
-            and (tried := plan_for(context, larger))["slots"]
-            and share(tried, "compute") <= MOST_FOR_COMPUTE
+            larger <= plan.context
+            and (tried := plan_for(context, larger)).slots
+            and tried.memory.compute / room(tried) <= MOST_FOR_COMPUTE
         ):
             return tried
     return plan

@@ -1,11 +1,11 @@
 """The speed to expect, from a model's headers and short measurements of this machine."""
 
-from typing import Any
-
 import numpy as np
 
 from pymoe.bench import experts
+from pymoe.budget import Plan
 from pymoe.errors import InputError
+from pymoe.facts import Facts
 from pymoe.traces import Trace
 
 # The default policy's miss rate by share of experts in slots: the best and the worst trace measured.
@@ -18,38 +18,36 @@ MARGIN = 1.2
 SKEW_GAIN = 1.5  # real prompts give a few experts most of the rows, which the kernels run faster
 
 
-def miss_rates(facts: dict[str, Any], share: float, trace: Trace | None) -> tuple[float, float]:
+def miss_rates(facts: Facts, share: float, trace: Trace | None) -> tuple[float, float]:
     """The highest to expect, and the lowest."""
     if not trace:
         return float(np.interp(share, SHARES, MOST_MISSES)), float(np.interp(share, SHARES, FEWEST_MISSES))
-    if trace.summary["layers"] != facts["layers"] or trace.summary["experts"] > facts["experts"]:
+    if trace.summary["layers"] != facts.layers or trace.summary["experts"] > facts.experts:
         raise InputError("the trace is not of this model: its layers or experts differ")
     if share >= 1:
         return 0, 0
     warm = 0 if trace.summary["prompt_tokens"] else trace.summary["decode_tokens"] // 4
-    missed = 1 - trace.simulate("default", str(max(1, int(share * facts["total_experts"]))), warm)["hit_rate"]
+    missed = 1 - trace.simulate("default", str(max(1, int(share * facts.total_experts))), warm)["hit_rate"]
     return missed, missed
 
 
-def speeds(
-    facts: dict[str, Any], plan: dict[str, Any], drive_rate: float, threads: int, trace: Trace | None
-) -> dict[str, list[float]]:
+def speeds(facts: Facts, plan: Plan, drive_rate: float, threads: int, trace: Trace | None) -> dict[str, list[float]]:
     """Decode and prompt tok/s, each as a low and a high."""
-    if not plan["slots"]:
+    facts, plan = Facts.of(facts), Plan.of(plan)  # `plan | {...}` is a plain dict
+    if not plan.slots:
         return {"decode_tok_s": [0, 0], "prompt_tok_s": [0, 0]}
-    share = 1 if plan["resident"] else (plan["memory"]["slots"] + plan["spare_ram_bytes"]) / facts["expert_bytes"]
-    weights = facts["dense_bytes_per_token"] + facts["bytes_per_token"]
+    share = 1 if plan.resident else (plan.memory.slots + plan.spare_ram_bytes) / facts.expert_bytes
+    weights = facts.dense_bytes_per_token + facts.bytes_per_token
 
     def compute_s(tokens: int) -> float:
-        block = experts.time_block(facts, plan["device"], threads, tokens, real_weights=False, seconds=0.25)
+        block = experts.time_block(facts, plan.device, threads, tokens, real_weights=False, seconds=0.25)
         return OTHER_WORK * weights / block["bytes_per_s"]
 
     one = compute_s(1)
     slow, fast = (
-        one + EXPOSED_READS * missed * facts["bytes_per_token"] / drive_rate
-        for missed in miss_rates(facts, share, trace)
+        one + EXPOSED_READS * missed * facts.bytes_per_token / drive_rate for missed in miss_rates(facts, share, trace)
     )
-    many, reads = compute_s(plan["batch"]), max(0, 1 - share) * facts["expert_bytes"] / drive_rate / plan["batch"]
+    many, reads = compute_s(plan.batch), max(0, 1 - share) * facts.expert_bytes / drive_rate / plan.batch
     return {
         "decode_tok_s": [1 / slow / MARGIN, MARGIN / fast],
         "prompt_tok_s": [1 / (many + reads) / MARGIN, MARGIN / max(many / SKEW_GAIN, reads)],

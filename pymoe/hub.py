@@ -8,10 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from pymoe import native
 from pymoe.errors import Error, InputError
+from pymoe.facts import Facts
 from pymoe.folders import cache_folder
 
 REPO = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<quant>[\w.-]+))?")
@@ -21,9 +21,9 @@ DEFAULT_QUANT = "Q4_K_M"
 Files = dict[str, int]  # names in a repository, with their sizes
 
 
-def inspect(path: str | os.PathLike[str]) -> dict[str, Any]:
+def inspect(path: str | os.PathLike[str]) -> Facts:
     """A local model's geometry. Raises InputError, with the cause, for anything but a whole GGUF."""
-    return native.call("inspect", path)
+    return Facts.of(native.call("inspect", path))
 
 
 def parse(model: str | os.PathLike[str]) -> tuple[str, str | None] | None:
@@ -38,14 +38,14 @@ def resolve(model: str | os.PathLike[str]) -> Path:
     """The first shard's path, after downloading it if need be and checking the headers."""
     if remote := parse(model):
         model = download(*remote)
-    return Path(inspect(os.path.expanduser(model))["shards"][0])
+    return Path(inspect(os.path.expanduser(model)).shards[0])
 
 
-def inspect_moe(model: str | os.PathLike[str]) -> dict[str, Any]:
+def inspect_moe(model: str | os.PathLike[str]) -> Facts:
     """The geometry of a path or a `repo:quant`, which must have routed experts."""
     facts = inspect(resolve(model))
-    if not facts["layers"]:
-        raise InputError(f"{Path(facts['shards'][0]).name} has no routed experts, so there is nothing to stream")
+    if not facts.layers:
+        raise InputError(f"{Path(facts.shards[0]).name} has no routed experts, so there is nothing to stream")
     return facts
 
 
@@ -108,7 +108,7 @@ def download(repo: str, wanted: str | None) -> Path:
     folder = repo_folder(repo)
     local = group_by_quant({str(path.relative_to(folder)): 0 for path in folder.rglob("*.gguf")})
     try:
-        return Path(inspect(folder / next(iter(local[pick(repo, local, wanted)])))["shards"][0])
+        return Path(inspect(folder / next(iter(local[pick(repo, local, wanted)]))).shards[0])
     except InputError:
         pass  # absent, or only some shards so far
     quants = list_quants(repo)
@@ -140,7 +140,7 @@ def download_headers(repo: str, files: Files, folder: Path) -> Path:
                 )  # the vocabulary is in the first
                 file.truncate(size)
         try:
-            return Path(inspect(folder / Path(next(iter(files))).name)["shards"][0])
+            return Path(inspect(folder / Path(next(iter(files))).name).shards[0])
         except InputError as error:
             failure = error
     raise failure

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from pymoe import samples
-from pymoe.commands import read_text
 from pymoe.errors import InputError
+from pymoe.files import read_text
 from pymoe.model import Model
 
 

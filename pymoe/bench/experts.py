@@ -11,6 +11,7 @@ import numpy as np
 
 from pymoe import native
 from pymoe.errors import Error
+from pymoe.facts import Facts
 from pymoe.native import lib
 
 MOST_BYTES = 512 << 20  # well past any CPU's or GPU's cache
@@ -38,16 +39,16 @@ def build_block(context: Any, weights: list[Any], inputs: Any, ids: Any) -> Any:
 
 
 def time_block(
-    facts: dict[str, Any], device: str, threads: int, tokens: int = 1, real_weights: bool = True, seconds: float = 0.5
+    facts: Facts, device: str, threads: int, tokens: int = 1, real_weights: bool = True, seconds: float = 0.5
 ) -> dict[str, Any]:
     """The median over fresh random routes. Without `real_weights`, the file's tensor data is not touched."""
-    size_class = max(facts["size_classes"], key=lambda each: len(each["layers"]))
-    top_k, random = facts["top_k"], np.random.default_rng(0)
+    size_class = max(facts.size_classes, key=lambda each: len(each.layers))
+    top_k, random = facts.top_k, np.random.default_rng(0)
     # For a batch, fewer experts and tokens in proportion give each expert the rows that it would have had.
     experts = max(
-        top_k, min(facts["experts"], (MOST_BYTES if tokens == 1 else MOST_BYTES // 8) // size_class["expert_bytes"])
+        top_k, min(facts.experts, (MOST_BYTES if tokens == 1 else MOST_BYTES // 8) // size_class.expert_bytes)
     )
-    tokens = max(1, tokens * experts // facts["experts"])
+    tokens = max(1, tokens * experts // facts.experts)
     with ExitStack() as cleanup:
         backend = lib.ggml_backend_dev_init(native.devices()[device], None)
         cleanup.callback(lib.ggml_backend_free, backend)
@@ -56,10 +57,8 @@ def time_block(
             lib.ggml_init_params(64 * lib.ggml_tensor_overhead() + lib.ggml_graph_overhead(), None, True)
         )
         cleanup.callback(lib.ggml_free, context)
-        weights = [
-            lib.ggml_new_tensor_3d(context, p["type_id"], p["columns"], p["rows"], experts) for p in size_class["parts"]
-        ]
-        values = random.standard_normal((tokens, size_class["parts"][0]["columns"]), np.float32)
+        weights = [lib.ggml_new_tensor_3d(context, p.type_id, p.columns, p.rows, experts) for p in size_class.parts]
+        values = random.standard_normal((tokens, size_class.parts[0].columns), np.float32)
         inputs = lib.ggml_new_tensor_3d(context, lib.GGML_TYPE_F32, values.shape[1], 1, tokens)
         ids = lib.ggml_new_tensor_2d(context, lib.GGML_TYPE_I32, top_k, tokens)
         graph = build_block(context, weights, inputs, ids)
@@ -69,9 +68,9 @@ def time_block(
         cleanup.callback(lib.ggml_backend_buffer_free, buffer)
         lib.ggml_backend_buffer_clear(buffer, 0)
         lib.ggml_backend_tensor_set(inputs, values.ctypes.data, 0, values.nbytes)
-        for tensor, part in zip(weights, size_class["parts"], strict=True) if real_weights else ():
-            with open(facts["shards"][part["shard"]], "rb") as file:
-                data = os.pread(file.fileno(), part["bytes"] * experts, part["offset"])
+        for tensor, part in zip(weights, size_class.parts, strict=True) if real_weights else ():
+            with open(facts.shards[part.shard], "rb") as file:
+                data = os.pread(file.fileno(), part.bytes * experts, part.offset)
             lib.ggml_backend_tensor_set(tensor, data, 0, len(data))
 
         times: list[float] = []
@@ -82,4 +81,4 @@ def time_block(
             lib.ggml_backend_graph_compute(backend, graph)
             times.append(time.perf_counter() - start)
     median = statistics.median(times[1:])
-    return {"device": device, "ms": median * 1000, "bytes_per_s": tokens * top_k * size_class["expert_bytes"] / median}
+    return {"device": device, "ms": median * 1000, "bytes_per_s": tokens * top_k * size_class.expert_bytes / median}

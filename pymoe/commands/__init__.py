@@ -4,10 +4,9 @@ import argparse
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from pymoe.errors import InputError
+from pymoe.files import read_text as read_text
 
 MODEL_HELP = "a GGUF file (any shard), or repo:quant on Hugging Face"
 SLOTS_HELP = "a count, a share (25%%), a size (24G) or auto"
@@ -46,12 +45,3 @@ def number(low: float, high: float = 2**31 - 1, kind: type = int) -> Callable[[s
         return value
 
     return parse
-
-
-def read_text(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text: {error.reason} at byte {error.start}") from error
-    return text.replace("\r\n", "\n")

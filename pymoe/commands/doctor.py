@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Result:
     if args.model and not hub.parse(args.model):
-        checks = list(storage.checks(Path(hub.inspect(hub.resolve(args.model))["shards"][-1])))
+        checks = list(storage.checks(Path(hub.inspect(hub.resolve(args.model)).shards[-1])))
     else:
         with drive.probe_file(cache_folder()) as probe:
             checks = list(storage.checks(probe))

@@ -14,21 +14,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Result:
     with tempfile.TemporaryDirectory() as scratch:
         facts = hub.inspect(next(hub.headers(args.model, Path(scratch), every_quant=False))[1])
-    text = f"{printable(facts['architecture'])}: {size(facts['dense_bytes'])} of dense weights"
-    if not facts["layers"]:
+    text = f"{printable(facts.architecture)}: {size(facts.dense_bytes)} of dense weights"
+    if not facts.layers:
         return Result(facts, f"{text}, and no routed experts")
     rows = [
         (
-            len(c["layers"]),
-            size(c["expert_bytes"]),
-            ", ".join(f"{p['name']} {p['type']} {p['rows']}x{p['columns']}" for p in c["parts"]),
+            len(c.layers),
+            size(c.expert_bytes),
+            ", ".join(f"{p.name} {p.type} {p.rows}x{p.columns}" for p in c.parts),
         )
-        for c in facts["size_classes"]
+        for c in facts.size_classes
     ]
     return Result(
         facts,
-        f"{text}, {size(facts['expert_bytes'])} of experts\n"
-        f"{facts['layers']} layers of {facts['experts']} experts; "
-        f"a token uses {facts['top_k']} in each, {size(facts['bytes_per_token'])} in all\n\n"
+        f"{text}, {size(facts.expert_bytes)} of experts\n"
+        f"{facts.layers} layers of {facts.experts} experts; "
+        f"a token uses {facts.top_k} in each, {size(facts.bytes_per_token)} in all\n\n"
         + table(("layers", "one expert", "parts"), rows),
     )

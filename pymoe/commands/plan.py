@@ -1,8 +1,8 @@
 import argparse
 import tempfile
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from pymoe import budget, estimate, hub, native, stream
 from pymoe.bench import drive
@@ -34,13 +34,24 @@ def drive_rate(path: Path | None) -> float:
         return drive.measure(probe)["bytes_per_s"]
 
 
-def row(plan: dict[str, Any]) -> list[object]:
+@dataclass(frozen=True, eq=False)
+class Forecast(budget.Plan):
+    """A plan, with the speed to expect of it."""
+
+    model: str
+    file_bytes: int
+    fits: bool
+    drive_bytes_per_s: float
+    decode_tok_s: list[float]  # a low and a high
+    prompt_tok_s: list[float]
+
+
+def row(plan: Forecast) -> list[object]:
     held, rates = "does not fit", ["-", "-"]
-    if plan["fits"]:
-        held = "resident" if plan["resident"] else f"{plan['slots']} ({plan['slots'] / plan['experts']:.0%})"
-        rates = ["{:.1f}-{:.1f}".format(*plan[key]) for key in ("decode_tok_s", "prompt_tok_s")]
-    sizes = size(plan["file_bytes"]), held, size(plan["memory_bytes"])
-    return [plan["model"], *sizes, plan["context"], plan["batch"], *rates]
+    if plan.fits:
+        held = "resident" if plan.resident else f"{plan.slots} ({plan.slots / plan.experts:.0%})"
+        rates = [f"{low:.1f}-{high:.1f}" for low, high in (plan.decode_tok_s, plan.prompt_tok_s)]
+    return [plan.model, size(plan.file_bytes), held, size(plan.memory_bytes), plan.context, plan.batch, *rates]
 
 
 def run(args: argparse.Namespace) -> Result:
@@ -49,26 +60,30 @@ def run(args: argparse.Namespace) -> Result:
         raise InputError("--memory must be more than 0")
     trace = Trace(args.trace) if args.trace else None
     server = budget.Server(args.ctx_size, args.ubatch_size, args.cache_ram, args.device)
-    plans: list[dict[str, Any]] = []
+    plans: list[Forecast] = []
     threads = args.threads or native.default_threads()
     with tempfile.TemporaryDirectory() as scratch, progress("planning", len(args.models)) as advance:
         for model in args.models:
             for name, path in hub.headers(model, Path(scratch), every_quant=True):
                 facts = hub.inspect_moe(path)
                 plan = budget.choose(path, server, stream.from_environment(slots="auto"), memory)
-                rate = drive_rate(None if hub.parse(model) else Path(facts["shards"][-1]))
-                extra = {
-                    "file_bytes": facts["expert_bytes"] + facts["dense_bytes"],
-                    "fits": plan["slots"] > 0,
-                    "drive_bytes_per_s": rate,
-                }
-                plans.append({"model": name} | plan | extra | estimate.speeds(facts, plan, rate, threads, trace))
+                rate = drive_rate(None if hub.parse(model) else Path(facts.shards[-1]))
+                plans.append(
+                    Forecast(
+                        **plan,
+                        model=name,
+                        file_bytes=facts.weight_bytes,
+                        fits=plan.slots > 0,
+                        drive_bytes_per_s=rate,
+                        **estimate.speeds(facts, plan, rate, threads, trace),
+                    )
+                )
             advance(1)
 
     assumptions = [
-        f"{size(plans[0]['budget_bytes'])} of RAM may be used, with the context and the prompt cache full",
-        f"the drive reads {plans[0]['drive_bytes_per_s'] / 1e9:.1f} GB/s, "
-        f"and {plans[0]['device']} computes as it did just now on blank weights",
+        f"{size(plans[0].budget_bytes)} of RAM may be used, with the context and the prompt cache full",
+        f"the drive reads {plans[0].drive_bytes_per_s / 1e9:.1f} GB/s, "
+        f"and {plans[0].device} computes as it did just now on blank weights",
         f"hit rates are those of {args.trace}"
         if trace
         else "hit rates lie between the best and the worst model measured; --trace narrows this",

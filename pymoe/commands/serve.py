@@ -68,13 +68,13 @@ def run(args: argparse.Namespace) -> Result:
     path = hub.resolve(args.model)
     plan = budget.choose(path, server, settings)
     automatic = native.call("check_variables", native.variable_list(settings.variables()))["auto"]
-    if automatic and settings.ram is None and plan["spare_ram_bytes"] >= 1 << 30:
-        settings = replace(settings, ram=f"{plan['spare_ram_bytes'] >> 20}M")
+    if automatic and settings.ram is None and plan.spare_ram_bytes >= 1 << 30:
+        settings = replace(settings, ram=f"{plan.spare_ram_bytes >> 20}M")
 
     flags = ["-m", str(path), "--metrics"]
-    flags += ["-c", str(plan["context"])] if server.context is None else []
-    flags += ["-ub", str(plan["batch"])] if server.batch is None else []
-    flags += ["-b", str(max(2048, plan["batch"]))] if given(args.passed, "BATCH", "-b", "--batch-size") is None else []
+    flags += ["-c", str(plan.context)] if server.context is None else []
+    flags += ["-ub", str(plan.batch)] if server.batch is None else []
+    flags += ["-b", str(max(2048, plan.batch))] if given(args.passed, "BATCH", "-b", "--batch-size") is None else []
     flags += ["--host", "127.0.0.1"] if given(args.passed, "HOST", "--host") is None else []
     flags += (
         ["--alias", args.model]
@@ -84,13 +84,11 @@ def run(args: argparse.Namespace) -> Result:
     flags += args.passed
 
     experts = (
-        "resident"
-        if plan["resident"]
-        else f"{plan['slots']} of {plan['experts']} experts in slots ({size(plan['memory']['slots'])})"
+        "resident" if plan.resident else f"{plan.slots} of {plan.experts} experts in slots ({size(plan.memory.slots)})"
     )
     decision = (
-        f"pymoe: {experts if automatic else f'{settings.slots} slots'} on {plan['device']}; "
-        f"context {plan['context']} tokens, prompt batches of {plan['batch']}"
+        f"pymoe: {experts if automatic else f'{settings.slots} slots'} on {plan.device}; "
+        f"context {plan.context} tokens, prompt batches of {plan.batch}"
         + (f", RAM tier {settings.ram}" if settings.ram else "")
     )
     command = shlex.join([*(f"{name}={value}" for name, value in settings.variables().items()), "llama-server", *flags])

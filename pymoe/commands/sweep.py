@@ -41,9 +41,9 @@ def run(args: argparse.Namespace) -> Result:
         for slots, ratio in product(args.slots, args.subst)
     ]
     facts = {name: hub.inspect_moe(name) for name in args.models}
-    if len({(f["architecture"], f["layers"], f["experts"]) for f in facts.values()}) != 1:
+    if len({(f.architecture, f.layers, f.experts) for f in facts.values()}) != 1:
         raise InputError("these are not quants of one MoE model")
-    best = max(facts, key=lambda name: facts[name]["expert_bytes"] + facts[name]["dense_bytes"])
+    best = max(facts, key=lambda name: facts[name].weight_bytes)
 
     rows = []
     with display.progress("sweeping", 1 + len(facts) * len(grid)) as advance:
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> Result:
                 "tok_s": rate,
             }
             rows.append(
-                row | {"memory_bytes": facts[name]["dense_bytes"] + stats.slot_bytes, "bytes_read": stats.bytes_read}
+                row | {"memory_bytes": facts[name].dense_bytes + stats.slot_bytes, "bytes_read": stats.bytes_read}
             )
             advance(1)
 

@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> Result:
         draft = Path(scratch, "trace.tsv")
         settings = stream.from_environment(slots=args.moe_slots, trace=draft, max_batch=1, warm=False)
         with Model(
-            path, settings, args.device, context=min(context, facts["context_length"] or context), threads=args.threads
+            path, settings, args.device, context=min(context, facts.context_length or context), threads=args.threads
         ) as model:
             if args.chat:
                 converse(model, messages, args.tokens)

@@ -39,10 +39,10 @@ def run(args: argparse.Namespace) -> Result:
         slots=args.moe_slots, subst=args.moe_subst, subst_rule=args.moe_subst_rule, warm=False
     )
     if settings.slots == "auto":  # which could mean resident, and prove nothing
-        room = (native.call("host_memory")["usable"] - facts["dense_bytes"]) // 2
-        settings = replace(settings, slots="25%" if facts["expert_bytes"] / 4 < room else f"{max(room, 1)}B")
+        room = (native.call("host_memory")["usable"] - facts.dense_bytes) // 2
+        settings = replace(settings, slots="25%" if facts.expert_bytes / 4 < room else f"{max(room, 1)}B")
     substituting = float(settings.subst or 0) > 0
-    device = choose_device(args.device or settings.device, facts["expert_bytes"] + facts["dense_bytes"])
+    device = choose_device(args.device or settings.device, facts.weight_bytes)
 
     # Substitution applies to decode alone. Otherwise check both a prompt and decoded tokens.
     runs = []
