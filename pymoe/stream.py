@@ -1,10 +1,14 @@
 """How a model is streamed, and what streaming has done."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from pymoe import native
+from pymoe.errors import InputError
+
+_SEPARATORS = {"mirrors": ":", "pace": ","}
 
 
 @dataclass(frozen=True)
@@ -31,24 +35,37 @@ class Stream:
     engine: str | None = None
     overlap: bool | None = None
     repack: bool | str | None = None
+    mirrors: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None
+    """Copies of the model on other drives. One string may hold several, separated by colons."""
+    pace: float | str | Sequence[float] | None = None
+    """GB/s at which the model's drive answers, then each mirror's. For benchmarks."""
 
     def __post_init__(self) -> None:
         native.call("check_variables", native.variable_list(self.variables()))
 
     def variables(self) -> dict[str, str]:
         """The same settings as environment variables."""
-        spelled = {}
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if isinstance(value, bool):
-                value = int(value)
-            elif isinstance(value, float):
-                value = f"{value:.12f}".rstrip("0").rstrip(".")
-            elif isinstance(value, int) and field.name == "ram":
-                value = f"{value}B"
-            if value is not None:
-                spelled[f"ONEBIT_MOE_{field.name.upper()}"] = str(value)
-        return spelled
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {
+            f"ONEBIT_MOE_{name.upper()}": _spell(name, value) for name, value in values.items() if value is not None
+        }
+
+
+def _spell(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return str(int(value))
+    if isinstance(value, float):
+        return f"{value:.12f}".rstrip("0").rstrip(".")
+    if isinstance(value, int) and name == "ram":
+        return f"{value}B"
+    if isinstance(value, os.PathLike | bytes):
+        return os.fsdecode(value)
+    if isinstance(value, Sequence) and not isinstance(value, str) and name in _SEPARATORS:
+        items, separator = [_spell(name, item) for item in value], _SEPARATORS[name]
+        if any(separator in item for item in items):
+            raise InputError(f"an entry of {name} cannot hold {separator!r}, which separates them: {items}")
+        return separator.join(items)
+    return str(value)
 
 
 @dataclass(frozen=True)
@@ -81,11 +98,20 @@ class Stats:
     wait_ms: float = 0
     between_ms: float = 0
     drive_ms: float = 0
+    mirror_bytes: int = 0
+    needed_bytes: int = 0
+    ram_slots: int = 0
+    ram_filled: int = 0
+    uploaded_bytes: int = 0
+    downloaded_bytes: int = 0
+    predict_ms: float = 0
+    gpu_wait_ms: float = 0
+    copy_wait_ms: float = 0
 
     @property
     def hit_rate(self) -> float:
         """The share of the experts used that no batch had to ask the drive for."""
-        return 1 - self.misses / self.used if self.used else 0.0
+        return 1 - (self.misses - self.ram_hits) / self.used if self.used else 0.0
 
 
 def without_settings() -> dict[str, str]:
