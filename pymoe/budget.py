@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pymoe import hub, native
+from pymoe import hub, limits, native
 from pymoe.native import lib
 from pymoe.record import Record
 from pymoe.stream import Stream
@@ -30,6 +30,10 @@ class Server:
     device: str | None = None
     checkpoints: int | None = None
     draft: str | None = None
+
+    def __post_init__(self) -> None:
+        limits.require("the context (-c)", self.context or 0, 0, limits.MOST_CONTEXT)
+        limits.require("the micro-batch (-ub)", self.batch or 0, 0, limits.MOST_BATCH)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +85,8 @@ def measure(path: Path, server: Server, stream: Stream, memory: int = 0) -> Plan
 def choose(path: Path, server: Server, stream: Stream, memory: int = 0) -> Plan:
     """The plan for the largest context and batch that take no more than their share from the experts."""
     trained = hub.inspect(path).context_length or CONTEXTS[-1]
+    if server.context == 0:
+        limits.require("the model's own context (-c 0)", trained, 1, limits.MOST_CONTEXT)
     batch = server.batch or BATCHES[-1]
 
     def plan_for(context: int, batch: int) -> Plan:

@@ -7,17 +7,23 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pymoe import hub, native
+from pymoe import hub, limits, native, processes
 from pymoe.errors import Error, InputError
 from pymoe.native import lib
 from pymoe.stream import Stats, Stream
+
+
+def _free_in(process: int, cleanup: ExitStack) -> None:
+    """A forked child has none of the model's threads, and shares its rings and its GPU with the parent."""
+    if os.getpid() == process:
+        cleanup.close()
 
 
 class Model:
@@ -27,6 +33,8 @@ class Model:
     "cpu"; None prefers GPUs. `context` and `batch` count tokens, and the context is shared by `sequences`.
     `repack` allows upstream's repacked CPU kernels. They round differently, so a streamed model then equals
     the resident one only if its slots are repacked too (`Stream.repack`).
+
+    It belongs to the process that opened it: in a forked child, using it raises Error and closing it does nothing.
     """
 
     def __init__(
@@ -42,9 +50,14 @@ class Model:
         repack: bool = False,
     ) -> None:
         threads = native.default_threads() if threads is None else threads
-        if min(context, batch, sequences, threads) < 1 or max(context, batch) >= 2**31 or threads > 512:
-            raise InputError("context, batch, sequences and threads must be at least 1, and of a size that can exist")
+        limits.require("context", context, 1, limits.MOST_CONTEXT)
+        limits.require("batch", batch, 1, limits.MOST_BATCH)
+        limits.require("sequences", sequences, 1, limits.MOST_SEQUENCES)
+        limits.require("threads", threads, 1, limits.MOST_THREADS)
+        limits.require_token_each("batch", batch, sequences)
+        limits.require_token_each("context", context, sequences)
         self.path = hub.resolve(path)
+        self._process = os.getpid()
         self._lock = threading.RLock()
         self._final_stats = Stats()
         self._resets = 0
@@ -54,6 +67,9 @@ class Model:
         wanted.n_ctx, wanted.n_batch, wanted.n_ubatch = context, batch, batch
         wanted.n_seq_max, wanted.kv_unified = sequences, True
         wanted.n_threads = wanted.n_threads_batch = threads
+        devices = (device or native.default_device(), stream.device if stream else None)
+        if any(name and name.strip().lower() != "cpu" for name in devices):
+            processes.claim_gpu()
         params = native.model_params(device)
         params.use_extra_bufts = repack
         with ExitStack() as cleanup:
@@ -66,7 +82,7 @@ class Model:
             self.batch_size: int = lib.llama_n_ubatch(self._context)
             self._batch = lib.llama_batch_init(self.batch_size, 0, 1)
             cleanup.callback(lib.llama_batch_free, self._batch)
-            self._free = weakref.finalize(self, cleanup.pop_all().close)
+            self._free = weakref.finalize(self, _free_in, self._process, cleanup.pop_all())
         self._vocabulary = lib.llama_model_get_vocab(self._model)
         self._sequences = sequences
         self.vocabulary_size: int = lib.llama_vocab_n_tokens(self._vocabulary)
@@ -80,6 +96,8 @@ class Model:
         return model
 
     def close(self) -> None:
+        if os.getpid() != self._process:
+            return
         with self._lock:
             self._final_stats = self.stats
             self._free()
@@ -90,9 +108,13 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _own_lock(self) -> AbstractContextManager[bool]:
+        processes.require_same(self._process, "the model")  # a thread that the child lacks may hold the lock
+        return self._lock
+
     @contextmanager
     def _open(self) -> Iterator[None]:
-        with self._lock:
+        with self._own_lock():
             if not self._free.alive:
                 raise Error("the model is closed")
             yield
@@ -100,10 +122,16 @@ class Model:
     @property
     def stats(self) -> Stats:
         """The streamer's counters since loading. They stay readable after closing."""
-        with self._lock:
+        with self._own_lock() if self._free.alive else nullcontext():
             if not self._free.alive:
                 return self._final_stats
             return Stats(**json.loads(native.text_of(lib.pymoe_stats(self._model)) or "{}"))
+
+    @property
+    def trace_error(self) -> str:
+        """Why `Stream.trace` has stopped being written, or an empty string."""
+        with self._open():
+            return native.text_of(lib.pymoe_trace_error(self._model))
 
     def tokenize(self, text: str) -> list[int]:
         """With the start token where the model wants one. Control tokens in the text are recognised."""

@@ -1,7 +1,10 @@
+import io
 import json
 import os
+import resource
 import subprocess
 import sys
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -10,6 +13,7 @@ import gguf
 import numpy as np
 
 import pymoe
+from pymoe import cli, hub
 from pymoe.quality import identical
 from pymoe.samples import synthetic
 
@@ -40,12 +44,22 @@ def server_flags(model, device="CPU"):
     return ["-m", model, "-c", 1024, "-t", 2, "--no-repack", "--metrics", "-dev", "none" if device == "CPU" else device]
 
 
-def assert_streamed(stats, device, evictions=True):
+def assert_used(stats, path):
+    """Against the geometry. A layer that skips its hand-over counts nothing, so the least follows the hand-overs."""
+    facts = hub.inspect(path)
+    visits = (stats.decode_tokens + stats.prompt_tokens) * facts.layers
+    assert 0 < stats.handovers <= visits
+    assert stats.handovers * facts.top_k <= stats.used <= min(visits * facts.top_k, stats.handovers * facts.experts)
+
+
+def assert_streamed(stats, device, evictions=True, path=None):
     assert stats.device == device
     assert stats.misses > 0 and stats.bytes_read > 0
     assert (stats.evictions > 0) == evictions
-    assert stats.used == stats.hits + stats.prefetch_hits + stats.misses
     assert stats.offloaded_prompts == 0
+    assert 0 < stats.handovers <= stats.used
+    if path:
+        assert_used(stats, path)
 
 
 def run_batches(model, tokens, batches):
@@ -60,7 +74,7 @@ def assert_exact(path, stream, device="CPU", tokens=PROMPT[:12], batches=(1, 12)
         expected = run_batches(resident, tokens, batches)
         assert np.isfinite(expected).all() and expected.std() > 0
         assert identical(run_batches(streamed, tokens, batches), expected)
-    assert_streamed(streamed.stats, device, evictions=stream.slots != "100%")
+    assert_streamed(streamed.stats, device, evictions=stream.slots != "100%", path=path)
     return streamed.stats
 
 
@@ -75,6 +89,37 @@ def pymoe_json(command, *arguments, **options):
     done = pymoe_command("--json", command, *arguments, **options)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+def call(*arguments, env=None):
+    """As pymoe_command, but in this process, which spares starting Python and the backends."""
+    with (
+        mock.patch.dict(os.environ, env or {}),
+        redirect_stdout(io.StringIO()) as out,
+        redirect_stderr(io.StringIO()) as err,
+    ):
+        try:
+            status = cli.main(list(map(str, arguments)))
+        except SystemExit as stop:
+            status = stop.code
+    return subprocess.CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
+
+
+def call_json(*arguments, env=None):
+    done = call("--json", *arguments, env=env)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@contextmanager
+def full_disk(room):
+    """No file grows past `room` bytes. The cause is then "File too large"."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def build_fault_shim(folder):

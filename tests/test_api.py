@@ -1,13 +1,16 @@
+import ast
 import ctypes
+import json
+import pickle
 import re
 import subprocess
 
 import numpy as np
 import pytest
-from support import PROMPT, ROOT
+from support import PROMPT, ROOT, TINY
 
 import pymoe
-from pymoe import programs
+from pymoe import budget, hub, programs
 from pymoe.native import lib
 
 UPSTREAM = ROOT / "vendor/llama.cpp"
@@ -51,6 +54,36 @@ def test_mistakes_raise_and_leave_the_model_usable(tiny):
     for use in (lambda: next(unfinished), lambda: model.tokenize("a"), lambda: model.logits([1])):
         with pytest.raises(pymoe.Error, match="closed"):
             use()
+
+
+@pytest.mark.parametrize("batch", [1, 3, 20])
+def test_used_counts_each_routed_expert_once_for_each_layer_and_batch(tiny, tmp_path, batch):
+    with pymoe.Model(tiny, pymoe.Stream(slots="50%", trace=tmp_path / "trace"), "cpu") as model:
+        model.logits(PROMPT, batch)
+    lines = [line.split("\t") for line in (tmp_path / "trace").read_text().splitlines()[1:]]
+    routed = {(int(step) // batch, layer, expert) for step, layer, _, ids, *_ in lines for expert in ids.split(",")}
+    assert len(lines) == len(PROMPT) * TINY["layers"] and model.stats.used == len(routed)
+
+
+def test_facts_and_plans_are_typed_and_are_dicts(tiny):
+    facts, plan = hub.inspect(tiny), budget.choose(tiny, budget.Server(256, 64, device="cpu"), pymoe.Stream())
+    assert facts.size_classes[1].parts[0].rows == facts["size_classes"][1]["parts"][0]["rows"] == 256
+    assert plan.memory.kv == (plan | {"batch": 1})["memory"]["kv"] > 0
+    for record in (facts, plan):
+        assert json.loads(json.dumps(record)) == pickle.loads(pickle.dumps(record)) == record
+    with pytest.raises(AttributeError):
+        facts.layers = 0
+
+
+def test_only_the_command_line_imports_the_commands():
+    importers = set()
+    for path in (ROOT / "pymoe").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = (f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names)
+                if any({"commands", "cli"} & set(name.split(".")) for name in names):
+                    importers.add(path.relative_to(ROOT / "pymoe").parts[0])
+    assert importers - {"cli.py"} == {"commands", "__main__.py"}
 
 
 def test_stream_has_a_field_for_each_variable_and_the_docs_a_row():

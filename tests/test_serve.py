@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from support import ROOT, pymoe_command, pymoe_json, tokens_for
+from support import ROOT, call_json, pymoe_command, pymoe_json, tokens_for
 
 from pymoe import budget, hub
 from pymoe.bench.server import Server
@@ -109,7 +109,7 @@ def test_a_model_that_fits_runs_resident_on_localhost(tiny):
 
 def test_the_users_flags_win(tiny):
     flags = ["-c", "2048", "-ub", "64", "--host", "::1", "--alias", "a b; c", "-dev", "none"]
-    decision = pymoe_json("serve", "-m", tiny, "--dry-run", "--moe-slots=25%", *flags)
+    decision = call_json("serve", "-m", tiny, "--dry-run", "--moe-slots=25%", *flags)
     assert decision["arguments"] == ["-m", str(tiny), "--metrics", "-b", "2048", *flags]
     assert decision["variables"] == {"ONEBIT_MOE_SLOTS": "25%"}
 
@@ -119,11 +119,11 @@ def test_one_budget_covers_everything(granite):
         budget.choose(granite, budget.Server(device="cpu"), Stream(), memory << 20)
         for memory in (200, 800, 1000, 16000)
     ]
-    assert plans[0]["slots"] == 0
-    assert 0 < plans[1]["slots"] < 768 and 0 < plans[2]["slots"] < 768 and plans[3]["resident"]
+    assert plans[0].slots == 0
+    assert 0 < plans[1].slots < 768 and 0 < plans[2].slots < 768 and plans[3].resident
     for plan in plans[1:3]:
-        assert 0.99 * plan["budget_bytes"] < sum(plan["memory"].values()) <= plan["budget_bytes"]
-        assert plan["memory"]["dense"] == pytest.approx(hub.inspect(granite)["dense_bytes"], rel=0.01)
+        assert 0.99 * plan.budget_bytes < sum(plan.memory.values()) <= plan.budget_bytes
+        assert plan.memory.dense == pytest.approx(hub.inspect(granite).dense_bytes, rel=0.01)
 
 
 def test_unified_memory_counts_once(granite):
@@ -131,8 +131,8 @@ def test_unified_memory_counts_once(granite):
         budget.measure(granite, budget.Server(1024, 64, 0, device), Stream(), 1000 << 20)
         for device in ("cpu", "Vulkan0")
     )
-    assert 0 < gpu["slots"] < cpu["slots"]  # the driver takes some
-    assert 0.99 * gpu["budget_bytes"] < gpu["memory_bytes"] <= gpu["budget_bytes"]
+    assert 0 < gpu.slots < cpu.slots  # the driver takes some
+    assert 0.99 * gpu.budget_bytes < gpu.memory_bytes <= gpu.budget_bytes
 
 
 @pytest.mark.parametrize("architecture", ["qwen3next", "gpt-oss"])  # recurrent layers, and a sliding window
@@ -145,7 +145,7 @@ def test_the_budget_covers_the_checkpoints_that_the_server_makes(architectures, 
 
     def reserved(checkpoints, memory):
         wanted = budget.Server(1024, 512, 0, "cpu", checkpoints)
-        return budget.measure(path, wanted, Stream(), memory)["memory"]["checkpoints"] / budget.UPSTREAM_PARALLEL
+        return budget.measure(path, wanted, Stream(), memory).memory.checkpoints / budget.UPSTREAM_PARALLEL
 
     one = reserved(1, 1 << 30)
     assert 0 < made * 2**20 <= 1.01 * one
@@ -158,5 +158,5 @@ def test_the_budget_covers_a_draft_model(granite, tiny):
         budget.measure(granite, budget.Server(1024, 64, 0, "cpu", draft=draft), Stream(), 800 << 20)
         for draft in (None, str(tiny))
     )
-    assert alone["memory"]["companions"] == 0 and drafted["memory"]["companions"] > tiny.stat().st_size
-    assert drafted["slots"] < alone["slots"] and drafted["memory_bytes"] <= drafted["budget_bytes"]
+    assert alone.memory.companions == 0 and drafted.memory.companions > tiny.stat().st_size
+    assert drafted.slots < alone.slots and drafted.memory_bytes <= drafted.budget_bytes

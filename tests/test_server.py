@@ -92,11 +92,11 @@ def test_no_expert_is_read_before_health_or_through_the_page_cache(granite):
     facts = hub.inspect(granite)
     drive.evict(granite)
     with Server([*server_flags(granite), "--load-mode", "mmap", "--no-host", "-ot", "exps=CPU"], STREAMED) as server:
-        header = granite.stat().st_size - facts["dense_bytes"] - facts["expert_bytes"]
+        header = granite.stat().st_size - facts.dense_bytes - facts.expert_bytes
         assert server.counters()["bytes_read"] == 0
-        assert server.proc("io", "read_bytes") < 1.1 * facts["dense_bytes"] + header + (32 << 20)  # and cold libraries
+        assert server.proc("io", "read_bytes") < 1.1 * facts.dense_bytes + header + (32 << 20)  # and cold libraries
         server.complete(samples.text()[:400], 4)
-        assert server.counters()["bytes_read"] > facts["expert_bytes"] / 2
+        assert server.counters()["bytes_read"] > facts.expert_bytes / 2
         assert cached_bytes(granite) < 16 << 20
         assert granite.name not in (ROOT / f"/proc/{server.process.pid}/maps").read_text()
     assert server.log().count("do not move streamed experts") == 1

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pymoe.files import read_text as read_text
+from pymoe.limits import MOST_THREADS
 
 MODEL_HELP = "a GGUF file (any shard), or repo:quant on Hugging Face"
 SLOTS_HELP = "a count, a share (25%%), a size (24G) or auto"
@@ -29,7 +30,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="Vulkan0, cpu, ...; default: a GPU if there is one")
-    parser.add_argument("-t", "--threads", type=number(1, 512), help="default: the physical cores")
+    parser.add_argument("-t", "--threads", type=number(1, MOST_THREADS), help="default: the physical cores")
 
 
 def number(low: float, high: float = 2**31 - 1, kind: type = int) -> Callable[[str], Any]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from pymoe import budget, estimate, hub, native, stream
+from pymoe import budget, estimate, hub, limits, native, stream
 from pymoe.bench import drive
 from pymoe.commands import MODEL_HELP, Result, add_device, number
 from pymoe.display import progress, size, table
@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--memory", metavar="SIZE", help="the RAM to use in all; default: what is available, less room for the desktop"
     )
     parser.add_argument("--trace", type=Path, metavar="FILE", help="the model's own routes, for a narrower range")
-    parser.add_argument("-c", "--ctx-size", type=number(1), help="default: what serve would choose")
+    parser.add_argument(
+        "-c", "--ctx-size", type=number(1, limits.MOST_CONTEXT), help="default: what serve would choose"
+    )
     parser.add_argument("-ub", "--ubatch-size", type=number(1), help="default: what serve would choose")
     parser.add_argument("--cache-ram", type=number(0), metavar="MIB", help="the server's prompt cache")
     add_device(parser)
@@ -68,6 +70,7 @@ def run(args: argparse.Namespace) -> Result:
                 facts = hub.inspect_moe(path)
                 plan = budget.choose(path, server, stream.from_environment(slots="auto"), memory)
                 rate = drive_rate(None if hub.parse(model) else Path(facts.shards[-1]))
+                speeds = estimate.speeds(facts, plan, rate, threads, trace)
                 plans.append(
                     Forecast(
                         **plan,
@@ -75,7 +78,8 @@ def run(args: argparse.Namespace) -> Result:
                         file_bytes=facts.weight_bytes,
                         fits=plan.slots > 0,
                         drive_bytes_per_s=rate,
-                        **estimate.speeds(facts, plan, rate, threads, trace),
+                        decode_tok_s=speeds["decode_tok_s"],
+                        prompt_tok_s=speeds["prompt_tok_s"],
                     )
                 )
             advance(1)

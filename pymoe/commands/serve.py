@@ -5,8 +5,9 @@ import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
-from pymoe import budget, hub, native, programs, stream
+from pymoe import budget, hub, limits, native, programs, stream
 from pymoe.commands import SLOTS_HELP, Result, add_model
 from pymoe.display import size
 from pymoe.errors import InputError
@@ -40,7 +41,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
 
 def given(passed: list[str], variable: str, *flags: str) -> str | None:
     """What the user has told llama-server, by flag or by its own variable."""
-    values = [passed[i + 1] for i, word in enumerate(passed[:-1]) if word in flags]
+    values = [value for word, value in pairwise(passed) if word.replace("_", "-") in flags]  # as upstream reads them
     return values[-1] if values else os.environ.get(f"LLAMA_ARG_{variable}")
 
 
@@ -50,6 +51,16 @@ def given_number(passed: list[str], variable: str, *flags: str) -> int | None:
         return None if value is None else int(value)
     except ValueError:
         raise InputError(f"{flags[-1]} takes a whole number, not {value!r}") from None
+
+
+def check_batches(passed: list[str]) -> None:
+    """The sizes that take no part in the plan, but that llama-server aborts on."""
+    sequences = given_number(passed, "N_PARALLEL", "-np", "--parallel")
+    sequences = budget.UPSTREAM_PARALLEL if sequences is None or sequences < 0 else sequences
+    limits.require("the number of sequences (-np)", sequences, 1, limits.MOST_SEQUENCES)
+    if (batch := given_number(passed, "BATCH", "-b", "--batch-size")) is not None:
+        limits.require("the batch (-b)", batch, 1, limits.MOST_BATCH)
+        limits.require_token_each("the batch (-b)", batch, sequences)
 
 
 def run(args: argparse.Namespace) -> Result:
@@ -65,6 +76,7 @@ def run(args: argparse.Namespace) -> Result:
         given_number(args.passed, "CTX_CHECKPOINTS", "-ctxcp", "--swa-checkpoints", "--ctx-checkpoints"),
         given(args.passed, "SPEC_DRAFT_MODEL", "-md", "--model-draft", "--spec-draft-model"),
     )
+    check_batches(args.passed)
     path = hub.resolve(args.model)
     plan = budget.choose(path, server, settings)
     automatic = native.call("check_variables", native.variable_list(settings.variables()))["auto"]

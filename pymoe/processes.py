@@ -1,0 +1,30 @@
+"""What a forked child can still do: open its own models on the CPU, but not on a GPU that its parent has used."""
+
+import ctypes
+import os
+from contextlib import suppress
+
+from pymoe.errors import Error
+
+OMP_PAUSE_HARD = 2
+_gpu_owner: int | None = None
+
+
+def require_same(process: int, what: str) -> None:
+    if os.getpid() != process:
+        raise Error(f"{what} was opened before a fork, and cannot be used in the child: use the spawn method")
+
+
+def claim_gpu() -> None:
+    global _gpu_owner
+    _gpu_owner = _gpu_owner or os.getpid()
+    require_same(_gpu_owner, "the GPU")
+
+
+def _end_idle_workers() -> None:
+    """The child would wait for ever for this thread's OpenMP workers. The parent starts new ones as it needs them."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(OMP_PAUSE_HARD)
+
+
+os.register_at_fork(before=_end_idle_workers)
