@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pymoe.errors import InputError
+from pymoe.files import drafting
 
 
 def size(count: float) -> str:
@@ -70,6 +71,7 @@ def plot(
         axes.grid(alpha=0.3)
         axes.legend(lines, list(series), fontsize="small")
         try:
-            figure.savefig(path)
+            with drafting(path if path.suffix else Path(f"{path}.png")) as draft:
+                figure.savefig(draft)
         except ValueError as error:
             raise InputError(f"cannot plot to {path}: {error}") from error

@@ -1,9 +1,18 @@
 import argparse
+import math
+import shutil
 from pathlib import Path
 
+import gguf
+import numpy as np
+
 from pymoe.commands import Result, add_json_flag, number
-from pymoe.errors import InputError
+from pymoe.display import size
+from pymoe.errors import Error, InputError
+from pymoe.files import drafting
 from pymoe.samples import synthetic
+
+MOST_LAYERS, MOST_EXPERTS = 512, 1024  # llama.cpp's
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +30,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add_json_flag(kind)
 
 
+def check_geometry(g: dict[str, int]) -> None:
+    """Refuses what llama.cpp could not load. A quantized row is whole blocks of 256, and a head is 128 wide."""
+    for flag, holds, rule in (
+        ("embd", g["embd"] % 256 == 0, "a multiple of 256"),
+        ("ff", g["ff"] % 256 == 0, "a multiple of 256"),
+        ("heads", g["heads"] % 2 == 0, "even"),
+        ("kv_heads", g["heads"] % g["kv_heads"] == 0, f"a divisor of --heads ({g['heads']})"),
+        ("layers", g["layers"] <= MOST_LAYERS, f"at most {MOST_LAYERS}"),
+        ("experts", g["experts"] <= MOST_EXPERTS, f"at most {MOST_EXPERTS}"),
+        ("used", g["used"] <= g["experts"], f"at most --experts ({g['experts']})"),
+        ("vocab", g["vocab"] > synthetic.FIRST, f"above {synthetic.FIRST}"),
+    ):
+        if not holds:
+            raise InputError(f"--{flag.replace('_', '-')} must be {rule}, not {g[flag]}")
+
+
+def weight_bytes(geometry: dict[str, int]) -> int:
+    tensors = synthetic.tensors(geometry, None, np.random.default_rng())
+    return sum(math.prod(gguf.quant_shape_to_byte_shape(shape, kind)) for _, shape, kind, _ in tensors)
+
+
 def write_synthetic(args: argparse.Namespace) -> Path:
     geometry, routes = dict(synthetic.GEOMETRIES[args.geometry]), None
     if args.routes:
@@ -30,18 +60,14 @@ def write_synthetic(args: argparse.Namespace) -> Path:
         routes = trace.routes()
         geometry |= {"layers": routes.shape[1], "used": routes.shape[2], "experts": trace.summary["experts"]}
     geometry |= {key: getattr(args, key) for key in geometry if getattr(args, key)}
-    if (
-        geometry["embd"] % 256
-        or geometry["ff"] % 256
-        or geometry["used"] > geometry["experts"]
-        or geometry["vocab"] <= synthetic.FIRST
-    ):
-        raise InputError(
-            f"--embd and --ff must be multiples of 256, --used at most --experts, and --vocab above {synthetic.FIRST}"
-        )
+    check_geometry(geometry)
     if args.out.exists():
         raise InputError(f"{args.out} exists already")
-    synthetic.write(args.out, geometry, routes, args.seed)
+    with drafting(args.out) as draft:
+        needed, free = weight_bytes(geometry), shutil.disk_usage(draft.parent).free
+        if needed > free:
+            raise Error(f"cannot write {args.out}: no space left for its {size(needed)}, with {size(free)} free")
+        synthetic.write(draft, geometry, routes, args.seed)
     return args.out
 
 

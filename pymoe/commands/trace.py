@@ -1,11 +1,12 @@
 import argparse
-import json
-import tempfile
+from itertools import takewhile
 from pathlib import Path
 
 from pymoe import hub, stream
-from pymoe.commands import Result, add_device, add_model, number, read_text
-from pymoe.errors import InputError
+from pymoe.chats import read_chat
+from pymoe.commands import Result, add_device, add_model, number
+from pymoe.errors import Error, InputError
+from pymoe.files import drafting
 from pymoe.model import Model
 from pymoe.traces import Trace
 
@@ -22,44 +23,43 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
 
 
-def read_chat(path: Path) -> list[dict[str, str]]:
-    text = read_text(path).strip()
-    try:
-        turns = (
-            json.loads(text)
-            if path.suffix == ".json" or text[:2] in ("[{", '["', "[\n", '{"', "{\n")
-            else text.splitlines()
-        )
-        turns = turns["messages"] if isinstance(turns, dict) else turns
-        messages = [{"role": "user", "content": turn} if isinstance(turn, str) else turn for turn in turns]
-        return [{"role": m["role"].strip(), "content": m["content"]} for m in messages if m["content"].strip()]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{path} is not a list of turns, or of messages with a role and a content: {error}") from error
+def record(model: Model, prompt: str, tokens: int) -> str:
+    """The reply, which ends early if the trace does."""
+    return "".join(takewhile(lambda _: not model.trace_error, model.generate(prompt, tokens, reuse=True)))
+
+
+def open_turns(messages: list[dict[str, str]]) -> list[int]:
+    """The user turns that the file does not answer itself."""
+    roles = [message["role"] for message in messages]
+    return [i for i, role in enumerate(roles) if role == "user" and roles[i + 1 : i + 2] != ["assistant"]]
 
 
 def converse(model: Model, messages: list[dict[str, str]], tokens: int) -> None:
-    """The model answers each user turn that the file does not answer itself."""
-    history = []
-    for message, following in zip(messages, [*messages[1:], {"role": ""}], strict=True):
+    history, unanswered = [], open_turns(messages)
+    for i, message in enumerate(messages):
         history.append(message)
-        if message["role"] == "user" and following["role"] != "assistant":
-            reply = "".join(model.generate(model.chat_prompt(history), tokens, reuse=True))
-            history.append({"role": "assistant", "content": reply})
+        if model.trace_error:
+            return
+        if i in unanswered:
+            history.append({"role": "assistant", "content": record(model, model.chat_prompt(history), tokens)})
+        elif i == len(messages) - 1:  # what follows the last reply is traced too, as a prompt
+            record(model, model.chat_prompt(history), 1)
 
 
 def run(args: argparse.Namespace) -> Result:
     messages = [{"role": "user", "content": args.prompt}] if args.prompt else []
     messages += read_chat(args.chat) if args.chat else []
     if not messages:
-        raise InputError("give a prompt with -p, or turns with --chat")
+        raise InputError(f"{args.chat} has no turns" if args.chat else "give a prompt with -p, or turns with --chat")
+    if not open_turns(messages):
+        raise InputError(f"{args.chat} leaves the model nothing to answer: end it with a user turn")
     path = hub.resolve(args.model)
     facts = hub.inspect_moe(path)
-    if args.out.suffix == ".gguf" or args.out.is_dir() or not args.out.parent.is_dir():
-        raise InputError(f"cannot write a trace to {args.out}")
+    if args.out.suffix == ".gguf" or args.out.resolve() == path.resolve():
+        raise InputError(f"cannot write a trace to {args.out}, which names a model")
     context = sum(len(message["content"].encode(errors="replace")) + args.tokens + 32 for message in messages) + 256
 
-    with tempfile.TemporaryDirectory(dir=args.out.parent) as scratch:  # a failed run leaves an earlier trace alone
-        draft = Path(scratch, "trace.tsv")
+    with drafting(args.out) as draft:
         settings = stream.from_environment(slots=args.moe_slots, trace=draft, max_batch=1, warm=False)
         with Model(
             path, settings, args.device, context=min(context, facts.context_length or context), threads=args.threads
@@ -67,9 +67,10 @@ def run(args: argparse.Namespace) -> Result:
             if args.chat:
                 converse(model, messages, args.tokens)
             else:
-                list(model.generate(args.prompt, args.tokens))
+                record(model, args.prompt, args.tokens)
+            if model.trace_error:
+                raise Error(model.trace_error.replace(str(draft), str(args.out)))
         summary = Trace(draft).summary
-        draft.replace(args.out)
     return Result(
         summary | {"trace": str(args.out)},
         f"{args.out}: {summary['prompt_tokens']} prompt and {summary['decode_tokens']} decoded tokens",

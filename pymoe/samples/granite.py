@@ -6,7 +6,6 @@ renaming, splitting and the rotary permutation.
 
 import json
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from huggingface_hub import snapshot_download
 
 from pymoe import hub, programs
 from pymoe.errors import Error
+from pymoe.files import drafting, require_room, writing
 from pymoe.folders import cache_folder
 
 REPO = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -97,14 +97,15 @@ def fetch(quant: str = "Q4_K_M") -> Path:
     target = cache_folder() / "models" / f"granite-moe-{quant}.gguf"
     if target.exists():
         return target
+    with writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
     with hub.reaching(REPO):
         folder = Path(snapshot_download(REPO, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        wide, narrow = Path(scratch, "bf16.gguf"), Path(scratch, "quantized.gguf")
+    with drafting(target) as narrow:
+        wide = narrow.with_name("bf16.gguf")
         convert(folder, wide)
         done = subprocess.run([programs.path("llama-quantize"), wide, narrow, quant], capture_output=True, text=True)
         if done.returncode:
+            require_room(narrow.parent)
             raise Error(f"cannot quantize to {quant}: {done.stderr[-300:]}")
-        narrow.replace(target)
     return target
