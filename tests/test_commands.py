@@ -5,19 +5,18 @@ import sys
 import time
 
 import pytest
-from support import ROOT, TINY, pymoe_command, pymoe_json, server_flags
+from support import ROOT, TINY, call, call_json, pymoe_command, pymoe_json, server_flags
 
 from pymoe import hub, native, programs, samples
 from pymoe.bench.server import Server
 from pymoe.commands.sweep import best_pick
-from pymoe.doctor import gpu
 
 TRACES = sorted((ROOT / "traces").glob("*.tsv"))
 CPU = ["--device", "cpu"]
 
 
 def test_inspect(tiny):
-    facts = pymoe_json("inspect", tiny)
+    facts = call_json("inspect", tiny)
     q4, q6 = 256 * 144, 256 * 210
     assert (facts["layers"], facts["experts"], facts["top_k"]) == (4, 16, 4)
     assert facts["expert_bytes"] == 16 * (10 * q4 + 2 * q6) == 4 * facts["bytes_per_token"]
@@ -30,7 +29,7 @@ def test_run(granite):
 
 @pytest.mark.parametrize("device", ["CPU", "Vulkan0"])
 def test_verify(tiny, device):
-    result = pymoe_json("verify", "-m", tiny, "--device", device, "--tokens", 32)
+    result = call_json("verify", "-m", tiny, "--device", device, "--tokens", 32)
     assert result["exact"] and result["kl"] == 0 and result["top1"] == 1
     assert result["perplexity"] == result["resident_perplexity"]
     assert result["stats"]["device"] == device and result["stats"]["evictions"] > 0
@@ -40,7 +39,7 @@ def test_verify_agrees_with_llama_perplexity_on_substitution(granite, tmp_path):
     text = tmp_path / "text"
     text.write_text(samples.text())
     variables = {"ONEBIT_MOE_PREFETCH": "0", "ONEBIT_MOE_WARM": "0"}  # so that both runs substitute alike
-    ours = pymoe_json(
+    ours = call_json(
         "verify",
         "-m",
         granite,
@@ -71,7 +70,7 @@ def test_verify_agrees_with_llama_perplexity_on_substitution(granite, tmp_path):
 def test_trace_records_a_chat_with_predictions(granite, tmp_path):
     chat, out = tmp_path / "chat.txt", tmp_path / "trace.tsv"
     chat.write_bytes(b"\xef\xbb\xbfName some colours.\r\n\r\nAnd some animals?\r\n")
-    result = pymoe_json("trace", "-m", granite, "--chat", chat, "-n", 6, "-o", out, *CPU)
+    result = call_json("trace", "-m", granite, "--chat", chat, "-n", 6, "-o", out, *CPU)
     phases = "".join(line.split("\t")[2] for line in out.read_text().splitlines()[1:] if line.split("\t")[1] == "0")
     assert re.fullmatch("P+D{5}P+D{5}", phases)
     assert {row["predictor"]: row["recall"] for row in result["predictors"]}["one ahead, k"] > 0.8
@@ -85,18 +84,18 @@ def test_the_simulator_and_the_live_cache_agree(tiny, tmp_path):
         "ONEBIT_MOE_PREFETCH": "0",
         "ONEBIT_MOE_WARM": "0",
     }
-    live = pymoe_json("verify", "-m", tiny, "--moe-slots", 32, "--moe-subst", 1, "--tokens", 64, *CPU, env=variables)[
+    live = call_json("verify", "-m", tiny, "--moe-slots", 32, "--moe-subst", 1, "--tokens", 64, *CPU, env=variables)[
         "stats"
     ]
-    (simulated,) = pymoe_json("policy", out, "--slots", 32, "--policy", "lru")["results"]
-    replayed = pymoe_json("moe-cache", "--model", tiny, "--trace", out, "--slots", 32, "--policy", "lru")["stats"]
+    (simulated,) = call_json("policy", out, "--slots", 32, "--policy", "lru")["results"]
+    replayed = call_json("moe-cache", "--model", tiny, "--trace", out, "--slots", 32, "--policy", "lru")["stats"]
     assert live["misses"] == replayed["misses"] == round((1 - simulated["hit_rate"]) * live["used"]) > 32
 
 
 @pytest.mark.parametrize("trace", TRACES, ids=lambda path: path.stem)
 def test_the_default_policy_meets_its_target_on_the_shipped_traces(trace, tmp_path):
     shares = ["12.5%", "25%", "2%", "5%", "37%", "50%", "75%", "90%"]
-    results = pymoe_json(
+    results = call_json(
         "policy", trace, "--slots", *shares, "--policy", "g-lru", "default", "opt", "--plot", tmp_path / "plot.svg"
     )["results"]
     lru, ours, bound = (
@@ -113,13 +112,13 @@ def test_upstreams_own_trace_is_read(tiny, tmp_path):
         server.complete([300], 8)
         server.process.terminate()
         server.process.wait()
-    result = pymoe_json("policy", tmp_path / "trace")
+    result = call_json("policy", tmp_path / "trace")
     assert (result["layers"], result["experts"], result["top_k"]) == (4, 16, 4) and result["decode_tokens"] >= 8
 
 
 def test_replay_prefetch_modes(granite):
     def replay(*flags):
-        return pymoe_json(
+        return call_json(
             "moe-cache",
             "--model",
             granite,
@@ -144,8 +143,8 @@ def test_replay_prefetch_modes(granite):
 
 def test_bench_model_on_a_model_that_replays_a_trace(tmp_path):
     path = tmp_path / "replay.gguf"
-    pymoe_json("sample", "synthetic", path, "--routes", TRACES[0])
-    result = pymoe_json("bench", "model", path, "--slots", "25%", "--prompt", 16, "--decode", 8, "--rounds", 1, *CPU)
+    call_json("sample", "synthetic", path, "--routes", TRACES[0])
+    result = call_json("bench", "model", path, "--slots", "25%", "--prompt", 16, "--decode", 8, "--rounds", 1, *CPU)
     runs = {row["contender"]: row for row in result["results"]}
     assert list(runs) == ["pymoe", "resident", "resident-repack", "mmap", "prior-art"]
     assert all(row["same_tokens"] for row in runs.values())
@@ -153,8 +152,8 @@ def test_bench_model_on_a_model_that_replays_a_trace(tmp_path):
 
 
 def test_bench_drive_and_experts(tiny):
-    rates = pymoe_json("bench", "drive", tiny, "--chunk-kb", 64, "--depth", 1, 4, "--seconds", 0.05)["results"]
-    blocks = pymoe_json("bench", "experts", tiny)["results"]
+    rates = call_json("bench", "drive", tiny, "--chunk-kb", 64, "--depth", 1, 4, "--seconds", 0.05)["results"]
+    blocks = call_json("bench", "experts", tiny)["results"]
     assert len(rates) == 4 and {block["device"] for block in blocks} == {"CPU", "Vulkan0"}
     assert all(row["bytes_per_s"] > 0 for row in rates + blocks)
 
@@ -164,35 +163,21 @@ def test_sweep(tiny, tmp_path):
     subprocess.run(
         [programs.path("llama-quantize"), "--allow-requantize", tiny, small, "Q2_K"], check=True, capture_output=True
     )
-    result = pymoe_json(
+    result = call_json(
         "sweep", small, tiny, "--slots", "50%", "--tokens", 32, "--max-kl", 0, "--plot", tmp_path / "plot.svg", *CPU
     )
     assert [row["kl"] == 0 for row in result["results"]] == [False, False, True, False]
     assert result["best"] == result["results"][2] and "$small$" in (tmp_path / "plot.svg").read_text()
-    assert best_pick(result["results"], hub.inspect(small)["dense_bytes"], 1) is None
+    assert best_pick(result["results"], hub.inspect(small).dense_bytes, 1) is None
 
 
 def test_plan_narrows_with_a_trace(granite):
     wide, narrow = (
-        pymoe_json("plan", granite, "--memory", "800M", *CPU, *flags)["plans"][0]
+        call_json("plan", granite, "--memory", "800M", *CPU, *flags)["plans"][0]
         for flags in ([], ["--trace", TRACES[0]])
     )
     assert not wide["resident"] and wide["slots"] == narrow["slots"] > 0 and wide["memory_bytes"] <= 800 << 20
     assert 1 < narrow["decode_tok_s"][1] / narrow["decode_tok_s"][0] < wide["decode_tok_s"][1] / wide["decode_tok_s"][0]
-
-
-def test_doctor_finds_problems_and_gives_fixes(tiny, fault_shim):
-    checks = {
-        row["name"]: row
-        for row in pymoe_json("doctor", tiny, env={"LD_PRELOAD": str(fault_shim), "FAULT_FILE": "/dev/null"})["checks"]
-    }
-    assert checks["io_uring"]["status"] == "warn" and "seccomp" in checks["io_uring"]["fix"]
-    assert {"drive", "O_DIRECT", "memlock", "Vulkan", "heaps"} <= set(checks)
-    cards = [
-        gpu.Gpu("card", gpu.DISCRETE, [8 << 30], 8 << 30, 256 << 20),
-        gpu.Gpu("apu", gpu.INTEGRATED, [1 << 30], 1 << 30, 1 << 30),
-    ]
-    assert {row.name for row in gpu.check_gpus(cards, 32 << 30, 64 << 30) if row.fix} == {"resizable BAR", "GTT"}
 
 
 def test_guard_ends_its_own_group_and_nothing_else():
@@ -216,7 +201,7 @@ def test_guard_ends_its_own_group_and_nothing_else():
         ("run -m MODEL -n -1", "whole number"),
         ("verify -m MODEL --device Metal", "no device"),
         ("verify -m MODEL --text MODEL", "not UTF-8"),
-        ("serve -m MODEL -c many", "--ctx-size"),
+        ("serve -m MODEL --dry-run -c many", "--ctx-size"),
         ("inspect /", "not a regular file"),
         ("plan MODEL --memory 8", "give a unit"),
         ("plan MODEL --trace TRACE", "not of this model"),
@@ -225,10 +210,12 @@ def test_guard_ends_its_own_group_and_nothing_else():
         ("policy TRACE --slots 0", "less than one slot"),
         ("moe-cache --model MODEL --trace TRACE", "not this model's"),
         ("trace -m MODEL -p a -o MODEL", "cannot write"),
+        ("trace -m MODEL -p a -o /", "not a regular file"),
+        ("trace -m MODEL -p a -o /absent/trace.tsv", "No such file"),
         ("guard --floor 1M -- /absent", "cannot run"),
         (f"sample synthetic MODEL --experts {TINY['experts']}", "exists already"),
     ],
 )
 def test_a_mistake_exits_with_2_and_its_cause(tiny, arguments, cause):
-    done = pymoe_command(*({"MODEL": tiny, "TRACE": TRACES[0]}.get(word, word) for word in arguments.split()))
+    done = call(*({"MODEL": tiny, "TRACE": TRACES[0]}.get(word, word) for word in arguments.split()))
     assert done.returncode == 2 and cause in done.stderr

@@ -6,11 +6,12 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from pymoe import native
+from pymoe.files import writing
 from pymoe.stream import Stream
 
 
@@ -54,12 +55,14 @@ def best_with_fio(path: Path, chunk_kb: int = 256) -> float | None:
 @contextmanager
 def probe_file(folder: Path) -> Iterator[Path]:
     """A file to measure a drive with, where there is no model on it yet."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=folder) as file:
-        for _ in range(16):
-            file.write(os.urandom(16 << 20))
-        file.flush()
-        os.fsync(file.fileno())
+    with ExitStack() as cleanup:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            file = cleanup.enter_context(tempfile.NamedTemporaryFile(dir=folder))
+            for _ in range(16):
+                file.write(os.urandom(16 << 20))
+            file.flush()
+            os.fsync(file.fileno())
         evict(Path(file.name))
         yield Path(file.name)
 

@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import os
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +13,12 @@ from pymoe import native
 from pymoe.bench import drive
 from pymoe.display import size
 from pymoe.doctor import Check, check
+from pymoe.facts import Facts
 
 GOOD_RATE = 1.5e9
+PROBE_BYTES = 1 << 20
+PROBES_PER_SHARD = 8
+Place = tuple[Path, int]  # a file and an offset
 MOVE = "move the model to ext4 or XFS on an NVMe drive"
 FILESYSTEM_FIXES = {
     "btrfs": "compressed files are buffered: copy the model into a folder made with chattr +m",
@@ -45,32 +49,50 @@ def cached_bytes(path: Path) -> int:
     return int((pages & 1).sum()) * mmap.PAGESIZE
 
 
-def reaches_the_drive(path: Path) -> bool:
+def expert_places(facts: Facts) -> list[Place]:
+    """Where to probe. btrfs compresses extent by extent, so the header says nothing about the experts."""
+    starts = sorted((part.shard, part.offset) for each in facts.size_classes for part in each.parts)
+    first_shard, first_offset = min(starts, default=(len(facts.shards) - 1, 0))
+    places = [(Path(facts.shards[shard]), offset) for shard, offset in starts]
+    for shard, path in enumerate(map(Path, facts.shards[first_shard:]), first_shard):
+        start = first_offset if shard == first_shard else 0
+        step = (path.stat().st_size - start) / PROBES_PER_SHARD
+        places += [(path, start + int((i + 0.5) * step)) for i in range(PROBES_PER_SHARD)]
+    return places
+
+
+def reaches_the_drive(path: Path, offset: int = 0) -> bool:
     """A filesystem may accept O_DIRECT and buffer all the same. Then reading twice costs the drive once."""
 
     def read_bytes() -> int:
         return int(Path("/proc/self/io").read_text().split("read_bytes:")[1].split()[0])
 
-    length = min(4 << 20, path.stat().st_size)
+    offset -= offset % mmap.PAGESIZE
     try:
         with (
             open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file,
-            mmap.mmap(-1, 4 << 20) as aligned,
+            mmap.mmap(-1, PROBE_BYTES) as aligned,
         ):
-            os.preadv(file.fileno(), [aligned], 0)
+            length = os.preadv(file.fileno(), [aligned], offset)
             before = read_bytes()
-            os.preadv(file.fileno(), [aligned], 0)
-            return read_bytes() - before >= length // 2
+            os.preadv(file.fileno(), [aligned], offset)
+            return read_bytes() - before >= 0.9 * length
     except OSError:
         return False
 
 
-def checks(path: Path) -> Iterator[Check]:
-    kind, measured = (
-        filesystem_of(path),
-        drive.measure(path, chunk_kb=min(256, max(4, path.stat().st_size >> 12)), engine="uring"),
-    )
-    direct = measured["direct_io"] and reaches_the_drive(path)
+def check_direct(places: Sequence[Place], accepted: bool) -> Check:
+    buffered = [path for path, offset in places if not (accepted and reaches_the_drive(path, offset))]
+    kind = filesystem_of(buffered[0] if buffered else places[0][0])
+    detail = f"reads on {kind} {'are buffered' if buffered else 'reach the drive'}"
+    if 0 < len(buffered) < len(places):
+        detail += f" at {len(buffered)} of the {len(places)} places tried, first in {buffered[0].name}"
+    return check("O_DIRECT", not buffered, detail, FILESYSTEM_FIXES.get(kind, MOVE))
+
+
+def checks(path: Path, places: Sequence[Place] = ()) -> Iterator[Check]:
+    """Of the drive that holds `path`. Buffering is looked for at `places`, or else at the file's start."""
+    measured = drive.measure(path, chunk_kb=min(256, max(4, path.stat().st_size >> 12)), engine="uring")
     rate = measured["bytes_per_s"]
     yield check(
         "drive",
@@ -78,12 +100,7 @@ def checks(path: Path) -> Iterator[Check]:
         f"{rate / 1e9:.2f} GB/s in random reads",
         "streaming wants an NVMe drive in a slot with four PCIe lanes, not shared with other work",
     )
-    yield check(
-        "O_DIRECT",
-        direct,
-        f"reads on {kind} {'reach the drive' if direct else 'are buffered'}",
-        FILESYSTEM_FIXES.get(kind, MOVE),
-    )
+    yield check_direct(places or [(path, 0)], measured["direct_io"])
     uring = measured["engine"] == "uring"
     yield check(
         "io_uring",
