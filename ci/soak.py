@@ -1,4 +1,4 @@
-"""Outside CI: python tests/soak.py MINUTES [MODEL]
+"""By hand: python ci/soak.py MINUTES [MODEL]
 
 A server with mixed clients, cancels and injected faults. Fails on a wrong token, on an error while no fault
 is injected, or if memory or descriptors grow. It runs one request at a time with three more queued, because
@@ -18,6 +18,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
 from support import Faults, build_fault_shim, server_flags, tokens_for
 
 from pymoe.bench.server import Server
@@ -26,12 +28,14 @@ from pymoe.samples import synthetic
 PROMPTS = [tokens_for(length, seed=length) for length in (1, 3, 8, 9, 20, 40, 90, 200)]
 
 
-def ask(server, prompt):
+def ask(server: Server, prompt: list[int]) -> list[int]:
     return server.complete(prompt, 12, cache_prompt=False, timeout=120)["tokens"]
 
 
-def client(server, expected, seed, deadline, faulty_until):
-    dice, outcomes = random.Random(seed), Counter()
+def client(
+    server: Server, expected: list[list[int]], seed: int, deadline: float, faulty_until: list[float]
+) -> Counter[str]:
+    dice, outcomes = random.Random(seed), Counter[str]()
     while time.monotonic() < deadline:
         which, start = dice.randrange(len(PROMPTS)), time.monotonic()
         if dice.random() < 0.15:
@@ -51,7 +55,7 @@ def client(server, expected, seed, deadline, faulty_until):
     return outcomes
 
 
-def inject(faults, deadline, faulty_until):
+def inject(faults: Faults, deadline: float, faulty_until: list[float]) -> None:
     dice = random.Random(0)
     while time.monotonic() < deadline:
         time.sleep(dice.uniform(2, 8))
@@ -63,11 +67,11 @@ def inject(faults, deadline, faulty_until):
         faults.set("")
 
 
-def main(minutes, folder, model):
+def main(minutes: float, folder: Path, model: Path) -> None:
     flags = [*server_flags(model), "-np", 1, "-t", 1, "--cache-ram", 0]
     with Server(flags) as resident:
         expected = [ask(resident, prompt) for prompt in PROMPTS]
-    faults, faulty_until, usage = Faults(build_fault_shim(folder), folder), [0], []
+    faults, faulty_until, usage = Faults(build_fault_shim(folder), folder), [0.0], []
     with (
         Server(flags, {"ONEBIT_MOE_SLOTS": "40%", "XDG_CACHE_HOME": str(folder)} | faults.variables) as server,
         ThreadPoolExecutor(4) as pool,
@@ -78,7 +82,7 @@ def main(minutes, folder, model):
         while time.monotonic() < deadline:
             time.sleep(minutes * 60 / 100)
             usage.append((server.proc("status", "VmRSS"), len(os.listdir(f"/proc/{server.process.pid}/fd"))))
-        outcomes, counters = sum((each.result() for each in clients), Counter()), server.counters()
+        outcomes, counters = sum((each.result() for each in clients), Counter[str]()), server.counters()
     early, late = (tuple(map(max, zip(*part, strict=True))) for part in (usage[10:30], usage[-20:]))
     print(dict(outcomes), {name: counters[name] for name in ("misses", "evictions", "read_errors")})
     print(f"RSS {early[0] >> 10} KiB early and {late[0] >> 10} KiB late; descriptors {early[1]} and {late[1]}")
@@ -90,4 +94,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         if len(sys.argv) < 3:
             synthetic.write(Path(scratch, "tiny.gguf"), synthetic.GEOMETRIES["tiny"])
-        main(float(sys.argv[1]), Path(scratch), sys.argv[2] if len(sys.argv) > 2 else Path(scratch, "tiny.gguf"))
+        main(float(sys.argv[1]), Path(scratch), Path(sys.argv[2]) if len(sys.argv) > 2 else Path(scratch, "tiny.gguf"))
