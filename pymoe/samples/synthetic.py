@@ -5,18 +5,23 @@ Without routes the model is chaotic: one wrong expert byte changes the logits.
 With routes (ids, [tokens, layers, top-k]) any llama.cpp build replays that recording. Token
 FIRST+t has a large one-hot embedding, column t of each router holds step t's experts, and the
 output head maps FIRST+t to FIRST+t+1. Prompt with FIRST..FIRST+p and decode greedily.
-Prediction is perfect on such a model, so it says nothing about prefetch or quality.
+The last step leads back to the first. Prediction is perfect on such a model, so it gives
+only an upper bound on prefetch, and says nothing about quality.
+
+With a draft head the architecture is mellum, which is qwen3moe with an MTP block.
 """
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from pymoe.errors import InputError
+from pymoe.samples import bulk
 
 FIRST = 259  # after <unk>, <s>, </s> and the 256 byte tokens
 GEOMETRIES = {
@@ -28,6 +33,7 @@ GEOMETRIES = {
     "qwen3-30b": dict(layers=48, embd=2048, ff=768, experts=128, used=8, heads=32, kv_heads=4, vocab=65536),
 }
 HEAD = 128
+EMBEDDING = 4000  # drowns what the layers add to a replayed step
 REPLAY_KEY = "pymoe.replay_tokens"
 Tensor = tuple[str, tuple[int, ...], Type, Callable[[], np.ndarray]]
 
@@ -36,15 +42,34 @@ def random_blocks(rng: np.random.Generator, shape: tuple[int, ...], kind: Type) 
     """Random quantized blocks whose scales give weights of about 0.02."""
     size = gguf.GGML_QUANT_SIZES[kind][1]
     count = int(np.prod(shape)) // 256
-    blocks = rng.bit_generator.random_raw(-(-count * size // 8)).view(np.uint8)[: count * size].reshape(count, size)
+    blocks = bulk.random_bytes(rng, count * size).reshape(count, size)
     if kind == Type.Q4_K:
-        blocks[:, :4] = np.array([8e-5, 6e-4], np.float16).view(np.uint8)
+        blocks.view(np.uint32)[:, 0] = np.array([8e-5, 6e-4], np.float16).view(np.uint32)
     else:
-        blocks[:, -2:] = np.array([1.5e-5], np.float16).view(np.uint8)
+        blocks.view(np.float16)[:, -1] = 1.5e-5
     return blocks
 
 
-def tensors(g: dict[str, int], routes: np.ndarray | None, rng: np.random.Generator) -> Iterator[Tensor]:
+def most_steps(g: dict[str, int]) -> int:
+    """Each replayed step takes a token and a column of the routers."""
+    return min(g["embd"], g["vocab"] - FIRST)
+
+
+def draft_projection(embd: int, steps: int, acceptance: float, rng: np.random.Generator) -> np.ndarray:
+    """Passes a step's embedding on, so that the head drafts the next step, or swaps it for an earlier one's.
+
+    A wrong draft must route like other text: with the right routes, its reads would be a perfect prefetch.
+    """
+    step = np.arange(steps)
+    back = np.where(rng.random(steps) < acceptance, 0, rng.integers(128, 256, steps) % max(1, steps - 1) + 1)
+    out = np.zeros((embd, 2 * embd), np.float16)
+    out[(step - back) % steps, step] = EMBEDDING / embd**0.5
+    return out
+
+
+def tensors(
+    g: dict[str, int], routes: np.ndarray | None, rng: np.random.Generator, mtp: float | None = None
+) -> Iterator[Tensor]:
     embd, ff, experts, vocab = g["embd"], g["ff"], g["experts"], g["vocab"]
 
     def quantized(name: str, shape: tuple[int, ...], kind: Type = Type.Q4_K) -> Tensor:
@@ -65,13 +90,13 @@ def tensors(g: dict[str, int], routes: np.ndarray | None, rng: np.random.Generat
         if routes is None:
             return rng.standard_normal((experts, embd), np.float32) * 0.05
         out = np.zeros((experts, embd), np.float32)
-        out[routes[:, layer], np.arange(len(routes))[:, None]] = np.linspace(0.12, 0.08, g["used"])
+        out[routes[:, layer % g["layers"]], np.arange(len(routes))[:, None]] = np.linspace(0.12, 0.08, g["used"])
         return out
 
-    yield "token_embd.weight", (vocab, embd), Type.F16, lambda: table(0, 4000)
+    yield "token_embd.weight", (vocab, embd), Type.F16, lambda: table(0, EMBEDDING)
     yield "output.weight", (vocab, embd), Type.F16, lambda: table(1, 1)
     yield ones("output_norm.weight", embd)
-    for i in range(g["layers"]):
+    for i in range(g["layers"] + (mtp is not None)):
         blk = f"blk.{i}."
         yield from (ones(f"{blk}{n}_norm.weight", embd) for n in ("attn", "ffn"))
         yield from (ones(f"{blk}attn_{n}_norm.weight", HEAD) for n in "qk")
@@ -82,16 +107,28 @@ def tensors(g: dict[str, int], routes: np.ndarray | None, rng: np.random.Generat
         yield from (quantized(f"{blk}ffn_{n}_exps.weight", (experts, ff, embd)) for n in ("gate", "up"))
         # Half the layers use a wider type, as Q4_K_M does: two size classes.
         yield quantized(blk + "ffn_down_exps.weight", (experts, embd, ff), Type.Q6_K if i % 2 else Type.Q4_K)
+    if routes is not None and mtp is not None:
+        head = f"blk.{g['layers']}.nextn."
+        yield from (ones(f"{head}{n}norm.weight", embd) for n in ("e", "h", "shared_head_"))
+        projection = partial(draft_projection, embd, len(routes), mtp, rng)
+        yield head + "eh_proj.weight", (embd, 2 * embd), Type.F16, projection
 
 
-def write(path: str | Path, g: dict[str, int], routes: np.ndarray | None = None, seed: int = 0) -> None:
-    w = gguf.GGUFWriter(path, "qwen3moe")
+def write(
+    path: str | Path, g: dict[str, int], routes: np.ndarray | None = None, seed: int = 0, mtp: float | None = None
+) -> None:
+    """`mtp` adds a draft head, and is the share of its guesses that are right."""
+    if mtp is not None and routes is None:
+        raise InputError("a draft head needs routes to replay")
+    w = gguf.GGUFWriter(path, "qwen3moe" if mtp is None else "mellum")
     if routes is not None:
-        routes = routes[: min(g["embd"], g["vocab"] - FIRST), : g["layers"]].astype(np.int64)
+        routes = routes[: most_steps(g), : g["layers"]].astype(np.int64)
         if routes.shape[1:] != (g["layers"], g["used"]) or routes.max() >= g["experts"]:
             raise InputError(f"routes of shape {routes.shape}, with ids up to {routes.max()}, do not fit {g}")
         w.add_uint32(REPLAY_KEY, len(routes))
-    w.add_block_count(g["layers"])
+    w.add_block_count(g["layers"] + (mtp is not None))
+    if mtp is not None:
+        w.add_uint32("mellum.nextn_predict_layers", 1)
     w.add_context_length(32768)
     w.add_embedding_length(g["embd"])
     w.add_feed_forward_length(g["ff"] * g["used"])
@@ -108,7 +145,7 @@ def write(path: str | Path, g: dict[str, int], routes: np.ndarray | None = None,
     w.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), *words])
     w.add_token_types([2, 3, 3] + [6] * 256 + [1] * len(words))
     w.add_token_scores([0.0] * g["vocab"])
-    plan = list(tensors(g, routes, np.random.default_rng(seed)))
+    plan = list(tensors(g, routes, np.random.default_rng(seed), mtp))
     for name, shape, kind, _ in plan:
         block, size = gguf.GGML_QUANT_SIZES[kind]
         w.add_tensor_info(name, shape, np.dtype(np.float32), int(np.prod(shape)) // block * size, raw_dtype=kind)
@@ -116,5 +153,8 @@ def write(path: str | Path, g: dict[str, int], routes: np.ndarray | None = None,
     w.write_kv_data_to_file()
     w.write_ti_data_to_file()
     for *_, make in plan:
-        w.write_tensor_data(make())
+        data: Any = make()
+        if isinstance(data, np.ndarray) and data.nbytes > bulk.LARGE:
+            data = bulk.Mapped(data)
+        w.write_tensor_data(data)
     w.close()

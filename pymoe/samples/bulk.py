@@ -1,0 +1,50 @@
+"""Makes and writes large arrays on every core, since one spends most of its time taking page faults."""
+
+import errno
+import mmap
+import os
+import shutil
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import BinaryIO
+
+import numpy as np
+
+LARGE, PIECE = 64 << 20, 2 << 20  # bytes
+
+
+def in_pieces(count: int, work: Callable[[slice], None]) -> None:
+    with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
+        list(pool.map(work, (slice(start, min(count, start + PIECE)) for start in range(0, count, PIECE))))
+
+
+def random_bytes(rng: np.random.Generator, count: int) -> np.ndarray:
+    """The same for a seed, however many cores there are."""
+    if count <= LARGE:
+        return rng.bit_generator.random_raw(-(-count // 8)).view(np.uint8)[:count]
+    out, seed = np.empty(count, np.uint8), int(rng.integers(2**63))
+
+    def fill(piece: slice) -> None:
+        out[piece] = random_bytes(np.random.default_rng([seed, piece.start]), piece.stop - piece.start)
+
+    in_pieces(count, fill)
+    return out
+
+
+class Mapped:
+    """An array whose `tofile` goes through a memory map: writes to one file would take turns."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.data, self.nbytes = array.reshape(-1).view(np.uint8), array.nbytes
+
+    def tofile(self, file: BinaryIO) -> None:
+        start = file.tell()
+        skip = start % mmap.ALLOCATIONGRANULARITY
+        # A full disk would be a SIGBUS, and reserving the room takes tmpfs longer than filling it.
+        if shutil.disk_usage(file.name).free < self.nbytes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), file.name)
+        file.truncate(start + self.nbytes)
+        with open(file.name, "r+b") as readable:
+            target = np.frombuffer(mmap.mmap(readable.fileno(), skip + self.nbytes, offset=start - skip), np.uint8)
+        in_pieces(self.nbytes, lambda piece: np.copyto(target[skip:][piece], self.data[piece]))
+        file.seek(start + self.nbytes)
