@@ -1,70 +1,23 @@
-"""One model through each contender, with the same tokens, threads and memory."""
+"""One server's part in a benchmark: how it starts, and how its rounds are timed."""
 
 import mmap
-import statistics
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from http.client import HTTPException
 from pathlib import Path
-from typing import Any
 
-from pymoe import native, samples
+from pymoe import native
 from pymoe.bench import drive
+from pymoe.bench.limit import limits as limits
+from pymoe.bench.lineup import HUGE_PAGES as HUGE_PAGES
+from pymoe.bench.lineup import Contender
+from pymoe.bench.lineup import contenders as contenders
 from pymoe.bench.server import Server
-from pymoe.errors import InputError
-from pymoe.samples.synthetic import FIRST
-from pymoe.stream import Stream
+from pymoe.bench.workload import Figures, Workload, add_up, converse, prompt_tokens, rehearse
+from pymoe.errors import Error, InputError
 
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-
-
-@dataclass(frozen=True)
-class Contender:
-    flags: list[str]
-    variables: dict[str, str] = field(default_factory=dict)
-    memory: int | None = None  # what is left for it; None is all
-
-
-@dataclass(frozen=True)
-class Workload:
-    facts: dict[str, Any]
-    device: str
-    threads: int
-    prompt: int
-    decode: int
-
-
-def contenders(
-    work: Workload, slots: str, memory: int | None, map_memory: int | None, gpu_cache: int
-) -> dict[str, Contender]:
-    # A replaying model's routers are perfect predictors, so prefetch would flatter us.
-    prefetch = 0 if work.facts["replay_tokens"] else None
-
-    def streamed(memory: int | None, flag: str = "--no-repack", **settings: Any) -> Contender:
-        return Contender(
-            [flag, "--metrics"],
-            replace(Stream(slots, warm=False, prefetch=prefetch), **settings).variables(),
-            memory,
-        )
-
-    on_gpu = work.device != "CPU"
-    mapped = ["--no-repack", "--load-mode", "mmap", *(["--cpu-moe", "--no-host"] if on_gpu else [])]
-    found = {
-        "pymoe": streamed(memory),
-        "pymoe-no-prefetch": streamed(memory, prefetch=0),
-        "pymoe-threads": streamed(memory, engine="threads"),
-        "pymoe-full": streamed(None, slots="100%"),
-        "pymoe-repack": streamed(memory, "--repack", repack=True),
-        "prior-art": streamed(memory, policy="lru", overlap=False, engine="threads", prefetch=0),
-        "resident": Contender(["--no-repack", "--load-mode", "dio"], HUGE_PAGES),
-        "resident-repack": Contender(["--load-mode", "dio"], HUGE_PAGES),
-        "mmap": Contender(mapped, {}, map_memory or memory),
-    }
-    if on_gpu:
-        found["pymoe-ram"] = streamed(memory, ram=work.facts["expert_bytes"])
-        found["pymoe-staging"] = streamed(memory, staging=True)
-        found["moe-cache"] = Contender([*mapped, "--moe-cache-mib", str(gpu_cache >> 20)], {}, map_memory or memory)
-    return found
+QUIET_S = 1.5  # an idle server starts to fill its memory after a second
 
 
 @contextmanager
@@ -83,67 +36,117 @@ def leave_only(memory: int | None) -> Iterator[None]:
         yield
 
 
-def prompt_tokens(server: Server, work: Workload) -> list[int]:
-    if work.facts["replay_tokens"]:
-        return list(range(FIRST, FIRST + work.prompt))
-    return server.post("/tokenize", content=samples.text() * (1 + work.prompt // 512))["tokens"][: work.prompt]
+def evict(work: Workload) -> None:
+    for shard in work.facts.shards:
+        drive.evict(Path(shard))
 
 
 def server_flags(work: Workload) -> list[object]:
-    batch = max(512, work.prompt)
-    flags: list[object] = ["-m", work.facts["shards"][0], "-c", work.prompt + work.decode + 64, "-t", work.threads]
+    batch = work.batch or max(512, work.prompt)
+    flags: list[object] = ["-m", work.facts.shards[0], "-c", work.length + 64, "-t", work.threads]
     flags += ["-np", 1, "-b", batch, "-ub", batch, "--cache-ram", 0, "-fit", "off"]
     return [*flags, "-dev", "none" if work.device == "CPU" else work.device]
 
 
-def streamer_figures(before: dict[str, int], after: dict[str, int]) -> dict[str, Any]:
+def streamer_figures(before: dict[str, int], after: dict[str, int]) -> Figures:
     """From the counters before and after decoding."""
     change = {name: after[name] - before[name] for name in after}
     return {
         "slots": after["slots"],
         "slot_bytes": after["slot_bytes"],
+        "ram_slots": after.get("ram_slots", 0),
+        "ram_resident": after.get("ram_resident", 0),
         "prompt_misses": before["misses"],
         "decode_stats": change,
         "waiting_bytes_per_s": change["bytes_read"] / change["drive_ms"] * 1000 if change["drive_ms"] else None,
     }
 
 
-def run_once(work: Workload, contender: Contender, warm_up: bool) -> dict[str, Any]:
-    for shard in work.facts["shards"]:
-        drive.evict(Path(shard))
-    with leave_only(contender.memory), Server([*server_flags(work), *contender.flags], contender.variables) as server:
-        read = [server.proc("io", "read_bytes")]
-        tokens = prompt_tokens(server, work)
-        if warm_up:
-            server.complete(tokens, work.decode + 1)
-        first = server.complete(tokens, 1, cache_prompt=False)
-        read.append(server.proc("io", "read_bytes"))
-        before = server.counters() if "--metrics" in contender.flags else {}
-        second = server.complete(tokens + first["tokens"], work.decode)  # the prompt is cached: this is decode alone
-        read.append(server.proc("io", "read_bytes"))
-        result = {
-            "load_s": server.load_s,
-            "load_bytes": read[0],
-            "prompt_tok_s": first["timings"]["prompt_per_second"],
-            "prompt_bytes": read[1] - read[0],
-            "decode_tok_s": second["timings"]["predicted_per_second"],
-            "decode_bytes_per_token": (read[2] - read[1]) / work.decode,
-            "peak_bytes": server.proc("status", "VmHWM"),
-            "tokens": second["tokens"],
+def settle(server: Server) -> float:
+    """Waits until an idle server has stopped filling its memory, and returns the seconds that it took to fill."""
+    start = changed = time.monotonic()
+    last = None
+    while time.monotonic() - changed < QUIET_S:
+        counters = server.counters()
+        state = counters["bytes_read"], counters.get("ram_resident", 0)
+        if state != last:
+            last, changed = state, time.monotonic()
+        elif 0 < counters.get("ram_slots", 0) <= state[1]:
+            break
+        time.sleep(0.1)
+    return changed - start
+
+
+class Entrant:
+    """A contender's running server."""
+
+    def __init__(self, work: Workload, contender: Contender) -> None:
+        self.work, self.contender = work, contender
+        self.server = Server([*server_flags(work), *contender.flags], contender.variables)
+        self.fill_s = 0.0
+        with self._watched():
+            self.load_bytes = self.server.proc("io", "read_bytes")
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        """Whatever goes wrong ends the server, and a failed request comes with the end of its log."""
+        try:
+            yield
+        except BaseException as error:
+            self.server.kill()
+            if isinstance(error, OSError | HTTPException):
+                raise Error(f"llama-server failed: {error}\n{self.server.log()[-1500:]}") from error
+            raise
+
+    def rest(self) -> None:
+        if self.contender.has("ram") or self.contender.has("warm"):
+            with self._watched():
+                self.fill_s = settle(self.server)
+
+    def prepare(self, warm_up: int | None) -> None:
+        """`warm_up` is where in the text an untimed conversation starts."""
+        with self._watched():
+            if self.work.device != "CPU":
+                rehearse(self.server, self.work)
+            if warm_up is not None:
+                text = prompt_tokens(self.server, self.work, warm_up, self.work.length)
+                converse(self.server, self.work, text, streamed=False)
+        self.rest()
+
+    def time(self, start: int) -> Figures:
+        """One conversation, from that place in the text."""
+        with self._watched():
+            text = prompt_tokens(self.server, self.work, start, self.work.length)
+            steps, tokens = converse(self.server, self.work, text, self.contender.streamed)
+            counters = self.server.counters() if self.contender.streamed else {}
+            peak = self.server.proc("status", "VmHWM")
+        phases = add_up(steps)
+        prompt, decode = phases["prompt"], phases["decode"]
+        run = {
+            "load_s": self.server.load_s,
+            "load_bytes": self.load_bytes,
+            "fill_s": self.fill_s,
+            **{f"{name}_tok_s": phase["tokens"] / phase["seconds"] for name, phase in phases.items()},
+            "prompt_bytes": prompt["bytes"],
+            "prompt_bytes_per_s": prompt["bytes"] / prompt["seconds"],
+            "decode_bytes_per_token": decode["bytes"] / decode["tokens"],
+            "peak_bytes": peak,
+            "followed": tokens == text if self.work.facts.replay_tokens else None,
+            "phases": phases,
+            "requests": steps,
+            "tokens": tokens[self.work.prompt :],
         }
-        return result | (streamer_figures(before, server.counters()) if before else {})
+        if counters:
+            without_decode = {name: value - decode["stats"][name] for name, value in counters.items()}
+            run |= streamer_figures(without_decode, counters) | {"prompt_misses": prompt["stats"]["misses"]}
+        return run
 
 
-def limits(work: Workload, runs: list[dict[str, Any]], drive_rate: float) -> dict[str, float | None]:
-    """The rates at which the drive could deliver what pymoe had to read, were it never idle."""
-    decode = statistics.median(run["decode_bytes_per_token"] for run in runs)
-    needed = (
-        statistics.median(run.get("prompt_misses", 0) for run in runs)
-        * work.facts["expert_bytes"]
-        / work.facts["total_experts"]
-    )
-    return {
-        "drive_bytes_per_s": drive_rate,
-        "decode_tok_s": drive_rate / decode if decode else None,
-        "prompt_tok_s": drive_rate * work.prompt / needed if needed else None,
-    }
+def run_once(work: Workload, contender: Contender, warm_up: bool) -> Figures:
+    """On a cold server."""
+    evict(work)
+    with leave_only(contender.memory):
+        entrant = Entrant(work, contender)
+        with entrant.server:
+            entrant.prepare(0 if warm_up else None)
+            return entrant.time(0)

@@ -1,14 +1,32 @@
-"""Turns the contenders' rounds into ratios, a table and a plot. The first contender is every ratio's numerator."""
+"""Turns the contenders' rounds into ratios, tables and a plot. The first contender is every ratio's numerator."""
 
+import re
 import statistics
 from pathlib import Path
 from typing import Any
 
+from pymoe.bench.limit import limits
+from pymoe.bench.race import Race
 from pymoe.display import plot, size, spread, table
 
 Runs = dict[str, list[dict[str, Any]]]  # by contender, then round
 PHASES = ("decode", "prompt")
 SIZES = {"load_bytes": "read to load", "decode_bytes_per_token": "read a token", "peak_bytes": "peak RSS"}
+TIMERS = ("wait_ms", "remap_ms", "between_ms", "drive_ms", "predict_ms", "gpu_wait_ms", "copy_wait_ms")
+COUNTS = ("misses", "ram_hits", "prefetch_hits", "prefetch_wasted")
+VOLUMES = ("bytes_read", "needed_bytes", "mirror_bytes", "uploaded_bytes", "downloaded_bytes")
+
+
+def phases_of(runs: list[dict[str, Any]]) -> list[str]:
+    return [*PHASES, *(["turn"] if "turn_tok_s" in runs[0] else [])]
+
+
+def rates(runs: list[dict[str, Any]], phase: str) -> list[float]:
+    return [run[f"{phase}_tok_s"] for run in runs]
+
+
+def ratios(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], phase: str) -> list[float]:
+    return [a / b for a, b in zip(rates(ours, phase), rates(theirs, phase), strict=True)]
 
 
 def compare(runs: Runs) -> list[dict[str, Any]]:
@@ -16,15 +34,21 @@ def compare(runs: Runs) -> list[dict[str, Any]]:
     return [
         {
             "contender": name,
-            "ratios": {
-                phase: [a[f"{phase}_tok_s"] / b[f"{phase}_tok_s"] for a, b in zip(ours, theirs, strict=True)]
-                for phase in PHASES
-            },
-            "same_tokens": all(run["tokens"] == ours[0]["tokens"] for run in theirs),
+            "ratios": {phase: ratios(ours, theirs, phase) for phase in phases_of(ours)},
+            "same_tokens": all(a["tokens"] == b["tokens"] for a, b in zip(ours, theirs, strict=True)),
             "runs": [{key: value for key, value in run.items() if key != "tokens"} for run in theirs],
         }
         for name, theirs in runs.items()
     ]
+
+
+def against_best(ours: list[dict[str, Any]], peers: Runs) -> dict[str, Any]:
+    """In each phase, the peer with the highest median, and the rounds' ratios to it."""
+    best = {
+        phase: max((statistics.median(rates(runs, phase)), name) for name, runs in peers.items())[1]
+        for phase in (phases_of(ours) if peers else [])
+    }
+    return {phase: {"peer": name, "ratios": ratios(ours, peers[name], phase)} for phase, name in best.items()}
 
 
 def against_fio(ours: list[dict[str, Any]], fio_rates: list[float | None]) -> list[float]:
@@ -34,15 +58,90 @@ def against_fio(ours: list[dict[str, Any]], fio_rates: list[float | None]) -> li
 
 
 def tabulate(results: list[dict[str, Any]]) -> str:
+    phases = phases_of(results[0]["runs"])
+
     def row(result: dict[str, Any]) -> list[str]:
         cells = [result["contender"]]
-        for phase in PHASES:
-            cells += [spread([run[f"{phase}_tok_s"] for run in result["runs"]], ".1f"), spread(result["ratios"][phase])]
+        for phase in phases:
+            cells += [spread(rates(result["runs"], phase), ".1f"), spread(result["ratios"][phase])]
         cells += [size(statistics.median(run[key] for run in result["runs"])) for key in SIZES]
         return [*cells, "yes" if result["same_tokens"] else "no"]
 
-    rates = (title for phase in PHASES for title in (f"{phase} tok/s", f"{results[0]['contender']} / it"))
-    return table(("", *rates, *SIZES.values(), "same tokens"), map(row, results))
+    titles = (title for phase in phases for title in (f"{phase} tok/s", "first / it"))
+    return table(("", *titles, *SIZES.values(), "same tokens"), map(row, results))
+
+
+def tabulate_limits(ours: list[dict[str, Any]]) -> str:
+    def row(result: dict[str, Any], phase: str) -> list[str]:
+        figures = [run["phases"][phase] | run["limit"][phase] for run in result["runs"]]
+
+        def known(key: str) -> list[float]:
+            return [each[key] for each in figures if each[key] is not None]
+
+        cells = [result["contender"], phase]
+        cells += [
+            f"{statistics.median(known(key)):.3f}" if known(key) else "-"
+            for key in ("seconds", "resident_s", "reads_s")
+        ]
+        cells += [spread(known(key)) if known(key) else "-" for key in ("share", "over_sum")]
+        cells.append(spread([each["bytes"] / each["seconds"] / 1e9 for each in figures]))
+        best = result["against_best_peer"].get(phase)
+        return [*cells, f"{spread(best['ratios'])} {best['peer']}" if best else "-"]
+
+    header = ("", "", "s", "resident s", "reads s", "share of limit", "s / (resident + reads)", "GB/s", "/ best peer")
+    return table(header, (row(result, phase) for phase in phases_of(ours[0]["runs"]) for result in ours))
+
+
+def tabulate_decode(ours: list[dict[str, Any]]) -> str:
+    """The mean decoded token over all rounds, without the counters that nobody moved."""
+
+    def per_token(result: dict[str, Any]) -> dict[str, float]:
+        phases = [run["phases"]["decode"] for run in result["runs"]]
+        rounds = [each["stats"] | each | {"ms": 1000 * each["seconds"]} for each in phases]
+        tokens = sum(each["tokens"] for each in rounds)
+        return {
+            key.replace("bytes", "MB"): sum(each.get(key, 0) for each in rounds)
+            / tokens
+            / (1e6 if key in VOLUMES else 1)
+            for key in ("ms", *TIMERS, *COUNTS, *VOLUMES, "drafted", "accepted")
+        }
+
+    rows = {result["contender"]: per_token(result) for result in ours}
+    moved = [key for key in next(iter(rows.values())) if any(row[key] for row in rows.values())]
+    return table(
+        ("a decoded token", *moved), ([name, *(f"{row[key]:.2f}" for key in moved)] for name, row in rows.items())
+    )
+
+
+def caveats(race: Race) -> list[str]:
+    """What a reader must know before quoting a figure."""
+    replays = bool(race.work.facts.replay_tokens)
+    ours = {name: each for name, each in race.chosen.items() if each.streamed}
+    unmatched = not any(each.resident for each in race.chosen.values())
+    concerned = {
+        "prediction is perfect on a model that replays routes, so this is an upper bound": [
+            name for name, each in ours.items() if replays and each.setting("prefetch") != "0"
+        ],
+        "the drafts that synthetic acceptance rejects are right here, and read ahead, so this is an upper bound": [
+            name for name, each in ours.items() if replays and any("--spec-synth" in flag for flag in each.flags)
+        ],
+        "no resident contender ran, so the limit is the drive's alone, and the true share may be higher": [
+            name for name in ours if unmatched
+        ],
+        "it was not paced, and the drive was not measured, so the limit is the resident model's alone": [
+            name for name in ours if not race.runs[name][0]["drive_bytes_per_s"]
+        ],
+        "no read went to a mirror": [
+            name
+            for name, each in ours.items()
+            if each.mirrors
+            and not any(step["stats"].get("mirror_bytes") for run in race.runs[name] for step in run["requests"])
+        ],
+        "the answers left the replayed routes": [
+            name for name, runs in race.runs.items() if replays and not all(run["followed"] for run in runs)
+        ],
+    }
+    return [f"{', '.join(names)}: {caveat}." for caveat, names in concerned.items() if names]
 
 
 def describe_drive(rates: list[float], limit: dict[str, float | None], fio_ratios: list[float]) -> str:
@@ -58,5 +157,41 @@ def plot_speed(path: Path, runs: Runs, title: str) -> None:
     series: dict[str, list[tuple[float, float]]] = {}
     for name, rounds in runs.items():
         memory, rate = (statistics.median(each[key] for each in rounds) for key in ("peak_bytes", "decode_tok_s"))
-        series.setdefault(name.partition("@")[0], []).append((memory / 2**30, rate))
+        series.setdefault(re.sub(r"@[^:]*", "", name, count=1), []).append((memory / 2**30, rate))
     plot(path, series, "peak RSS, GiB", "decode tok/s", title)
+
+
+def summarize(race: Race, left_out: dict[str, str]) -> tuple[dict[str, Any], str]:
+    """The rounds so far, as JSON and as text."""
+    results = compare(race.runs)
+    peers = {name: race.runs[name] for name, each in race.chosen.items() if not each.streamed and not each.resident}
+    for result in results:
+        contender = race.chosen[result["contender"]]
+        result |= {"flags": contender.flags, "variables": contender.variables}
+        if contender.streamed:
+            result["against_best_peer"] = against_best(result["runs"], peers)
+
+    first = results[0]["runs"]
+    known_rates = [run["drive_bytes_per_s"] for run in first if run["drive_bytes_per_s"]]
+    limit = limits(race.work, first, statistics.median(known_rates) if known_rates else None)
+    fio_ratios = against_fio(first, race.fio_rates) if race.fio_rates else []
+    if not race.chosen[results[0]["contender"]].paced_bytes_per_s and race.drive_rates:
+        drive = describe_drive(known_rates, limit, fio_ratios)
+    else:
+        drive, fio_ratios = "Reads were paced.", []
+    notes = [*caveats(race), *(f"{name} is left out: {why}." for name, why in left_out.items())]
+    errors = [f"{name} dropped out: {why}" for name, why in race.failed.items()]
+
+    ours = [result for result in results if "against_best_peer" in result]
+    tables = [tabulate(results), *([tabulate_limits(ours), tabulate_decode(ours)] if ours else [])]
+    footer = [f"Medians of {race.rounds} rounds on {race.work.device}, with ranges. {drive}", *notes, *errors]
+    data = {
+        "device": race.work.device,
+        "workload": {key: value for key, value in vars(race.work).items() if key not in ("facts", "device")},
+        "rounds": race.rounds,
+        "results": results,
+        "limit": limit,
+        "read_rate_against_fio": fio_ratios,
+        "notes": notes,
+    }
+    return data | ({"error": "\n".join(errors)} if errors else {}), "\n\n".join([*tables, "\n".join(footer)])

@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 import urllib.request
 from collections.abc import Mapping, Sequence
@@ -15,15 +16,28 @@ from pymoe import programs
 from pymoe.errors import Error
 from pymoe.stream import without_settings
 
+_ports_given: set[int] = set()
+_ports_lock = threading.Lock()
+
+
+def free_port() -> int:
+    """Never the same twice: a server that is still starting has not bound its own yet."""
+    with _ports_lock:
+        while True:
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", 0))
+                port = probe.getsockname()[1]
+            if port not in _ports_given:
+                _ports_given.add(port)
+                return port
+
 
 class Server:
     def __init__(
         self, arguments: Sequence[object], variables: Mapping[str, str] | None = None, command: Sequence[object] = ()
     ) -> None:
         """Returns once the server is healthy. `command` replaces llama-server itself."""
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         words = [*(command or [programs.path("llama-server")]), *arguments, "--port", self.port]

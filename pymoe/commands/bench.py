@@ -1,31 +1,73 @@
 import argparse
-import statistics
+import json
+from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from pymoe import display, hub, native
-from pymoe.bench import drive, experts, model, report
+from pymoe.bench import drive, experts, report
+from pymoe.bench.lineup import Contender, Lineup
+from pymoe.bench.race import Race
+from pymoe.bench.workload import Workload, check_replay
 from pymoe.commands import MODEL_HELP, SLOTS_HELP, Result, add_device, add_json_flag, number
-from pymoe.display import size, table
+from pymoe.display import table
 from pymoe.errors import InputError
+from pymoe.facts import Facts
+from pymoe.files import drafting
+
+AGENT_PROMPT, AGENT_TURN, AGENT_TURNS, AGENT_BATCH = 8192, 200, 3, 4096
+
+
+class PassingParser(argparse.ArgumentParser):
+    """Keeps what follows `--` as `passed`, if this parser has such a default."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        passes = "--" in args and self.get_default("passed") is not None
+        end = args.index("--") if passes else len(args)
+        parsed, unknown = super().parse_known_args(args[:end], namespace)
+        parsed.passed = args[end + 1 :]
+        return parsed, unknown
+
+
+def add_model_arguments(whole: argparse.ArgumentParser) -> None:
+    whole.add_argument("--moe-slots", "--slots", default="auto", help=SLOTS_HELP)
+    whole.add_argument("--memory", metavar="SIZE", help="leave only this much to contenders that read as they go")
+    whole.add_argument("--map-memory", metavar="SIZE", help="leave this much to the memory map instead")
+    whole.add_argument(
+        "--contenders",
+        nargs="+",
+        metavar="NAME",
+        help="each KIND[@SLOTS][:SETTING=VALUE...]; the first is the ratios' numerator; see docs/benchmark.md",
+    )
+    whole.add_argument("--drive", metavar="RATE[,RATE]", help="pace reads like NVMe drives of so many GB/s")
+    whole.add_argument("--mirror", action="append", metavar="PATH", help="a copy on another drive; repeatable")
+    whole.add_argument(
+        "--workload", choices=("single", "agent"), default="single", help="one answer, or a conversation with tools"
+    )
+    whole.add_argument("--prompt", type=number(1), help=f"tokens; default: 256, or {AGENT_PROMPT} for an agent")
+    whole.add_argument("--decode", type=number(2), default=128, help="tokens of each answer")
+    whole.add_argument("--turn", type=number(1), help=f"tokens of an agent's follow-up; default: {AGENT_TURN}")
+    whole.add_argument("--turns", type=number(2), help=f"an agent's answers; default: {AGENT_TURNS}")
+    whole.add_argument("--batch", type=number(1), help=f"tokens; default: the prompt, to {AGENT_BATCH} for an agent")
+    whole.add_argument("--rounds", type=number(1), default=5)
+    whole.add_argument(
+        "--keep-loaded", action="store_true", help="start each server once, and use new tokens each round"
+    )
+    whole.add_argument(
+        "--warm-up", action="store_true", help="an untimed round first: the same tokens, or others with --keep-loaded"
+    )
+    whole.add_argument("--plot", type=Path, metavar="FILE", help="decode speed against peak memory, as .svg or .png")
+    whole.add_argument("--save", type=Path, metavar="FILE", help="write the JSON here after every round")
+    add_device(whole)
+    whole.set_defaults(passed=[])
+    whole.epilog = "Flags after -- go to every contender's llama-server."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    kinds = parser.add_subparsers(required=True, dest="kind")
+    kinds = parser.add_subparsers(required=True, dest="kind", parser_class=PassingParser)
     whole = kinds.add_parser("model", help="the whole model against its peers, interleaved")
-    whole.add_argument("--moe-slots", "--slots", default="auto", help=SLOTS_HELP)
-    whole.add_argument("--memory", metavar="SIZE", help="leave only this much to all but the resident contenders")
-    whole.add_argument("--map-memory", metavar="SIZE", help="leave this much to the memory map instead")
-    whole.add_argument(
-        "--contenders", nargs="+", metavar="NAME", help="the first is the ratios' numerator; see docs/performance.md"
-    )
-    whole.add_argument("--prompt", type=number(1), default=256, help="tokens")
-    whole.add_argument("--decode", type=number(2), default=128, help="tokens")
-    whole.add_argument("--rounds", type=number(1), default=3)
-    whole.add_argument("--warm-up", action="store_true", help="run the same tokens once before timing them")
-    whole.add_argument("--plot", type=Path, metavar="FILE", help="decode speed against peak memory, as .svg or .png")
-    add_device(whole)
+    add_model_arguments(whole)
     raw = kinds.add_parser("drive", help="read sizes and depths on the model's own file, beside fio if it is installed")
     raw.add_argument("--chunk-kb", nargs="+", type=number(4, 1 << 16), default=[64, 256, 1024])
     raw.add_argument("--depth", nargs="+", type=number(1, 256), default=[1, 4, 16, 64])
@@ -38,8 +80,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add_json_flag(kind)
 
 
-def bench_drive(args: argparse.Namespace, facts: dict[str, Any]) -> Result:
-    path = max(map(Path, facts["shards"]), key=lambda shard: shard.stat().st_size)
+def bench_drive(args: argparse.Namespace, facts: Facts) -> Result:
+    path = max(map(Path, facts.shards), key=lambda shard: shard.stat().st_size)
     results: list[dict[str, Any]] = []
     rows = []
     with display.progress("reading", len(args.chunk_kb) * len(args.depth)) as advance:
@@ -64,71 +106,69 @@ def bench_drive(args: argparse.Namespace, facts: dict[str, Any]) -> Result:
     )
 
 
-def bench_experts(args: argparse.Namespace, facts: dict[str, Any]) -> Result:
+def bench_experts(args: argparse.Namespace, facts: Facts) -> Result:
     devices = [native.find_device(args.device)] if args.device else native.devices()
     results = [experts.time_block(facts, device, args.threads or native.default_threads()) for device in devices]
     rows = ((each["device"], f"{each['ms']:.3f}", f"{each['bytes_per_s'] / 1e9:.1f}") for each in results)
     return Result({"results": results}, table(("device", "ms for one token", "GB/s of weights"), rows))
 
 
-def choose_contenders(args: argparse.Namespace, work: model.Workload) -> dict[str, model.Contender]:
-    memory, map_memory = (native.parse_size(text) if text else None for text in (args.memory, args.map_memory))
-    available, experts_bytes = native.call("host_memory")["available"], work.facts["expert_bytes"]
-    room = available if work.device == "CPU" else native.device_memory(work.device)[0]
-    slots = args.moe_slots
-    slot_bytes = (
-        min(experts_bytes, room * 3 // 4)
-        if slots == "auto"
-        else native.call("size_slots", work.facts["shards"][0], slots)["bytes"]
-    )
-    known = model.contenders(work, slots, memory, map_memory, slot_bytes)
-    fits = (experts_bytes + work.facts["dense_bytes"]) * 1.1 < room
-    resident = ["resident", *(["resident-repack"] if work.device == "CPU" else [])] if fits else []
-    names = args.contenders or [
-        "pymoe",
-        *resident,
-        "mmap",
-        *(["moe-cache"] if "moe-cache" in known else []),
-        "prior-art",
-    ]
-    for name in names:
-        kind, _, budget = name.partition("@")  # pymoe@25% has its own slots, and no limit on memory
-        if budget and kind in known:
-            known[name] = model.contenders(work, budget, None, None, slot_bytes)[kind]
-        if name not in known:
-            raise InputError(f"there is no contender {name!r} on {work.device}: use {', '.join(known)}")
-        if name.startswith("resident") and not fits:
-            raise InputError(f"the model does not fit in {size(room)}, so it cannot run resident")
-    return {name: known[name] for name in names}
-
-
-def bench_model(args: argparse.Namespace, facts: dict[str, Any]) -> Result:
-    if 0 < facts["replay_tokens"] <= args.prompt + args.decode:
-        raise InputError(f"this model replays {facts['replay_tokens']} tokens: lower --prompt or --decode")
+def choose_workload(args: argparse.Namespace, facts: Facts) -> Workload:
     device = native.find_device(args.device) if args.device else native.default_device()
-    work = model.Workload(facts, device, args.threads or native.default_threads(), args.prompt, args.decode)
-    chosen = choose_contenders(args, work)
-    runs: report.Runs = {name: [] for name in chosen}
-    drive_rates, fio_rates = [], []
-    with display.progress("benchmarking", args.rounds * len(chosen)) as advance:
-        for turn in range(args.rounds):
-            drive_rates.append(drive.measure(Path(facts["shards"][-1]), seconds=1)["bytes_per_s"])
-            fio_rates.append(drive.best_with_fio(Path(facts["shards"][-1])))
-            for name in list(chosen)[:: -1 if turn % 2 else 1]:
-                runs[name].append(model.run_once(work, chosen[name], args.warm_up))
+    threads = args.threads or native.default_threads()
+    if args.workload == "agent":
+        prompt, turn, turns = args.prompt or AGENT_PROMPT, args.turn or AGENT_TURN, args.turns or AGENT_TURNS
+        batch = args.batch or min(max(512, prompt, turn + 1), AGENT_BATCH)
+        work = Workload(facts, device, threads, prompt, args.decode, turn, turns, batch)
+    elif args.turn or args.turns:
+        raise InputError("--turn and --turns need --workload agent")
+    else:
+        work = Workload(facts, device, threads, args.prompt or 256, args.decode, batch=args.batch)
+    check_replay(work, args.rounds + args.warm_up if args.keep_loaded else 1)
+    return work
+
+
+def line_up(args: argparse.Namespace, work: Workload) -> Lineup:
+    memory, map_memory = (native.parse_size(text) if text else None for text in (args.memory, args.map_memory))
+    return Lineup(work, args.moe_slots, memory, map_memory, args.passed, pace=args.drive, mirrors=args.mirror)
+
+
+def check_side_by_side(lineup: Lineup, chosen: dict[str, Contender]) -> None:
+    if any(lineup.memories):
+        raise InputError("--keep-loaded cannot hold memory back for one server: drop --memory and --map-memory")
+    if any(each.setting("slots").lower() == "auto" for each in chosen.values()):
+        raise InputError("--keep-loaded needs --slots: with auto, each server would take all the memory")
+    if lack := lineup.lack(list(chosen.values())):
+        raise InputError(f"these contenders do not fit in {lack} together: name fewer, or drop --keep-loaded")
+
+
+def save(path: Path, data: dict[str, Any]) -> None:
+    with drafting(path) as draft:
+        draft.write_text(json.dumps(data))
+
+
+def bench_model(args: argparse.Namespace, facts: Facts) -> Result:
+    lineup = line_up(args, choose_workload(args, facts))
+    chosen, left_out = lineup.choose(args.contenders)
+    if args.keep_loaded:
+        check_side_by_side(lineup, chosen)
+    if args.save:
+        save(args.save, {})  # so that a wrong path fails now, and not after a round
+    race = Race(lineup.work, chosen, args.warm_up, paced=bool(args.drive))
+    with (
+        display.progress("benchmarking", args.rounds * len(chosen)) as advance,
+        race.keeping_loaded() if args.keep_loaded else nullcontext(),
+    ):
+        for _ in range(args.rounds):
+            for _name in race.round():
                 advance(1)
+            data, text = report.summarize(race, left_out)
+            if args.save:
+                save(args.save, data)
 
     if args.plot:
-        report.plot_speed(args.plot, runs, f"{Path(facts['shards'][0]).name} on {device}")
-    ours = next(iter(runs.values()))
-    results = report.compare(runs)
-    limit = model.limits(work, ours, statistics.median(drive_rates))
-    against_fio = report.against_fio(ours, fio_rates)
-    return Result(
-        {"device": device, "results": results, "limit": limit, "read_rate_against_fio": against_fio},
-        f"{report.tabulate(results)}\n\nMedians of {args.rounds} rounds on {device}, with ranges. "
-        + report.describe_drive(drive_rates, limit, against_fio),
-    )
+        report.plot_speed(args.plot, race.runs, f"{Path(facts.shards[0]).name} on {race.work.device}")
+    return Result(data, text, 1 if race.failed else 0)
 
 
 def run(args: argparse.Namespace) -> Result:

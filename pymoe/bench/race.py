@@ -1,0 +1,88 @@
+"""Interleaved rounds: the contenders take turns, in the opposite order each round."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from pymoe.bench import drive, limit, model
+from pymoe.bench.lineup import Contender
+from pymoe.bench.workload import Figures, Workload
+from pymoe.errors import Error, InputError
+
+
+class Race:
+    """A contender that fails drops out, so that the others' rounds are not lost."""
+
+    def __init__(self, work: Workload, chosen: dict[str, Contender], warm_up: bool, paced: bool) -> None:
+        self.work, self.chosen, self.warm_up = work, dict(chosen), warm_up
+        ours = [each for each in chosen.values() if each.streamed]
+        self.paced = paced or (bool(ours) and all(each.paced_bytes_per_s for each in ours))
+        self.runs: dict[str, list[Figures]] = {name: [] for name in chosen}
+        self.failed: dict[str, str] = {}
+        self.drive_rates: list[float] = []
+        self.fio_rates: list[float | None] = []
+        self.rounds = 0
+        self._loaded: dict[str, model.Entrant] = {}
+
+    @contextmanager
+    def _or_drop(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Error as error:
+            self.failed[name] = str(error)
+            del self.chosen[name], self.runs[name]
+            if not self.chosen:
+                raise Error("\n".join(f"{each}: {why}" for each, why in self.failed.items())) from error
+
+    @contextmanager
+    def keeping_loaded(self) -> Iterator[None]:
+        """Starts every server, side by side, for all the rounds."""
+        model.evict(self.work)
+        with ExitStack() as servers:
+
+            def start(contender: Contender) -> model.Entrant:
+                entrant = model.Entrant(self.work, contender)
+                servers.enter_context(entrant.server)
+                entrant.prepare(-self.work.length if self.warm_up else None)
+                return entrant
+
+            with ThreadPoolExecutor(len(self.chosen)) as pool:
+                started = {name: pool.submit(start, each) for name, each in self.chosen.items()}
+            for name, future in started.items():
+                with self._or_drop(name):
+                    self._loaded[name] = future.result()
+            yield
+
+    def _run(self, name: str) -> Figures:
+        if name not in self._loaded:
+            return model.run_once(self.work, self.chosen[name], self.warm_up)
+        # Each round has tokens of its own: a repeat would find its experts cached and its routes remembered.
+        run = self._loaded[name].time(self.rounds * self.work.length)
+        self._loaded[name].rest()  # or it would fill its tier during the next one's turn
+        return run
+
+    def _measure_drives(self) -> dict[int, float]:
+        if self.paced:
+            return {}
+        shard = Path(self.work.facts.shards[-1])
+        measured = limit.measure_drives(self.work, self.chosen.values())
+        self.drive_rates.append(measured[shard.stat().st_dev])
+        self.fio_rates.append(drive.best_with_fio(shard))
+        return measured
+
+    def round(self) -> Iterator[str]:
+        """Yields each contender's name after its turn."""
+        measured = self._measure_drives()
+        for name in list(self.chosen)[:: -1 if self.rounds % 2 else 1]:
+            with self._or_drop(name):
+                rate = limit.drive_rate(self.work, self.chosen[name], measured)
+                self.runs[name].append(self._run(name) | {"drive_bytes_per_s": rate})
+            yield name
+        for name, contender in self.chosen.items():
+            if contender.streamed:
+                residents = [self.runs[each][-1] for each in limit.yardsticks(contender, self.chosen)]
+                self.runs[name][-1]["limit"] = limit.against_limit(self.runs[name][-1], residents)
+        self.rounds += 1

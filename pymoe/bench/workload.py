@@ -1,0 +1,110 @@
+"""The conversation that every contender holds, and what each of its requests took."""
+
+import argparse
+import inspect
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pymoe import samples
+from pymoe.bench.server import Server
+from pymoe.errors import InputError
+from pymoe.facts import Facts
+from pymoe.samples.synthetic import FIRST
+
+POLICY_MEMORY = 1024  # tokens whose routes the default policy remembers
+REHEARSED_TOKENS = 12
+
+Figures = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A prompt and `turns` answers. Before each answer but the first come `turn` more tokens, as a tool's result."""
+
+    facts: Facts
+    device: str
+    threads: int
+    prompt: int
+    decode: int
+    turn: int = 0
+    turns: int = 1
+    batch: int | None = None  # None holds the whole prompt
+
+    @property
+    def length(self) -> int:
+        return self.prompt + self.turns * (1 + self.decode) + (self.turns - 1) * self.turn
+
+
+def check_replay(work: Workload, conversations: int) -> None:
+    """A replay may start over only if the policy has forgotten it by then."""
+    steps, needed = work.facts.replay_tokens, conversations * work.length
+    if 0 < steps < min(needed, POLICY_MEMORY):
+        raise InputError(
+            f"this model replays {steps} tokens, and each server would run {needed}: lower --prompt or --decode, "
+            f"or replay at least {POLICY_MEMORY}, so that the eviction policy cannot learn the repeats"
+        )
+
+
+def prompt_tokens(server: Server, work: Workload, start: int = 0, count: int | None = None) -> list[int]:
+    """Tokens of an endless text: the replay's steps, or the sample text and then a long program."""
+    if work.facts.replay_tokens:
+        text = list(range(FIRST, FIRST + work.facts.replay_tokens))
+    else:
+        text = server.post("/tokenize", content=samples.text() + inspect.getsource(argparse))["tokens"]
+    return [text[(start + i) % len(text)] for i in range(work.prompt if count is None else count)]
+
+
+def totals(server: Server, streamed: bool) -> dict[str, int]:
+    return server.counters() if streamed else {"bytes_read": server.proc("io", "read_bytes")}
+
+
+def request(server: Server, streamed: bool, phase: str, tokens: list[int], count: int) -> tuple[Figures, list[int]]:
+    """One request's figures, and its answer."""
+    before = totals(server, streamed)
+    reply = server.complete(tokens, count, cache_prompt=phase != "prompt")
+    change = {name: value - before[name] for name, value in totals(server, streamed).items()}
+    timings = reply["timings"]
+    step = {
+        "phase": phase,
+        "tokens": len(reply["tokens"]) if phase == "decode" else timings["prompt_n"],
+        # The server books decode's first batch as a prompt, and the counters cover that batch too.
+        "seconds": (timings["prompt_ms"] + (timings["predicted_ms"] if phase == "decode" else 0)) / 1000,
+        "bytes": change["bytes_read"],
+        "needed_bytes": change.get("needed_bytes", change["bytes_read"]),
+        "drafted": timings.get("draft_n", 0),
+        "accepted": timings.get("draft_n_accepted", 0),
+        "stats": change if streamed else {},
+    }
+    return step, reply["tokens"]
+
+
+def converse(server: Server, work: Workload, text: list[int], streamed: bool) -> tuple[list[Figures], list[int]]:
+    """Every request's figures, and the whole conversation: `text`, with the answers in their places."""
+    steps: list[Figures] = []
+    tokens: list[int] = []
+    for turn in range(work.turns):
+        tokens += text[len(tokens) : len(tokens) + (work.turn if turn else work.prompt)]
+        for phase, count in (("turn" if turn else "prompt", 1), ("decode", work.decode)):
+            step, answer = request(server, streamed, phase, tokens, count)
+            steps.append(step)
+            tokens += answer
+    return steps, tokens
+
+
+def rehearse(server: Server, work: Workload) -> None:
+    """Has a GPU compile its shaders: the same batch shapes, of one repeated token, which needs few experts."""
+    short = replace(work, decode=min(work.decode, REHEARSED_TOKENS), turns=min(work.turns, 2))
+    # From the text's end, so that neither it nor the answers to it are about to be timed.
+    token = prompt_tokens(server, work, -2 * REHEARSED_TOKENS, 1)
+    converse(server, short, token * short.length, streamed=False)
+
+
+def add_up(steps: list[Figures]) -> dict[str, Figures]:
+    """The requests' figures by phase."""
+    phases: dict[str, Figures] = {}
+    for step in steps:
+        total = phases.setdefault(step["phase"], {"stats": Counter()})
+        total["stats"].update(step["stats"])
+        total |= {key: total.get(key, 0) + value for key, value in step.items() if key not in ("phase", "stats")}
+    return phases
