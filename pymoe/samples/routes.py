@@ -13,10 +13,10 @@ TOPIC_TOKENS = 400
 TOPIC_OVERLAP = 30  # tokens over which one topic gives way to the next
 WORDS = 100  # of a topic
 PHRASE_CHANCE = 0.5  # that a word is followed by its usual successor
-POPULARITY, TOPIC, WORD, CONTEXT = 0.69, 1.0, 0.32, 0.7
-RENEWAL, SURPRISE = 0.45, 0.46  # the usual share of the context that a token renews, and the spread of its logarithm
-NOVELTY, NOVELTY_RENEWAL = 0.7, 0.08
-EARLY_LAYERS = 0.8  # how much more the first layers go by the word
+POPULARITY, TOPIC, WORD, CONTEXT = 0.65, 1.0, 0.3, 0.78
+RENEWAL, SURPRISE = 0.4, 0.9  # the usual share of the context that a token renews, and the spread of its logarithm
+NOVELTY, NOVELTY_RENEWAL = 0.75, 0.15
+EARLY_LAYERS = 2  # how much more the first layers go by the word
 
 
 def wander(rng: np.random.Generator, renewal: np.ndarray, width: int) -> np.ndarray:
