@@ -11,6 +11,7 @@ from pymoe.display import size
 from pymoe.errors import Error, InputError
 from pymoe.files import drafting
 from pymoe.samples import synthetic
+from pymoe.samples.routes import generate
 
 MOST_LAYERS, MOST_EXPERTS = 512, 1024  # llama.cpp's
 
@@ -22,7 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     made = kinds.add_parser("synthetic", help="write a model with random weights")
     made.add_argument("out", type=Path)
     made.add_argument("--geometry", choices=synthetic.GEOMETRIES, default="tiny")
-    made.add_argument("--routes", type=Path, help="a trace for the model to replay; it sets layers, experts and top-k")
+    made.add_argument(
+        "--routes", help="a trace for the model to replay, which sets layers, experts and top-k; or the word generated"
+    )
+    made.add_argument("--mtp", type=number(0, 1, float), metavar="P", help="add a draft head that is right so often")
     made.add_argument("--seed", type=number(0), default=0)
     for key in synthetic.GEOMETRIES["tiny"]:
         made.add_argument(f"--{key.replace('_', '-')}", type=number(1))
@@ -53,10 +57,10 @@ def weight_bytes(geometry: dict[str, int]) -> int:
 
 def write_synthetic(args: argparse.Namespace) -> Path:
     geometry, routes = dict(synthetic.GEOMETRIES[args.geometry]), None
-    if args.routes:
+    if args.routes and args.routes != "generated":
         from pymoe.traces import Trace
 
-        trace = Trace(args.routes)
+        trace = Trace(Path(args.routes))
         routes = trace.routes()
         geometry |= {"layers": routes.shape[1], "used": routes.shape[2], "experts": trace.summary["experts"]}
     geometry |= {key: getattr(args, key) for key in geometry if getattr(args, key)}
@@ -67,7 +71,10 @@ def write_synthetic(args: argparse.Namespace) -> Path:
         needed, free = weight_bytes(geometry), shutil.disk_usage(draft.parent).free
         if needed > free:
             raise Error(f"cannot write {args.out}: no space left for its {size(needed)}, with {size(free)} free")
-        synthetic.write(draft, geometry, routes, args.seed)
+        if args.routes == "generated":
+            shape = synthetic.most_steps(geometry), geometry["layers"], geometry["experts"], geometry["used"]
+            routes = generate(*shape, seed=args.seed)
+        synthetic.write(draft, geometry, routes, args.seed, args.mtp)
     return args.out
 
 
