@@ -68,8 +68,7 @@ class Model:
         wanted.n_seq_max, wanted.kv_unified = sequences, True
         wanted.n_threads = wanted.n_threads_batch = threads
         devices = (device or native.default_device(), stream.device if stream else None)
-        if any(name and name.strip().lower() != "cpu" for name in devices):
-            processes.claim_gpu()
+        processes.admit_model(on_gpu=any(name and name.strip().lower() != "cpu" for name in devices))
         params = native.model_params(device)
         params.use_extra_bufts = repack
         with ExitStack() as cleanup:

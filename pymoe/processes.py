@@ -1,4 +1,4 @@
-"""What a forked child can still do: open its own models on the CPU, but not on a GPU that its parent has used."""
+"""What a forked child can still do: open models of its own, unless its parent has used a GPU."""
 
 import ctypes
 import os
@@ -15,10 +15,13 @@ def require_same(process: int, what: str) -> None:
         raise Error(f"{what} was opened before a fork, and cannot be used in the child: use the spawn method")
 
 
-def claim_gpu() -> None:
+def admit_model(on_gpu: bool) -> None:
+    """Once a GPU is in use, even a model on the CPU reaches its driver, whose threads a child lacks."""
     global _gpu_owner
-    _gpu_owner = _gpu_owner or os.getpid()
-    require_same(_gpu_owner, "the GPU")
+    if _gpu_owner:
+        require_same(_gpu_owner, "a GPU")
+    elif on_gpu:
+        _gpu_owner = os.getpid()
 
 
 def _end_idle_workers() -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import pymoe
 
 path, device = sys.argv[1:]
-tokens = list(range(300, 306))
+tokens = list(range(300, 303))
 
 def refused(use):
     try:
@@ -37,10 +37,10 @@ def use_it():
 
 def open_another():
     if device != "CPU":
-        assert refused(lambda: pymoe.Model(path, device=device))
+        assert refused(lambda: pymoe.Model(path, device="cpu"))
+        return
     with pymoe.Model(path, pymoe.Stream(slots="25%", warm=False), "cpu", context=256, threads=2) as own:
-        logits = own.logits(tokens, 1)
-    assert device != "CPU" or np.array_equal(logits, expected)
+        assert np.array_equal(own.logits(tokens, 1), expected)
 
 def hold_the_lock():
     with model._open():
