@@ -9,7 +9,8 @@ from support import TINY, pymoe_command, pymoe_json
 from pymoe import InputError, Stats, Stream, hub
 from pymoe.bench import limit, model
 from pymoe.bench.lineup import Lineup
-from pymoe.bench.workload import Workload, check_replay, prompt_tokens
+from pymoe.bench.server import Server
+from pymoe.bench.workload import Workload, check_replay, prompt_tokens, rehearse
 from pymoe.samples import routes, synthetic
 from pymoe.traces import Trace
 
@@ -105,6 +106,14 @@ def test_a_filling_tier_is_waited_for():
     held = iter([0, 3, 3, 8, 8, None])
     model.settle(SimpleNamespace(counters=lambda: {"bytes_read": 0, "ram_slots": 8, "ram_resident": next(held)}))
     assert list(held) == [None]
+
+
+def test_a_rehearsal_has_the_prompts_shapes(work):
+    agent = replace(work, device="CPU", prompt=40, decode=2, turn=20, turns=3)
+    with Server([*model.server_flags(agent), "--metrics"], Stream("100%", warm=False).variables()) as server:
+        rehearse(server, agent)
+        counters = server.counters()
+    assert (counters["prompt_tokens"], counters["decode_tokens"]) == (40 + 21, 2 + 2)
 
 
 def test_an_agents_conversation_on_loaded_servers(replay, tmp_path):

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +15,7 @@ from pymoe.samples.synthetic import FIRST
 
 POLICY_MEMORY = 1024  # tokens whose routes the default policy remembers
 REHEARSED_TOKENS = 12
+PIECE = 4096  # characters
 
 Figures = dict[str, Any]
 
@@ -46,13 +48,21 @@ def check_replay(work: Workload, conversations: int) -> None:
         )
 
 
+def text_tokens(server: Server, enough: float) -> list[int]:
+    """The sample text and then a long program, in pieces: some tokenizers take quadratic time."""
+    text = samples.text() + inspect.getsource(argparse)
+    tokens: list[int] = []
+    for start in range(0, len(text), PIECE):
+        if len(tokens) < enough:
+            tokens += server.post("/tokenize", content=text[start : start + PIECE])["tokens"]
+    return tokens
+
+
 def prompt_tokens(server: Server, work: Workload, start: int = 0, count: int | None = None) -> list[int]:
-    """Tokens of an endless text: the replay's steps, or the sample text and then a long program."""
-    if work.facts.replay_tokens:
-        text = list(range(FIRST, FIRST + work.facts.replay_tokens))
-    else:
-        text = server.post("/tokenize", content=samples.text() + inspect.getsource(argparse))["tokens"]
-    return [text[(start + i) % len(text)] for i in range(work.prompt if count is None else count)]
+    """Tokens of a text that starts over at its end. A replaying model's text is its steps."""
+    end, steps = start + (work.prompt if count is None else count), work.facts.replay_tokens
+    text = range(FIRST, FIRST + steps) if steps else text_tokens(server, math.inf if start < 0 else end)
+    return [text[i % len(text)] for i in range(start, end)]
 
 
 def totals(server: Server, streamed: bool) -> dict[str, int]:
