@@ -133,6 +133,11 @@ def line_up(args: argparse.Namespace, work: Workload) -> Lineup:
     return Lineup(work, args.moe_slots, memory, map_memory, args.passed, pace=args.drive, mirrors=args.mirror)
 
 
+def choose_contenders(args: argparse.Namespace, work: Workload) -> dict[str, Contender]:
+    """Without the reasons for leaving any out."""
+    return line_up(args, work).choose(args.contenders)[0]
+
+
 def check_side_by_side(lineup: Lineup, chosen: dict[str, Contender]) -> None:
     if any(lineup.memories):
         raise InputError("--keep-loaded cannot hold memory back for one server: drop --memory and --map-memory")
