@@ -8,6 +8,7 @@ import pytest
 from support import ROOT, call, call_json, full_disk
 
 import pymoe
+from pymoe.commands.sample import most_used
 from pymoe.samples import granite
 
 
@@ -74,7 +75,17 @@ def test_a_disk_that_is_found_full_only_at_the_end(folder):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--heads 1", "--kv-heads 3", "--embd 100", "--ff 1", "--layers 513", "--experts 1025", "--used 17", "--vocab 9"],
+    [
+        "--heads 1",
+        "--kv-heads 3",
+        "--embd 100",
+        "--ff 1",
+        "--layers 513",
+        "--experts 1025",
+        "--used 17",
+        "--used 24 --experts 32 --layers 40",
+        "--vocab 9",
+    ],
 )
 def test_a_geometry_that_cannot_load_is_refused(folder, flags):
     done = call("sample", "synthetic", folder / "a.gguf", *flags.split())
@@ -82,7 +93,7 @@ def test_a_geometry_that_cannot_load_is_refused(folder, flags):
 
 
 def test_an_odd_geometry_that_is_allowed_runs(folder):
-    flags = ["--heads", 6, "--kv-heads", 3, "--layers", 1, "--experts", 3, "--used", 3, "--vocab", 260]
+    flags = ["--heads", 6, "--kv-heads", 3, "--layers", 4, "--experts", 99, "--used", most_used(4), "--vocab", 260]
     with pymoe.Model(call_json("sample", "synthetic", folder / "a.gguf", *flags)["path"], device="cpu") as model:
         assert model.logits([1, 259]).std() > 0
     assert [path.name for path in folder.iterdir()] == ["a.gguf"]

@@ -34,6 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add_json_flag(kind)
 
 
+def most_used(layers: int) -> int:
+    """llama.cpp sizes its graph from the number of tensors, and aborts if each expert's two nodes overflow it."""
+    nodes = max(1024, 8 * (12 * layers + 3))
+    table = 1 << (nodes - 1).bit_length()  # which holds the weights too
+    return min((nodes - 9) // layers - 49, (table - 21) // layers - 61) // 2
+
+
 def check_geometry(g: dict[str, int]) -> None:
     """Refuses what llama.cpp could not load. A quantized row is whole blocks of 256, and a head is 128 wide."""
     for flag, holds, rule in (
@@ -44,6 +51,7 @@ def check_geometry(g: dict[str, int]) -> None:
         ("layers", g["layers"] <= MOST_LAYERS, f"at most {MOST_LAYERS}"),
         ("experts", g["experts"] <= MOST_EXPERTS, f"at most {MOST_EXPERTS}"),
         ("used", g["used"] <= g["experts"], f"at most --experts ({g['experts']})"),
+        ("used", g["used"] <= most_used(g["layers"]), f"at most {most_used(g['layers'])} with {g['layers']} layers"),
         ("vocab", g["vocab"] > synthetic.FIRST, f"above {synthetic.FIRST}"),
     ):
         if not holds:

@@ -53,13 +53,15 @@ def given_number(passed: list[str], variable: str, *flags: str) -> int | None:
         raise InputError(f"{flags[-1]} takes a whole number, not {value!r}") from None
 
 
-def check_batches(passed: list[str]) -> None:
-    """The sizes that take no part in the plan, but that llama-server aborts on."""
+def check_batches(passed: list[str], context: int | None) -> None:
+    """Sizes that a plan can be made for, but that llama-server aborts on. It starts by decoding two tokens."""
+    if context:
+        limits.require("the context (-c)", context, 2, limits.MOST_CONTEXT)
     sequences = given_number(passed, "N_PARALLEL", "-np", "--parallel")
     sequences = budget.UPSTREAM_PARALLEL if sequences is None or sequences < 0 else sequences
     limits.require("the number of sequences (-np)", sequences, 1, limits.MOST_SEQUENCES)
     if (batch := given_number(passed, "BATCH", "-b", "--batch-size")) is not None:
-        limits.require("the batch (-b)", batch, 1, limits.MOST_BATCH)
+        limits.require("the batch (-b)", batch, 2, limits.MOST_BATCH)
         limits.require_token_each("the batch (-b)", batch, sequences)
 
 
@@ -76,7 +78,7 @@ def run(args: argparse.Namespace) -> Result:
         given_number(args.passed, "CTX_CHECKPOINTS", "-ctxcp", "--swa-checkpoints", "--ctx-checkpoints"),
         given(args.passed, "SPEC_DRAFT_MODEL", "-md", "--model-draft", "--spec-draft-model"),
     )
-    check_batches(args.passed)
+    check_batches(args.passed, server.context)
     path = hub.resolve(args.model)
     plan = budget.choose(path, server, settings)
     automatic = native.call("check_variables", native.variable_list(settings.variables()))["auto"]
