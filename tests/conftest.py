@@ -9,7 +9,7 @@ os.environ.setdefault("GGML_VK_VISIBLE_DEVICES", "0")
 for name in [name for name in os.environ if name.startswith(("ONEBIT_MOE_", "LLAMA_ARG_"))]:
     del os.environ[name]
 
-from support import TINY, build_fault_shim  # noqa: E402
+from support import TINY, Faults, build_fault_shim  # noqa: E402
 
 from pymoe import programs  # noqa: E402
 from pymoe.folders import cache_folder  # noqa: E402
@@ -67,3 +67,8 @@ def architectures(tmp_path_factory):
 @pytest.fixture(scope="session")
 def fault_shim(tmp_path_factory):
     return build_fault_shim(tmp_path_factory.mktemp("shim"))
+
+
+@pytest.fixture
+def faults(fault_shim, tmp_path):
+    return Faults(fault_shim, tmp_path)

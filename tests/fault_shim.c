@@ -1,5 +1,6 @@
 // Preloaded into a server under test. Forbids io_uring, as a container does, so that experts are read with
-// pread; then gives those reads the fault that the file FAULT_FILE names at that moment.
+// pread; then gives reads the fault that the file FAULT_FILE names at that moment, as "NAME READS [PATH]".
+// READS is direct, buffered or any. A stalled read adds a + to the file FAULT_LOG, and a - as it goes on.
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -7,9 +8,11 @@
 #include <linux/seccomp.h>
 #include <stdarg.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -24,13 +27,26 @@ __attribute__((constructor)) static void forbid_io_uring(void) {
     if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program)) abort();
 }
 
-static int fault_is(const char* name) {
-    char text[32] = {0};
-    const int file = syscall(SYS_openat, AT_FDCWD, getenv("FAULT_FILE"), O_RDONLY);
-    if (file < 0) return 0;
-    const int same = read(file, text, sizeof text - 1) > 0 && strcmp(text, name) == 0;
-    close(file);
-    return same;
+static int is_file(int file, const char* path) {
+    struct stat opened, named;
+    return fstat(file, &opened) == 0 && stat(path, &named) == 0 && opened.st_dev == named.st_dev &&
+           opened.st_ino == named.st_ino;
+}
+
+static int fault_is(const char* name, int file, int flags) {
+    char text[1024] = {0}, fault[16], reads[16], path[1024] = "";
+    const int source = syscall(SYS_openat, AT_FDCWD, getenv("FAULT_FILE"), O_RDONLY);
+    if (source < 0) return 0;
+    const int whole = read(source, text, sizeof text - 1) > 0 && sscanf(text, "%15s %15s %[^\n]", fault, reads, path) > 1;
+    close(source);
+    return whole && strcmp(fault, name) == 0 && (!*path || is_file(file, path)) &&
+           (strcmp(reads, "any") == 0 || strcmp(reads, flags & O_DIRECT ? "direct" : "buffered") == 0);
+}
+
+static void mark(char sign) {
+    const int log = syscall(SYS_openat, AT_FDCWD, getenv("FAULT_LOG"), O_WRONLY | O_APPEND);
+    if (log < 0 || write(log, &sign, 1) != 1) abort();
+    close(log);
 }
 
 static int fail(int error) {
@@ -43,19 +59,24 @@ int open(const char* path, int flags, ...) {
     va_start(rest, flags);
     const int mode = va_arg(rest, int);
     va_end(rest);
-    return (flags & O_DIRECT) && fault_is("refuse-open") ? fail(EINVAL)
-                                                         : syscall(SYS_openat, AT_FDCWD, path, flags, mode);
+    return fault_is("refuse-open", -1, flags) ? fail(EINVAL) : syscall(SYS_openat, AT_FDCWD, path, flags, mode);
 }
 
 ssize_t pread(int file, void* into, size_t size, off_t offset) {
     static atomic_uint reads;
-    if (fcntl(file, F_GETFL) & O_DIRECT) {
-        const unsigned turn = reads++;
-        if (fault_is("refuse-read")) return fail(EINVAL);
-        if (fault_is("eio")) return fail(EIO);
-        if (fault_is("flaky") && turn % 3 == 0) return fail(EINTR);
-        if (fault_is("flaky") && turn % 3 == 1 && size > 4096) size = size / 8192 * 4096;
-        for (int tenths = 0; tenths < 150 && fault_is("stall"); ++tenths) usleep(100000);
+    const int flags = fcntl(file, F_GETFL);
+    if (fault_is("refuse-read", file, flags)) return fail(EINVAL);
+    if (fault_is("eio", file, flags)) return fail(EIO);
+    if (fault_is("slow", file, flags)) usleep(200000);
+    if (fault_is("flaky", file, flags)) {
+        const unsigned turn = reads++ % 3;
+        if (turn == 0) return fail(EINTR);
+        if (turn == 1 && size > 4096) size = size / 8192 * 4096;
+    }
+    if (fault_is("stall", file, flags)) {
+        mark('+');
+        for (int tenths = 0; tenths < 150 && fault_is("stall", file, flags); ++tenths) usleep(100000);
+        mark('-');
     }
     return syscall(SYS_pread64, file, into, size, offset);
 }

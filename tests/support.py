@@ -4,6 +4,7 @@ import os
 import resource
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ ROOT = Path(__file__).parents[1]
 TINY = synthetic.GEOMETRIES["tiny"]
 DEVICES = ["CPU", "Vulkan0"]
 PROMPT = list(range(300, 340))
+STREAMED = {"ONEBIT_MOE_SLOTS": "25%", "ONEBIT_MOE_WARM": "0"}
 
 
 def tokens_for(count, vocabulary=TINY["vocab"], seed=0):
@@ -135,8 +137,23 @@ class Faults:
     """Switches the fault that a server started with `variables` meets in its reads."""
 
     def __init__(self, shim, folder):
-        self.file = folder / "fault"
-        self.variables = {"LD_PRELOAD": str(shim), "FAULT_FILE": str(self.file)}
+        self.file, self.log = folder / "fault", folder / "fault.log"
+        self.variables = {"LD_PRELOAD": str(shim), "FAULT_FILE": str(self.file), "FAULT_LOG": str(self.log)}
+        self.log.touch()
 
-    def set(self, name):
-        self.file.write_text(name)
+    def set(self, name, reads="direct", path=""):
+        """`reads` is direct (the experts), buffered (headers and routers) or any. `path` spares every other file."""
+        self.file.write_text(f"{name} {reads} {path}")
+
+    @property
+    def stalled(self):
+        """How many reads are stalled, or were when their process ended."""
+        marks = self.log.read_text()
+        return marks.count("+") - marks.count("-")
+
+
+def wait_until(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

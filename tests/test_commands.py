@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -104,6 +105,17 @@ def test_the_default_policy_meets_its_target_on_the_shipped_traces(trace, tmp_pa
     assert sum((ours[i] - lru[i]) / (bound[i] - lru[i]) for i in (0, 1)) / 2 > 0.25
     assert all(low - 0.005 <= rate <= high for low, rate, high in zip(lru, ours, bound, strict=True))
     assert "g-lru" in (tmp_path / "plot.svg").read_text()
+
+
+def test_a_trace_sorted_by_layer_gives_the_same_result_or_is_refused(tmp_path):
+    header, *lines = (ROOT / "traces/granite-code.tsv").read_text().splitlines()
+    (tmp_path / "sorted.tsv").write_text("\n".join([header, *sorted(lines, key=lambda line: int(line.split()[1]))]))
+    flags = ["--slots", "25%", "--policy", "g-lru", "default"]
+    done = call("--json", "policy", tmp_path / "sorted.tsv", *flags)
+    if done.returncode:
+        assert done.returncode == 2 and "order" in done.stderr
+    else:
+        assert json.loads(done.stdout)["results"] == call_json("policy", ROOT / "traces/granite-code.tsv", *flags)["results"]
 
 
 def test_upstreams_own_trace_is_read(tiny, tmp_path):

@@ -92,8 +92,9 @@ MODES += [{"engine": "threads"}, {"io": 1, "chunk_kb": 1}, {"chunk_kb": 0}, {"st
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
 @pytest.mark.parametrize("device", DEVICES)
-def test_every_mode(tiny, device, mode):
+def test_every_mode(tiny, device, mode, caplog):
     stats = assert_exact(tiny, pymoe.Stream(slots="40%", **mode), device, PROMPT[:10], (1, 10))
+    assert stats.engine == mode.get("engine", "threads" if "with threads instead" in caplog.text else "uring")
     if "prefetch" in mode:
         assert (stats.prefetch_hits > 0) == (mode["prefetch"] > 0)
 

@@ -1,31 +1,24 @@
+"""Reads that fail or stall, files that change, signals, and clients that leave."""
+
 import http.client
 import json
 import os
-import re
-import resource
 import shutil
 import signal
-import struct
 import subprocess
+import sys
 import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import DEVICES, PROMPT, TINY, Faults, assert_exact, pymoe_command, server_flags, write_hollow
+from support import DEVICES, PROMPT, ROOT, STREAMED, server_flags, tokens_for, wait_until
 
 import pymoe
 from pymoe import programs
 from pymoe.bench import drive
 from pymoe.bench.server import Server
 from pymoe.doctor.storage import cached_bytes
-
-STREAMED = {"ONEBIT_MOE_SLOTS": "25%", "ONEBIT_MOE_WARM": "0"}
-
-
-@pytest.fixture
-def faults(fault_shim, tmp_path):
-    return Faults(fault_shim, tmp_path)
 
 
 def tokens(server, **options):
@@ -49,104 +42,6 @@ def start_request(server, prompt=PROMPT, count=8):
     connection = http.client.HTTPConnection("127.0.0.1", server.port)
     connection.request("POST", "/completion", json.dumps({"prompt": prompt, "n_predict": count, "ignore_eos": True}))
     return connection
-
-
-def wait_until(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def refusal(model, **variables):
-    """What llama-server says as it refuses to load, with little memory to do it in."""
-    env = os.environ | STREAMED | {f"ONEBIT_MOE_{name}": str(value) for name, value in variables.items()}
-    done = subprocess.run(
-        [programs.path("llama-server"), *map(str, server_flags(model)), "--port", "0"],
-        env=env,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        timeout=30,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30)),
-    )
-    assert done.returncode == 1
-    return done.stderr
-
-
-def test_shards_that_are_symlinks_and_any_shard_given(tiny, shards, tmp_path):
-    for number, shard in enumerate(shards):
-        (tmp_path / shard.name).symlink_to(shutil.copy(shard, tmp_path / f"blob{number}"))
-    assert len(shards) == 3
-    assert_exact(tmp_path / shards[1].name, pymoe.Stream(slots="25%"), reference=tiny)
-
-
-BAD_FILES = {
-    "truncated": lambda good: good[: len(good) // 2],
-    "truncated GGUF header": lambda good: good[:200],
-    "not a GGUF": lambda good: b"<html>Too many requests</html>",
-    "is not a GGUF": lambda good: b"",
-    "Git LFS pointer": lambda good: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n",
-    "the limits are": lambda good: good[:8] + struct.pack("<QQ", 1 << 50, 1 << 50) + good[24:],
-    "damaged": lambda good: good[:24] + struct.pack("<Q", 1 << 40) + good[32:],
-}
-
-
-@pytest.mark.parametrize("cause", BAD_FILES)
-def test_a_bad_file_is_refused_with_its_name_and_cause(tiny, tmp_path, cause):
-    path = tmp_path / "bad.gguf"
-    path.write_bytes(BAD_FILES[cause](tiny.read_bytes()))
-    done = pymoe_command("run", "-m", path)
-    assert done.returncode == 2
-    for message in (done.stderr, refusal(path)):
-        assert any(str(path) in line and cause in line for line in message.splitlines())
-
-
-@pytest.mark.parametrize("key", [b"block_count", b"expert_count", b"expert_used_count"])
-def test_absurd_counts_are_refused_before_upstream_can_abort(tiny, tmp_path, key):
-    data = bytearray(tiny.read_bytes())
-    struct.pack_into("<I", data, data.index(key) + len(key) + 4, 2**32 - 1)
-    (tmp_path / "absurd.gguf").write_bytes(data)
-    done = pymoe_command("run", "-m", tmp_path / "absurd.gguf")
-    assert done.returncode == 2 and "the limits are" in done.stderr
-    assert f"its {key.decode()} is" in refusal(tmp_path / "absurd.gguf")
-
-
-def test_a_missing_file_or_shard_is_named(shards, tmp_path):
-    for shard in shards[:2]:
-        shutil.copy(shard, tmp_path)
-    assert f"{shards[2].name}: No such file" in refusal(tmp_path / shards[0].name)
-    with pytest.raises(pymoe.Error, match=r"absent\.gguf: No such file"):
-        pymoe.Model(tmp_path / "absent.gguf")
-
-
-def test_bad_variables_fail_the_load(tiny, other_tiny):
-    assert "ONEBIT_MOE_SLOTS='lots' is not valid" in refusal(tiny, SLOTS="lots")
-    assert "smallest value that works is 2" in refusal(tiny, SLOTS=0)
-    assert "ONEBIT_MOE_DEVICE='cuda7'" in refusal(tiny, DEVICE="CUDA7")
-    assert f"ONEBIT_MOE_FILE names {other_tiny}, another model" in refusal(tiny, FILE=other_tiny)
-    assert "ONEBIT_MOE_TRACE: cannot write" in refusal(tiny, TRACE="/proc/none/trace")
-    before = other_tiny.read_bytes()
-    assert "ONEBIT_MOE_STATS names a model" in refusal(tiny, STATS=other_tiny)
-    assert other_tiny.read_bytes() == before
-
-
-def test_more_slots_than_experts_holds_them_all(tiny):
-    with pymoe.Model(tiny, pymoe.Stream(slots="900G"), "cpu") as model:
-        assert model.stats.slots == 64
-
-
-def test_more_slots_than_memory_are_refused_with_a_value_that_fits(tmp_path):
-    write_hollow(tmp_path / "huge.gguf", TINY | {"layers": 64, "experts": 512, "ff": 65536})  # a terabyte
-    assert re.search(
-        r"ONEBIT_MOE_SLOTS asks for .* use at most \d+, or auto", refusal(tmp_path / "huge.gguf", SLOTS="100%")
-    )
-
-
-def test_a_model_without_experts_loads_as_usual(architectures, caplog):
-    with pymoe.Model(architectures / "llama-dense.gguf", pymoe.Stream(slots="25%"), "cpu") as model:
-        assert model.logits([1, 2]).any() and model.stats.slots == 0
-    assert caplog.text.count("no routed experts") == 1
 
 
 @pytest.mark.parametrize("fault", ["refuse-open", "refuse-read"])
@@ -202,16 +97,79 @@ def test_a_stalled_read_is_waited_out_or_cancelled(tiny, faults, device):
 def test_signals_with_reads_in_flight(tiny, faults, expected, number):
     variables = {"ONEBIT_MOE_SLOTS": "25%"}
     with Server(server_flags(tiny), variables | faults.variables) as server:
-        tokens(server)
+        assert tokens(server) == expected
         faults.set("stall")
         request = start_request(server)
-        time.sleep(0.5)
+        wait_until(lambda: faults.stalled, 10)
         server.process.send_signal(number)
         assert server.process.wait(8) == (-number if number == signal.SIGKILL else 0)
         request.close()
     with Server(server_flags(tiny), variables) as server:
         assert tokens(server) == expected
     assert "ignoring" not in server.log()
+
+
+def test_a_stalled_read_of_a_router_holds_up_neither_requests_nor_sigterm(tiny, faults, expected):
+    with Server(server_flags(tiny), STREAMED | faults.variables) as server:
+        faults.set("stall", "buffered", tiny)
+        assert tokens(server) == expected
+        wait_until(lambda: faults.stalled, 10)
+        assert tokens(server) == expected
+        server.process.terminate()
+        assert server.process.wait(10) == 0
+    assert "-" not in faults.log.read_text()  # it never came back
+
+
+def test_a_failed_read_of_a_router_only_turns_prediction_off(tiny, faults, expected):
+    with Server(server_flags(tiny), STREAMED | faults.variables | {"ONEBIT_MOE_PREFETCH": "2"}) as server:
+        faults.set("eio", "buffered", tiny)
+        assert tokens(server) == expected
+        wait_until(lambda: "prediction is off" in server.log(), 10)
+        assert tokens(server) == expected
+        assert server.counters()["prefetched"] == 0
+    assert server.log().count("prediction is off") == 1
+
+
+CLOSE_UNDER_A_STALL = """
+import logging, sys, time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from support import PROMPT, Faults, identical, wait_until
+import pymoe
+from pymoe.native import lib
+
+logging.basicConfig(level=logging.INFO)
+path, faults = sys.argv[1], Faults(None, Path(sys.argv[2]))
+
+def load(stream):
+    return pymoe.Model(path, stream, "cpu", context=256, repack=True)
+
+stream = pymoe.Stream(slots="50%", repack=True, warm=False)
+with load(stream) as model, ThreadPoolExecutor() as pool:
+    faults.set("stall")
+    batch = pool.submit(model.logits, PROMPT)
+    wait_until(lambda: faults.stalled, 10)
+    lib.pymoe_interrupt()
+    assert "gave up on a read" in str(batch.exception())
+assert faults.stalled
+faults.set("")
+wait_until(lambda: not faults.stalled, 10)
+time.sleep(0.3)  # for whatever the late reads set off
+with load(stream) as streamed, load(None) as resident:
+    assert identical(streamed.logits(PROMPT), resident.logits(PROMPT))
+"""
+
+
+def test_a_read_that_returns_after_its_repacked_model_was_closed(tiny, faults, tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-c", CLOSE_UNDER_A_STALL, tiny, tmp_path],
+        env=os.environ | faults.variables | {"MALLOC_PERTURB_": "165"},  # so that a use after free shows
+        cwd=ROOT / "tests",
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert done.returncode == 0 and ", repacked" in done.stderr, done.stderr[-2000:]
 
 
 def test_a_replaced_file_goes_on_being_served(tiny, other_tiny, tmp_path, expected):
@@ -234,16 +192,20 @@ def test_a_file_changed_in_place_fails_requests_until_it_is_restored(tiny, other
         assert tokens(server) == expected
 
 
-def test_a_client_that_leaves_and_four_that_stay(tiny, expected):
-    with (
-        Server([*server_flags(tiny), "-c", 8192, "-np", 4, "-b", 32], STREAMED) as server,
-        ThreadPoolExecutor(4) as pool,
-    ):
+def test_a_client_that_leaves_and_four_that_stay(tiny):
+    def four(server):
+        """In one request, so that they share the same batches every time."""
+        replies = server.complete([tokens_for(8, seed=seed) for seed in range(4)], 8, cache_prompt=False)
+        return {reply["index"]: reply["tokens"] for reply in replies}
+
+    flags = [*server_flags(tiny), "-c", 8192, "-np", 4, "-b", 32]
+    with Server(flags) as resident, Server(flags, STREAMED | {"ONEBIT_MOE_PACE": "0.1"}) as server:
         leaving = start_request(server, PROMPT * 40, 400)
         wait_until(lambda: server.counters()["prompt_tokens"], 20)
         leaving.close()
-        replies = list(pool.map(lambda seed: server.complete([seed, *PROMPT], 16), range(300, 304)))
-        assert [len(reply["tokens"]) for reply in replies] == [16] * 4
+        wait_until(lambda: not any(slot["is_processing"] for slot in json.loads(server.get("/slots"))), 20)
+        assert server.counters()["decode_tokens"] < 300
+        assert four(server) == four(resident)
 
 
 def test_a_hot_set_warms_the_next_start_and_a_damaged_one_is_ignored(tiny, tmp_path, caplog):
