@@ -23,7 +23,10 @@ Files = dict[str, int]  # names in a repository, with their sizes
 
 def inspect(path: str | os.PathLike[str]) -> Facts:
     """A local model's geometry. Raises InputError, with the cause, for anything but a whole GGUF."""
-    return Facts.of(native.call("inspect", path))
+    facts = native.call("inspect", path)
+    # The JSON's text is UTF-8, which a file's name need not be.
+    shards = [native.text_of(native.lib.pymoe_shard_path(os.fsencode(path), i)) for i in range(len(facts["shards"]))]
+    return Facts.of(facts | {"shards": shards})
 
 
 def parse(model: str | os.PathLike[str]) -> tuple[str, str | None] | None:

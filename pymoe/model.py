@@ -263,4 +263,4 @@ class Model:
             batch.n_seq_id[i], batch.seq_id[i][0] = 1, sequence
         if lib.llama_decode(self._context, batch) != 0:
             logged = native.take_logged_error()
-            raise Error(native.text_of(lib.pymoe_batch_error(self._model)) or f"decoding failed: {logged}")
+            raise Error(native.text_of(lib.pymoe_context_error(self._context)) or f"decoding failed: {logged}")

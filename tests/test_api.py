@@ -1,8 +1,10 @@
 import ast
 import ctypes
 import json
+import os
 import pickle
 import re
+import shutil
 import subprocess
 
 import numpy as np
@@ -56,6 +58,21 @@ def test_mistakes_raise_and_leave_the_model_usable(tiny):
             use()
 
 
+def test_a_batchs_error_belongs_to_its_context(tiny, tmp_path):
+    path, token = shutil.copy2(tiny, tmp_path), (lib.llama_token * 1)(300)
+    with pymoe.Model(path, pymoe.Stream(slots="25%"), "cpu", context=256) as model:
+        os.utime(path, (0, 0))
+        with pytest.raises(pymoe.Error, match="has changed since it was loaded"):
+            model.logits(PROMPT)
+        shutil.copystat(tiny, path)
+        other = lib.llama_init_from_model(model._model, lib.llama_context_default_params())
+        status, error = lib.llama_decode(other, lib.llama_batch_get_one(token, 1)), lib.pymoe_context_error(other)
+        lib.llama_free(other)
+        assert (status, error) == (0, b"") and b"has changed" in lib.pymoe_context_error(model._context)
+        model.logits(PROMPT)
+        assert lib.pymoe_context_error(model._context) == b""
+
+
 @pytest.mark.parametrize("batch", [1, 3, 20])
 def test_used_counts_each_routed_expert_once_for_each_layer_and_batch(tiny, tmp_path, batch):
     with pymoe.Model(tiny, pymoe.Stream(slots="50%", trace=tmp_path / "trace"), "cpu") as model:
@@ -87,9 +104,17 @@ def test_only_the_command_line_imports_the_commands():
 
 
 def test_stream_has_a_field_for_each_variable_and_the_docs_a_row():
-    parsed = set(re.findall(r'parser\.\w+\(\s*"([A-Z_]+)"', (ROOT / "moe/core/settings.cpp").read_text()))
+    parsed = set(re.findall(r'parser\.\w+\(\s*"([A-Z_]+)"', (ROOT / "moe/base/settings.cpp").read_text()))
     assert parsed == {name.upper() for name in pymoe.Stream.__dataclass_fields__}
     assert parsed == set(re.findall(r"(?m)^\| `([A-Z_]+)` \|", (ROOT / "docs/settings.md").read_text()))
+
+
+def test_stats_has_a_field_for_each_figure_and_the_docs_name_it(tiny):
+    with pymoe.Model(tiny, pymoe.Stream(slots=8), "cpu", context=256) as model:
+        figures = set(json.loads(lib.pymoe_stats(model._model)))
+    assert figures == set(pymoe.Stats.__dataclass_fields__)
+    rows = re.findall(r"(?m)^\| (`[a-z_`, ]+`) \|", (ROOT / "docs/settings.md").read_text())
+    assert figures - set(re.findall(r"\w+", " ".join(rows))) == set()
 
 
 def test_struct_layouts_are_the_compilers(tmp_path):
@@ -117,15 +142,13 @@ def test_struct_layouts_are_the_compilers(tmp_path):
         '#include "pymoe.h"\n'
         + "".join(f'_Static_assert({what} == {value}, "{what}");\n' for what, value in checks.items())
     )
-    subprocess.run(
-        ["cc", "-fsyntax-only", f"-I{ROOT}/moe", f"-I{UPSTREAM}/include", f"-I{UPSTREAM}/ggml/include", source],
-        check=True,
-    )
+    includes = [ROOT / "moe/include", UPSTREAM / "include", UPSTREAM / "ggml/include"]
+    subprocess.run(["cc", "-fsyntax-only", *(f"-I{folder}" for folder in includes), source], check=True)
 
 
 def test_every_function_of_the_headers_is_bound():
     declared = set()
-    for header in (UPSTREAM / "include/llama.h", ROOT / "moe/pymoe.h"):
+    for header in (UPSTREAM / "include/llama.h", ROOT / "moe/include/pymoe.h"):
         declared |= set(
             re.findall(r"(?m)^\s*(?:LLAMA|PYMOE)_API [^;(]*?\b((?:llama|pymoe)_\w+)\s*\(", header.read_text())
         )
