@@ -1,6 +1,7 @@
 """The `pymoe` command. Each module in `commands` adds its arguments and returns a result to print."""
 
 import argparse
+import io
 import json
 import logging
 import os
@@ -18,6 +19,7 @@ COMMANDS = {
     "inspect": "layers, experts, size classes, bytes per token",
     "plan": "what fits, and the speed to expect",
     "doctor": "check the drive, the filesystem, the GPU and the limits",
+    "mirror": "copy the experts to another drive, to read from both",
     "trace": "record routes and predictions",
     "policy": "hit rates and drive ceilings of a trace",
     "moe-cache": "replay a trace through the real cache with real reads",
@@ -52,6 +54,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="surrogateescape")  # a file's name need not be UTF-8
     as_json = False
     try:
         args = parse(sys.argv[1:] if argv is None else argv)

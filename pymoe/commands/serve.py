@@ -12,7 +12,7 @@ from pymoe.commands import SLOTS_HELP, Result, add_model
 from pymoe.display import size
 from pymoe.errors import InputError
 
-OWN_FLAGS = ("-m", "--model", "--moe-slots", "--moe-subst", "--moe-prefetch", "--moe-ram")
+OWN_FLAGS = ("-m", "--model", "--moe-slots", "--moe-subst", "--moe-prefetch", "--moe-ram", "--moe-mirror")
 OWN_SWITCHES = ("-h", "--help", "--json", "--dry-run", "serve")
 
 
@@ -22,6 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--moe-subst", metavar="R", help="substitute missing experts; not exact")
     parser.add_argument("--moe-prefetch", metavar="N", help="layers to predict ahead, or auto")
     parser.add_argument("--moe-ram", metavar="SIZE", help="a RAM tier under a discrete GPU; default: the RAM left over")
+    parser.add_argument(
+        "--moe-mirror",
+        metavar="PATH",
+        action="append",
+        type=os.path.expanduser,
+        help="a copy of the model on another drive, or a folder that pymoe mirror filled; repeatable",
+    )
     parser.add_argument("--dry-run", action="store_true", help="print the decision and the command, and stop")
     parser.epilog = "Every other flag goes to llama-server."
 
@@ -67,7 +74,7 @@ def check_batches(passed: list[str], context: int | None) -> None:
 
 def run(args: argparse.Namespace) -> Result:
     settings = stream.from_environment(
-        slots=args.moe_slots, subst=args.moe_subst, prefetch=args.moe_prefetch, ram=args.moe_ram
+        slots=args.moe_slots, subst=args.moe_subst, prefetch=args.moe_prefetch, ram=args.moe_ram, mirrors=args.moe_mirror
     )
     device = given(args.passed, "DEVICE", "-dev", "--device")
     server = budget.Server(

@@ -1,0 +1,103 @@
+import argparse
+import fcntl
+import os
+import shlex
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from pymoe import hub, native
+from pymoe.commands import MODEL_HELP, Result
+from pymoe.display import printable, progress, size
+from pymoe.errors import Error, InputError
+from pymoe.facts import Facts
+from pymoe.files import writing
+
+MIB = 1 << 20
+# What each part of an expert can add to a mirror: a line of the header, and the rest of the blocks at its two ends.
+PART_OVERHEAD = 64 + 2 * 4096
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help=MODEL_HELP)
+    parser.add_argument("folder", type=Path, help="on another drive; it is made if need be")
+    parser.add_argument("--size", help="how much of the experts to copy (200G); default: all")
+
+
+@contextmanager
+def claiming(folder: Path) -> Iterator[None]:
+    """Two runs at once would append to the same file."""
+    with ExitStack() as cleanup:
+        with writing(folder):
+            if folder.exists() and not folder.is_dir():
+                raise InputError(f"{folder} is not a folder")
+            folder.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(folder, os.O_RDONLY)
+        cleanup.callback(os.close, descriptor)
+        if not os.access(folder, os.W_OK):
+            raise InputError(f"cannot write {folder}: it is read-only")
+        with suppress(OSError):  # some network filesystems have no such locks
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Error(f"another pymoe mirror is writing to {folder}") from None
+        yield
+
+
+def require_room(facts: Facts, folder: Path, files: list[Path], wanted: int) -> None:
+    """What an earlier run left is resumed or replaced, so it counts as free."""
+    earlier = [path for file in files for path in (file, Path(f"{file}.part")) if path.is_file()]
+    room = shutil.disk_usage(folder).free + sum(path.stat().st_size for path in earlier)
+    parts = facts.experts * sum(len(each.layers) * len(each.parts) for each in facts.size_classes)
+    most = room - parts * PART_OVERHEAD
+    if wanted > most:
+        advice = f"use --size {most // MIB}M" if most >= MIB else "free some, or use another folder"
+        raise Error(f"{folder} has {size(room)} of space, too little to mirror {size(wanted)}: {advice}")
+
+
+def copy(model: str, folder: Path, limit: int) -> dict[str, Any]:
+    """On a thread of its own, because ctypes would swallow a KeyboardInterrupt that was raised in the callback."""
+    stopping = threading.Event()
+    advance: Callable[[float], None] | None = None
+    shown = 0
+
+    def report(done: int, total: int, _: object) -> bool:
+        nonlocal advance, shown
+        if advance is None:
+            advance = bar.enter_context(progress("copying, then checking", total, done, in_bytes=True))
+        else:
+            advance(done - shown)
+        shown = done
+        return not stopping.is_set()
+
+    callback = native.lib.pymoe_progress(report)
+    with ExitStack() as bar, ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(native.call, "mirror", model, folder, limit, callback, None, failure=Error).result()
+        finally:
+            stopping.set()
+
+
+def run(args: argparse.Namespace) -> Result:
+    folder = Path(os.path.expanduser(args.folder))
+    if ":" in str(folder):
+        raise InputError(f"a mirror's folder cannot have a colon in its path, which separates mirrors: {folder}")
+    limit = None if args.size is None else native.parse_size(args.size)
+    if limit == 0:
+        raise InputError("--size must be above 0: leave it out to copy every expert")
+    facts = hub.inspect_moe(args.model)
+    files = [folder / f"{Path(shard).name}.mirror" for shard in facts.shards]
+    with claiming(folder):
+        require_room(facts, folder, files, min(limit or facts.expert_bytes, facts.expert_bytes))
+        made = copy(facts.shards[0], folder, limit or 0)
+    resumed = f"; {size(made['resumed_bytes'])} was there already" if made["resumed_bytes"] else ""
+    command = shlex.join(["pymoe", "serve", "-m", args.model, "--moe-mirror", str(folder)])
+    return Result(
+        made | {"files": [str(file) for file in files if file.exists()]},  # JSON text cannot hold every name
+        f"{size(made['bytes'])} in {printable(folder)}, checked: {made['share']:.0%} of the experts' bytes{resumed}\n"
+        f"to use it: {printable(command)}",
+    )
