@@ -10,10 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from support import ROOT, call_json, pymoe_command, pymoe_json, tokens_for
+from support import PROMPT, ROOT, STREAMED, call, call_json, pymoe_command, pymoe_json, server_flags, tokens_for
 
 from pymoe import budget, hub
 from pymoe.bench.server import Server
+from pymoe.commands import top
 from pymoe.stream import Stream
 
 SERVE = [sys.executable, "-m", "pymoe", "serve"]
@@ -71,10 +72,10 @@ def test_streaming_to_four_clients(server, chat):
 
 
 def test_a_tool_call(chat):
-    call, *_ = (
+    made, *_ = (
         chat("What is the weather in Oslo?", tools=[WEATHER], tool_choice="required").choices[0].message.tool_calls
     )
-    assert call.function.name == "get_weather" and "Oslo" in json.loads(call.function.arguments)["city"]
+    assert made.function.name == "get_weather" and "Oslo" in json.loads(made.function.arguments)["city"]
 
 
 def test_top_sees_a_busy_server(server):
@@ -85,6 +86,30 @@ def test_top_sees_a_busy_server(server):
     work.join()
     assert view["decode_tok_s"] > 0 and 0 < view["hit_rate"] < 1 and len(view["layers"]) == 24
     assert view["limit"].startswith(("the drive", "compute"))
+    assert not re.search("RAM tier|mirrors", top.render(server.url, view))
+
+
+def test_top_shows_the_ram_tier_and_the_mirrors(tiny, tmp_path):
+    variables = {"ONEBIT_MOE_RAM": "2M", "ONEBIT_MOE_PREFETCH": "0", "ONEBIT_MOE_MIRRORS": shutil.copy(tiny, tmp_path)}
+    with Server(server_flags(tiny, "Vulkan0"), STREAMED | variables) as server:
+        before = top.scrape(server.url, None)
+        server.complete(PROMPT[:9], 12)
+        now = top.scrape(server.url, None)
+    used, misses, ram_hits = (now[name] for name in ("used", "misses", "ram_hits"))
+    view = top.difference(before, now)
+    assert 0 < ram_hits < misses and view["hit_rate"] == pytest.approx((used - misses + ram_hits) / used)
+    assert 0 < view["ram_resident"] <= view["ram_slots"] and 0 < view["mirror_share"] < 1
+    text = top.render(server.url, view)
+    assert f"RAM tier  {now['ram_resident']} of {now['ram_slots']} experts, serving {ram_hits / used:.1%}" in text
+    assert f"{view['mirror_share']:.0%} of it from mirrors" in text
+
+    def limit(**changes):
+        later = now | {name: now[name] + change for name, change in changes.items()}
+        return top.difference(now, later | {"time": now["time"] + 1})["limit"]
+
+    assert "idle" in limit(ram_filled=5, bytes_read=1 << 20)
+    busy = {"used": 16, "decode_tokens": 1, "remap_ms": 500, "wait_ms": 500, "between_ms": 500}
+    assert limit(**busy, copy_wait_ms=400).startswith("uploads") and "uploads" not in limit(**busy, copy_wait_ms=100)
 
 
 def test_the_chat_page_in_a_browser(server):
@@ -112,6 +137,19 @@ def test_the_users_flags_win(tiny):
     decision = call_json("serve", "-m", tiny, "--dry-run", "--moe-slots=25%", *flags)
     assert decision["arguments"] == ["-m", str(tiny), "--metrics", "-b", "2048", *flags]
     assert decision["variables"] == {"ONEBIT_MOE_SLOTS": "25%"}
+
+
+def test_mirrors_by_flag_replace_those_of_the_variable(tiny):
+    def mirrors(*flags):
+        env = {"ONEBIT_MOE_MIRRORS": "/a", "HOME": "/home/me"}
+        decision = call_json("serve", "-m", tiny, "--dry-run", "-c", 256, "-ub", 8, "-dev", "none", *flags, env=env)
+        assert not any("--moe-mirror" in word for word in decision["arguments"])
+        return decision["variables"]["ONEBIT_MOE_MIRRORS"]
+
+    assert (mirrors(), mirrors("--moe-mirror", "/b", "--moe-mirror=~/c")) == ("/a", "/b:/home/me/c")
+    for flags, cause in ((["--moe-mirror", "/b:c"], "separates"), (["--moe-mirror", "/b"] * 9, "limit of 8")):
+        done = call("serve", "-m", tiny, "--dry-run", *flags)
+        assert done.returncode == 2 and cause in done.stderr
 
 
 def test_one_budget_covers_everything(granite):

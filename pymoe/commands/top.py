@@ -15,9 +15,11 @@ from pymoe.errors import Error, InputError
 SHADES = " ▁▂▃▄▅▆▇█"
 SAMPLE = re.compile(r'^pymoe_(\w+?)(?:_total)?(?:\{layer="(\d+)"\})? (\d+)$', re.MULTILINE)
 
+OPTIONAL = ("ram_slots", "ram_resident", "ram_filled", "mirror_bytes", "copy_wait_ms")  # an older server lacks them
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("url", nargs="?", default="http://127.0.0.1:8080")
+    parser.add_argument("url", nargs="?", default="http://127.0.0.1:9931")
     parser.add_argument("--interval", type=number(0.1, 3600, float), default=1.0, help="seconds between samples")
     parser.add_argument("--once", action="store_true", help="print one view; the default unless stdout is a terminal")
     parser.add_argument("--api-key", default=os.environ.get("LLAMA_API_KEY"))
@@ -46,12 +48,14 @@ def scrape(url: str, key: str | None) -> dict[str, Any]:
 
 
 def name_limit(view: dict[str, Any]) -> str:
-    if not view["used"] and not view["drive_bytes_per_s"]:
+    if not view["used"] and (view.get("filled") or not view["drive_bytes_per_s"]):
         return "nothing: the server is idle"
     if view["read_errors"]:
         return "read errors: check the drive, and the server's log"
     if view["waiting_share"] < 0.15:
         return "compute: the drive keeps up"
+    if view.get("uploading_share", 0) > view["waiting_share"] / 2:
+        return "uploads from the RAM tier: more slots or a smaller quant would help"
     if not view["direct_io"]:
         return "buffered reads: move the model to a filesystem that allows O_DIRECT"
     if view["prompt_tok_s"] > view["decode_tok_s"]:
@@ -60,6 +64,7 @@ def name_limit(view: dict[str, Any]) -> str:
 
 
 def difference(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    before, now = (dict.fromkeys(OPTIONAL, 0) | sample for sample in (before, now))
     seconds = now["time"] - before["time"]
     change = {name: max(0, now[name] - before[name]) for name in now if name not in ("layers", "time")}
     # Compute is added up when a batch ends, so in the middle of a long one take it from the clock.
@@ -68,12 +73,17 @@ def difference(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     view = {
         "decode_tok_s": change["decode_tokens"] / seconds,
         "prompt_tok_s": change["prompt_tokens"] / seconds,
-        "hit_rate": 1 - change["misses"] / change["used"] if change["used"] else None,
+        "hit_rate": 1 - max(0, change["misses"] - change["ram_hits"]) / change["used"] if change["used"] else None,
+        "ram_hit_rate": change["ram_hits"] / change["used"] if change["used"] else None,
         "drive_bytes_per_s": change["bytes_read"] / seconds,
+        "mirror_share": change["mirror_bytes"] / max(1, change["bytes_read"]) if now["mirror_bytes"] else None,
+        "filled": change["refilled"] + change["ram_filled"],
         "waiting_share": min(1, change["wait_ms"] / busy),
+        "uploading_share": min(1, change["copy_wait_ms"] / busy),
         "bookkeeping_share": max(0, change["remap_ms"] - change["wait_ms"]) / busy,
         **{name: change[name] for name in ("used", "read_errors")},
         **{name: now[name] for name in ("slots", "slot_bytes", "direct_io", "experts_per_layer", "layers")},
+        **{name: now[name] for name in ("ram_slots", "ram_resident")},
     }
     return view | {"limit": name_limit(view)}
 
@@ -81,13 +91,21 @@ def difference(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
 def render(url: str, view: dict[str, Any]) -> str:
     shades = "".join(SHADES[min(8, -(-8 * count // view["experts_per_layer"]))] for count in view["layers"].values())
     compute = max(0, 1 - view["waiting_share"] - view["bookkeeping_share"])
-    split = f"{compute:.0%} compute, {view['waiting_share']:.0%} waiting for the drive, "
+    uploading = view.get("uploading_share", 0)
+    split = f"{compute:.0%} compute, {max(0, view['waiting_share'] - uploading):.0%} waiting for the drive, "
+    tier = mirrors = ""
+    if view.get("ram_slots"):
+        split += f"{uploading:.0%} for uploads, "
+        served = "" if view["ram_hit_rate"] is None else f", serving {view['ram_hit_rate']:.1%} of those used"
+        tier = f"RAM tier  {view['ram_resident']} of {view['ram_slots']} experts{served}\n"
     split += f"{view['bookkeeping_share']:.0%} bookkeeping"
+    if view.get("mirror_share") is not None:
+        mirrors = f", {view['mirror_share']:.0%} of it from mirrors"
     return (
         f"{printable(url)}: {view['slots']} slots, {size(view['slot_bytes'])}\n\n"
         f"speed     {view['decode_tok_s']:.1f} tok/s decode, {view['prompt_tok_s']:.1f} tok/s prompt\n"
         f"hit rate  {'-' if view['hit_rate'] is None else format(view['hit_rate'], '.1%')}\n"
-        f"drive     {view['drive_bytes_per_s'] / 1e9:.2f} GB/s\n"
+        f"{tier}drive     {view['drive_bytes_per_s'] / 1e9:.2f} GB/s{mirrors}\n"
         f"time      {split if view['used'] else '-'}\n"
         f"layers    |{shades}|  share of each in slots\n\n"
         f"limited by {view['limit']}"
