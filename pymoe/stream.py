@@ -101,6 +101,7 @@ class Stats:
     mirror_bytes: int = 0
     needed_bytes: int = 0
     ram_slots: int = 0
+    ram_resident: int = 0
     ram_filled: int = 0
     uploaded_bytes: int = 0
     downloaded_bytes: int = 0
