@@ -37,7 +37,8 @@ static int fault_is(const char* name, int file, int flags) {
     char text[1024] = {0}, fault[16], reads[16], path[1024] = "";
     const int source = syscall(SYS_openat, AT_FDCWD, getenv("FAULT_FILE"), O_RDONLY);
     if (source < 0) return 0;
-    const int whole = read(source, text, sizeof text - 1) > 0 && sscanf(text, "%15s %15s %[^\n]", fault, reads, path) > 1;
+    const int whole =
+        read(source, text, sizeof text - 1) > 0 && sscanf(text, "%15s %15s %[^\n]", fault, reads, path) > 1;
     close(source);
     return whole && strcmp(fault, name) == 0 && (!*path || is_file(file, path)) &&
            (strcmp(reads, "any") == 0 || strcmp(reads, flags & O_DIRECT ? "direct" : "buffered") == 0);

@@ -64,7 +64,9 @@ def expert_parts(model):
     for tensor in gguf.GGUFReader(model).tensors:
         if "_exps" in tensor.name:
             size = tensor.n_bytes // len(tensor.data)
-            yield from ((start, start + size) for start in range(tensor.data_offset, tensor.data_offset + tensor.n_bytes, size))
+            yield from (
+                (start, start + size) for start in range(tensor.data_offset, tensor.data_offset + tensor.n_bytes, size)
+            )
 
 
 def shares_held(model, file):
@@ -104,7 +106,8 @@ def test_a_folder_with_every_expert(tiny, folder):
     assert set(shares_held(tiny, file)) == {1} and made["bytes"] < facts.expert_bytes + facts.dense_bytes / 2
     stats = exact_with(tiny, folder)
     assert 0 < stats.mirror_bytes < stats.bytes_read
-    assert f"--moe-mirror {folder}" in call("mirror", tiny, folder, "--size", "1T").stdout
+    again = call("mirror", tiny, folder, "--size", "1T").stdout
+    assert "there already" in again and f"--moe-mirror {folder}" in again
 
 
 def test_a_partial_mirror_holds_some_of_every_expert(tiny, folder):
@@ -259,13 +262,11 @@ def test_a_disk_that_fills_leaves_a_part_to_resume(tiny, folder, whole, caplog):
 
 
 @pytest.mark.parametrize("offset", [0, 20, 1 << 20], ids=["magic", "header", "experts"])
-def test_a_damaged_part_never_becomes_a_mirror(tiny, folder, whole, offset):
+def test_a_damaged_part_is_written_again(tiny, folder, whole, offset):
     folder.mkdir(parents=True)
     (folder / "tiny.gguf.mirror.part").write_bytes(whole[: len(whole) // 2])
     flip(folder / "tiny.gguf.mirror.part", offset)
-    if (done := call("mirror", tiny, folder)).returncode:  # then running it again must do
-        assert done.returncode == 1 and not (folder / "tiny.gguf.mirror").exists()
-        call_json("mirror", tiny, folder)
+    assert call_json("mirror", tiny, folder)["resumed_bytes"] == 0
     assert [path.read_bytes() for path in folder.iterdir()] == [whole]
 
 
@@ -279,7 +280,9 @@ def test_ctrl_c_on_a_terminal_leaves_a_part_to_resume(tiny, folder, whole, fault
     os.set_blocking(screen, False)
     faults.set("slow", "any", tiny)
     env = os.environ | faults.variables | {"TERM": "xterm"}
-    with subprocess.Popen([*PYMOE, "mirror", tiny, folder], env=env, stdout=subprocess.PIPE, stderr=terminal) as copying:
+    with subprocess.Popen(
+        [*PYMOE, "mirror", tiny, folder], env=env, stdout=subprocess.PIPE, stderr=terminal
+    ) as copying:
         wait_until(shows_progress, 30)
         copying.send_signal(signal.SIGINT)
         assert copying.communicate(timeout=30)[0] == b"" and copying.returncode == 130
@@ -296,7 +299,9 @@ def test_too_little_space_is_refused_with_a_size_that_fits(tiny, folder, whole):
         done = call("mirror", tiny, folder)
         assert done.returncode == 1 and not list(folder.iterdir())
         with full_disk(5 << 20):
-            assert call_json("mirror", tiny, folder, "--size", re.search(r"--size (\w+)", done.stderr)[1])["share"] > 0.3
+            assert (
+                call_json("mirror", tiny, folder, "--size", re.search(r"--size (\w+)", done.stderr)[1])["share"] > 0.3
+            )
         (folder / "tiny.gguf.mirror").unlink()
         (folder / "tiny.gguf.mirror.part").write_bytes(whole[: 5 << 20])
         assert call_json("mirror", tiny, folder)["share"] == 1
@@ -314,6 +319,7 @@ def test_a_folder_that_another_run_is_filling(tiny, tmp_path):
     ("arguments", "cause"),
     [
         ("{model} {folder} --size 0", "above 0"),
+        ("{model} {folder.parent.parent} --size 8K", "needs at least"),
         ("{model} {folder} --size 3", "give a unit"),
         ("{model} {model}", "not a folder"),
         ("{model} {model}/below", "Not a directory"),

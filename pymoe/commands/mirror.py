@@ -14,18 +14,16 @@ from pymoe import hub, native
 from pymoe.commands import MODEL_HELP, Result
 from pymoe.display import printable, progress, size
 from pymoe.errors import Error, InputError
-from pymoe.facts import Facts
 from pymoe.files import writing
 
 MIB = 1 << 20
-# What each part of an expert can add to a mirror: a line of the header, and the rest of the blocks at its two ends.
-PART_OVERHEAD = 64 + 2 * 4096
+MARGIN = MIB  # for a whole mirror's header and part-filled blocks, and the filesystem's own records
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help=MODEL_HELP)
     parser.add_argument("folder", type=Path, help="on another drive; it is made if need be")
-    parser.add_argument("--size", help="how much of the experts to copy (200G); default: all")
+    parser.add_argument("--size", help="the most that the mirror may take (200G); default: all the experts")
 
 
 @contextmanager
@@ -48,13 +46,11 @@ def claiming(folder: Path) -> Iterator[None]:
         yield
 
 
-def require_room(facts: Facts, folder: Path, files: list[Path], wanted: int) -> None:
+def require_room(folder: Path, files: list[Path], wanted: int) -> None:
     """What an earlier run left is resumed or replaced, so it counts as free."""
     earlier = [path for file in files for path in (file, Path(f"{file}.part")) if path.is_file()]
     room = shutil.disk_usage(folder).free + sum(path.stat().st_size for path in earlier)
-    parts = facts.experts * sum(len(each.layers) * len(each.parts) for each in facts.size_classes)
-    most = room - parts * PART_OVERHEAD
-    if wanted > most:
+    if wanted > (most := room - MARGIN):
         advice = f"use --size {most // MIB}M" if most >= MIB else "free some, or use another folder"
         raise Error(f"{folder} has {size(room)} of space, too little to mirror {size(wanted)}: {advice}")
 
@@ -78,6 +74,10 @@ def copy(model: str, folder: Path, limit: int) -> dict[str, Any]:
     with ExitStack() as bar, ThreadPoolExecutor(1) as pool:
         try:
             return pool.submit(native.call, "mirror", model, folder, limit, callback, None, failure=Error).result()
+        except Error as error:
+            if "needs at least" in str(error):
+                raise InputError(f"--size is too small: {error}") from error
+            raise
         finally:
             stopping.set()
 
@@ -92,7 +92,7 @@ def run(args: argparse.Namespace) -> Result:
     facts = hub.inspect_moe(args.model)
     files = [folder / f"{Path(shard).name}.mirror" for shard in facts.shards]
     with claiming(folder):
-        require_room(facts, folder, files, min(limit or facts.expert_bytes, facts.expert_bytes))
+        require_room(folder, files, min(limit or facts.expert_bytes, facts.expert_bytes))
         made = copy(facts.shards[0], folder, limit or 0)
     resumed = f"; {size(made['resumed_bytes'])} was there already" if made["resumed_bytes"] else ""
     command = shlex.join(["pymoe", "serve", "-m", args.model, "--moe-mirror", str(folder)])

@@ -74,7 +74,11 @@ def check_batches(passed: list[str], context: int | None) -> None:
 
 def run(args: argparse.Namespace) -> Result:
     settings = stream.from_environment(
-        slots=args.moe_slots, subst=args.moe_subst, prefetch=args.moe_prefetch, ram=args.moe_ram, mirrors=args.moe_mirror
+        slots=args.moe_slots,
+        subst=args.moe_subst,
+        prefetch=args.moe_prefetch,
+        ram=args.moe_ram,
+        mirrors=args.moe_mirror,
     )
     device = given(args.passed, "DEVICE", "-dev", "--device")
     server = budget.Server(
