@@ -1,4 +1,3 @@
-import json
 import os
 import re
 import subprocess
@@ -107,15 +106,14 @@ def test_the_default_policy_meets_its_target_on_the_shipped_traces(trace, tmp_pa
     assert "g-lru" in (tmp_path / "plot.svg").read_text()
 
 
-def test_a_trace_sorted_by_layer_gives_the_same_result_or_is_refused(tmp_path):
+def test_a_trace_sorted_by_layer_gives_the_same_result(tmp_path):
     header, *lines = (ROOT / "traces/granite-code.tsv").read_text().splitlines()
     (tmp_path / "sorted.tsv").write_text("\n".join([header, *sorted(lines, key=lambda line: int(line.split()[1]))]))
     flags = ["--slots", "25%", "--policy", "g-lru", "default"]
-    done = call("--json", "policy", tmp_path / "sorted.tsv", *flags)
-    if done.returncode:
-        assert done.returncode == 2 and "order" in done.stderr
-    else:
-        assert json.loads(done.stdout)["results"] == call_json("policy", ROOT / "traces/granite-code.tsv", *flags)["results"]
+    ours, usual = (
+        call_json("policy", path, *flags) for path in (tmp_path / "sorted.tsv", ROOT / "traces/granite-code.tsv")
+    )
+    assert ours["results"] == usual["results"]
 
 
 def test_upstreams_own_trace_is_read(tiny, tmp_path):
