@@ -7,23 +7,38 @@ function(see_moe target)
     set_property(SOURCE ${ARGN} TARGET_DIRECTORY ${target} APPEND PROPERTY INCLUDE_DIRECTORIES ${moe})
 endfunction()
 
-see_moe(ggml-base ${ggml_src}/ggml-cpu/ggml-cpu.c ${ggml_src}/ggml-cpu/repack.cpp)
-see_moe(ggml-vulkan ${ggml_src}/ggml-vulkan/ggml-vulkan.cpp ${moe}/backend/vulkan_handover.cpp)
-target_sources(ggml-vulkan PRIVATE ${moe}/backend/vulkan_handover.cpp)
-set_property(SOURCE ${moe}/backend/vulkan_handover.cpp TARGET_DIRECTORY ggml-vulkan
+# What runs inside ggml's own libraries.
+set(stream_table ${moe}/ggml/stream_table.cpp)
+set(in_vulkan ${moe}/ggml/vulkan_handover.cpp ${moe}/ggml/vulkan_copy_queue.cpp)
+target_sources(ggml-base PRIVATE ${stream_table})
+target_sources(ggml-vulkan PRIVATE ${in_vulkan})
+see_moe(ggml-base ${ggml_src}/ggml-cpu/ggml-cpu.c ${ggml_src}/ggml-cpu/repack.cpp ${stream_table})
+see_moe(ggml-vulkan ${ggml_src}/ggml-vulkan/ggml-vulkan.cpp ${in_vulkan})
+set_property(SOURCE ${stream_table} TARGET_DIRECTORY ggml-base PROPERTY COMPILE_OPTIONS ${MOE_WARNINGS})
+set_property(SOURCE ${in_vulkan} TARGET_DIRECTORY ggml-vulkan
              PROPERTY COMPILE_OPTIONS ${MOE_WARNINGS} -isystem ${ggml_src}/ggml-vulkan -isystem ${ggml_src})
 
-file(GLOB glue CONFIGURE_DEPENDS ${moe}/glue/*.cpp)
-add_library(moe-glue OBJECT ${glue})
-set_target_properties(moe-glue PROPERTIES CXX_VISIBILITY_PRESET hidden)
-target_compile_options(moe-glue PRIVATE ${MOE_WARNINGS})
-target_compile_definitions(moe-glue PRIVATE LLAMA_SHARED GGML_SHARED)
-target_include_directories(moe-glue SYSTEM PRIVATE ${PYMOE_LLAMA_DIR}/src ${PYMOE_LLAMA_DIR}/include ${PYMOE_LLAMA_DIR}/ggml/include)
-target_link_libraries(moe-glue PRIVATE moe-core)
-target_link_libraries(llama PRIVATE moe-glue moe-core)
+# The streamer for any ggml graph.
+file(GLOB on_ggml CONFIGURE_DEPENDS ${moe}/ggml/*.cpp)
+list(REMOVE_ITEM on_ggml ${stream_table} ${in_vulkan})
+add_library(moe-ggml STATIC ${on_ggml})
+target_link_libraries(moe-ggml PUBLIC moe-core ggml)
+
+file(GLOB in_llama CONFIGURE_DEPENDS ${moe}/llama/*.cpp ${moe}/api/*.cpp)
+add_library(moe-llama OBJECT ${in_llama})
+target_compile_definitions(moe-llama PRIVATE LLAMA_SHARED)
+target_include_directories(moe-llama SYSTEM PRIVATE ${PYMOE_LLAMA_DIR}/src ${PYMOE_LLAMA_DIR}/include ${PYMOE_LLAMA_DIR}/vendor)
+target_link_libraries(moe-llama PRIVATE moe-ggml)
+target_link_libraries(llama PRIVATE moe-llama moe-ggml)
+
+foreach(target moe-ggml moe-llama)
+    set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden)
+    target_compile_options(${target} PRIVATE ${MOE_WARNINGS})
+    target_include_directories(${target} SYSTEM PRIVATE ${PYMOE_LLAMA_DIR}/ggml/include)
+endforeach()
 
 see_moe(llama ${PYMOE_LLAMA_DIR}/src/llama.cpp ${PYMOE_LLAMA_DIR}/src/llama-model.cpp ${PYMOE_LLAMA_DIR}/src/llama-graph.cpp
         ${PYMOE_LLAMA_DIR}/src/llama-context.cpp)
 see_moe(llama-common ${PYMOE_LLAMA_DIR}/common/common.cpp)
 set(server ${PYMOE_LLAMA_DIR}/tools/server)
-see_moe(server-context ${server}/server.cpp ${server}/server-context.cpp ${server}/server-queue.cpp)
+see_moe(server-context ${server}/server.cpp ${server}/server-context.cpp)

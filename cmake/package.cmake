@@ -6,7 +6,7 @@ set(libraries llama ggml ggml-base llama-common mtmd llama-server-impl llama-cli
 
 set(include ${PYMOE_LLAMA_DIR}/ggml/include)
 set(headers ${PYMOE_LLAMA_DIR}/include/llama.h ${include}/ggml.h ${include}/ggml-alloc.h ${include}/ggml-backend.h
-    ${PROJECT_SOURCE_DIR}/moe/pymoe.h)
+    ${PROJECT_SOURCE_DIR}/moe/include/pymoe.h)
 add_custom_command(
     OUTPUT bindings.py
     COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/generate_bindings.py bindings.py
@@ -40,4 +40,9 @@ if(PYMOE_TEST_TOOLS)
     target_include_directories(write-architectures PRIVATE ${PYMOE_LLAMA_DIR}/tests)
     target_link_libraries(write-architectures PRIVATE llama-common)
     install(PROGRAMS $<TARGET_FILE:write-architectures> DESTINATION ${native})
+
+    add_executable(stream-without-llama ${PROJECT_SOURCE_DIR}/tests/stream_without_llama.cpp)
+    target_compile_options(stream-without-llama PRIVATE ${MOE_WARNINGS})
+    target_link_libraries(stream-without-llama PRIVATE moe-ggml)
+    install(PROGRAMS $<TARGET_FILE:stream-without-llama> DESTINATION ${native})
 endif()

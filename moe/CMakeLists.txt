@@ -1,5 +1,5 @@
 # The streamer's core. By itself this folder builds only the core's tests, in seconds:
-#   cmake -S moe -B build/moe -G Ninja [-DMOE_SANITIZE=thread|address] && cmake --build build/moe && build/moe/moe-tests
+#   cmake -S moe -B build/moe -G Ninja [-DMOE_SANITIZE=thread|address|none] && cmake --build build/moe && build/moe/moe-tests
 cmake_minimum_required(VERSION 3.24)
 project(moe CXX)
 
@@ -10,8 +10,10 @@ if(NOT URING_LIBRARY)
 endif()
 
 set(MOE_WARNINGS -Wall -Wextra -Werror CACHE STRING "Warnings for pymoe's own C++")
-set(MOE_SANITIZE "" CACHE STRING "thread or address")
-if(MOE_SANITIZE)
+set(MOE_SANITIZE "" CACHE STRING "thread, address or none")
+if(MOE_SANITIZE STREQUAL none)
+    add_compile_options(-O2 -g)
+elseif(MOE_SANITIZE)
     add_compile_options(-O1 -g -fsanitize=${MOE_SANITIZE})
     add_link_options(-fsanitize=${MOE_SANITIZE})
     if(MOE_SANITIZE STREQUAL address)
@@ -20,7 +22,7 @@ if(MOE_SANITIZE)
     endif()
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS core/*.cpp policy/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.cpp os/*.cpp io/*.cpp cache/*.cpp predict/*.cpp stream/*.cpp lab/*.cpp)
 add_library(moe-core STATIC ${sources})
 set_target_properties(moe-core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_compile_features(moe-core PUBLIC cxx_std_17)

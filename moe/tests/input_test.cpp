@@ -1,7 +1,7 @@
 // Everything that we parse or size: variables, layouts, traces, hot sets and memory limits.
-#include "core/memory.h"
-#include "core/simulate.h"
-#include "tests/toy_model.h"
+#include "lab/simulate.h"
+#include "os/memory.h"
+#include "tests/simulated.h"
 
 using namespace moe;
 using namespace moe::test;
@@ -56,7 +56,7 @@ TEST_CASE("budgets and sizes") {
 TEST_CASE("a bad variable is named, and none matters without SLOTS") {
     for (const std::string bad :
          {"SLOTS=lots", "RAM=16", "IO=0", "IO=1.5", "CHUNK_KB=-1", "SUBST=2", "SUBST_RULE=x", "POLICY=opt",
-          "PREFETCH=99", "WARM=2", "STAGING=x", "MAX_BATCH=x", "PER_LAYER=x", "REPACK=x"}) {
+          "PREFETCH=99", "WARM=2", "STAGING=x", "MAX_BATCH=x", "PER_LAYER=x", "REPACK=x", "PACE=0", "PACE=1,,2"}) {
         CHECK(contains(error_of([&] { settings_of({"SLOTS=1", bad}); }),
                        ("ONEBIT_MOE_" + bad.substr(0, bad.find('=') + 1)).c_str()));
     }
@@ -67,9 +67,9 @@ TEST_CASE("a bad variable is named, and none matters without SLOTS") {
 }
 
 TEST_CASE("a layout stays inside its budget and its bindings") {
-    const ToyModel model(8, 16, 2);
+    const Simulated model(ToyModel(8, 16, 2));
     const auto lay = [&](const char* budget, Placement placement = {}) {
-        return lay_out(*model.index, std::vector(8, placement), *parse_budget(budget), false);
+        return lay_out(model.index, std::vector(8, placement), *parse_budget(budget), false);
     };
     CHECK(lay("25%").slots() == 32);
     CHECK(lay("25%").banks.size() == 2);
@@ -84,14 +84,15 @@ TEST_CASE("a layout stays inside its budget and its bindings") {
 }
 
 TEST_CASE("an index refuses tensors that overrun their file or disagree") {
-    ToyModel model;
-    CHECK(model.index->layer_of_block(1) == 0);
-    CHECK(model.index->layer_of_block(0) == -1);
-    CHECK(contains(model.index->layers[0].parts.back().tensor.name, "down"));
-    model.tensors.back().offset += 1;
-    CHECK(contains(error_of([&] { Index(model.shards, model.tensors, 2); }), "shard1 is truncated"));
-    model.tensors[0].shape[2] = 1 << 30;
-    CHECK(contains(error_of([&] { Index(model.shards, model.tensors, 2); }), "limit of 65536"));
+    const Simulated model;
+    std::vector<TensorEntry> tensors = model.model.tensors;
+    CHECK(model.index.layer_of_block(1) == 0);
+    CHECK(model.index.layer_of_block(0) == -1);
+    CHECK(contains(model.index.layers[0].parts.back().tensor.name, "down"));
+    tensors.back().offset += 1;
+    CHECK(contains(error_of([&] { Index(model.index.shards, tensors, 2); }), "00002.gguf is truncated"));
+    tensors[0].shape[2] = 1 << 30;
+    CHECK(contains(error_of([&] { Index(model.index.shards, tensors, 2); }), "limit of 65536"));
 }
 
 TEST_CASE("every form of trace gives the same routes") {
@@ -102,8 +103,17 @@ TEST_CASE("every form of trace gives the same routes") {
     CHECK(routes_of(parse_trace(windows)) == routes);
     CHECK(routes_of(parse_trace("0\t1\t0,1\n0\t3\t2,3\n1\t1\t0,4\n1\t3\t2,7")) == routes);
     CHECK(routes_of(parse_trace(upstream_trace())) == "1D01 3D23 1D04 3D27 ");
-    CHECK(score_predictors(parse_trace(kTrace))[2].text() ==
-          R"({"predictor": "one ahead, 2k", "recall": 1, "waste": 0.5})");
+    const PredictorScore score = score_predictors(parse_trace(kTrace))[2];
+    CHECK((score.name == std::string("one ahead, 2k") && score.recall == 1 && score.waste == 0.5));
+}
+
+TEST_CASE("a sorted trace gives the same routes, or is refused") {
+    const std::string a = "0\t1\tP\t0,1\n", b = "0\t3\tP\t2,3\n", c = "1\t1\tD\t0,4\n", d = "1\t3\tD\t2,7\n";
+    const std::string routes = routes_of(parse_trace(a + b + c + d));
+    CHECK(routes_of(parse_trace(a + c + b + d)) == routes);
+    CHECK(routes_of(parse_trace(d + c + b + a)) == routes);
+    CHECK(routes_of(parse_trace(a + b + c + d + a + b + c + d)) == routes + routes);
+    CHECK(contains(error_of([&] { parse_trace(a + c + a + c + b + d + b + d); }), "sorted by layer"));
 }
 
 TEST_CASE("a broken trace is refused with its line") {
@@ -116,14 +126,14 @@ TEST_CASE("a broken trace is refused with its line") {
 }
 
 TEST_CASE("a hot set opens only whole, and only for its model") {
-    const ToyModel model, other(2);
-    const std::string text = encode_hot_set(*model.index, {{3, 7, 0.5f}, {0, 1, 0.25f}});
-    const HotSet experts = decode_hot_set(*model.index, text);
+    const Simulated model, other(ToyModel(2));
+    const std::string text = encode_hot_set(model.index, {{3, 7, 0.5f}, {0, 1, 0.25f}});
+    const HotSet experts = decode_hot_set(model.index, text);
     REQUIRE(experts.size() == 2);
     CHECK((experts[0].layer == 3 && experts[0].expert == 7 && experts[0].heat == 0.5f));
-    CHECK(contains(error_of([&] { decode_hot_set(*other.index, text); }), "another model"));
+    CHECK(contains(error_of([&] { decode_hot_set(other.index, text); }), "another model"));
     for (size_t length = 0; length < text.size(); ++length)
-        CHECK(error_of([&] { decode_hot_set(*model.index, text.substr(0, length)); }) != "");
+        CHECK(error_of([&] { decode_hot_set(model.index, text.substr(0, length)); }) != "");
 }
 
 TEST_CASE("the tightest cgroup above the process sets the memory, in v1 and v2") {
@@ -144,8 +154,8 @@ TEST_CASE("the tightest cgroup above the process sets the memory, in v1 and v2")
 }
 
 TEST_CASE("fuzz: a parser refuses with an Error, or gives something that can be used") {
-    const ToyModel model;
-    const std::string hot = encode_hot_set(*model.index, {{3, 7, 0.5f}, {0, 1, 0.25f}});
+    const Simulated model;
+    const std::string hot = encode_hot_set(model.index, {{3, 7, 0.5f}, {0, 1, 0.25f}});
     const std::vector<std::string> variables = {"SLOTS=12.5%", "SLOTS=1.5GiB", "SLOTS=20",     "RAM=4G",
                                                 "IO=16",       "SUBST=0.5",    "CHUNK_KB=256", "PREFETCH=2"};
     std::mt19937 random(1);
@@ -155,12 +165,12 @@ TEST_CASE("fuzz: a parser refuses with an Error, or gives something that can be 
                         const Settings settings =
                             settings_of({"SLOTS=8", mutate(variables[round % variables.size()], random)});
                         if (!settings.slots) return;
-                        const Layout layout = lay_out(*model.index, std::vector<Placement>(4), *settings.slots, false);
+                        const Layout layout = lay_out(model.index, std::vector<Placement>(4), *settings.slots, false);
                         REQUIRE(layout.slots() <= 32);
                     }).empty();
         accepted += error_of([&] {
                         const Trace trace = parse_trace(mutate(round % 2 ? kTrace : upstream_trace(), random));
-                        const Outcome outcome = simulate(trace, policy_kinds()[round % policy_kinds().size()],
+                        const Outcome outcome = simulate(trace, kPolicyKinds[round % std::size(kPolicyKinds)],
                                                          {1 + round % 5, 0, 1 + round % 3, 1.5});
                         REQUIRE(outcome.misses <= outcome.used);
                         score_predictors(trace);
@@ -169,7 +179,7 @@ TEST_CASE("fuzz: a parser refuses with an Error, or gives something that can be 
             error_of([&] {
                 const std::string body =
                     mutate(hot.substr(0, hot.rfind("check")), random);  // with a good hash, to get past it
-                for (const HotExpert& each : decode_hot_set(*model.index, body + format("check %016lx\n", hash(body))))
+                for (const HotExpert& each : decode_hot_set(model.index, body + format("check %016lx\n", hash(body))))
                     REQUIRE((each.layer < 4 && each.expert < 8));
             }).empty();
     }

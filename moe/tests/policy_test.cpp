@@ -1,7 +1,7 @@
 #include <map>
 
-#include "core/simulate.h"
-#include "tests/toy_model.h"
+#include "lab/simulate.h"
+#include "tests/support.h"
 
 using namespace moe;
 using namespace moe::test;
@@ -90,7 +90,7 @@ TEST_CASE("opt equals brute force, and bounds every policy") {
         const int slots = 4 + seed % 3, bound = misses(trace, "opt", slots);
         CAPTURE(seed);
         CHECK(bound == brute_force(trace, slots));
-        for (const PolicyKind& kind : policy_kinds()) {
+        for (const PolicyKind& kind : kPolicyKinds) {
             CHECK(misses(trace, kind.name, slots) >= bound);
             CHECK(misses(trace, kind.name, 1) >= bound);  // fewer slots than one token needs
         }

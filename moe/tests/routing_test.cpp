@@ -1,7 +1,8 @@
 #include <cmath>
 
-#include "core/stand_in.h"
-#include "tests/toy_model.h"
+#include "predict/predictor.h"
+#include "predict/substitution.h"
+#include "tests/support.h"
 
 using namespace moe;
 
@@ -9,8 +10,10 @@ namespace {
 
 std::vector<int> ranking(Router from, Router to, const std::vector<float>& input, int top_k = 1) {
     Predictor predictor(2);
-    predictor.describe(0, [&] { return from; });
-    predictor.describe(1, [&] { return to; });
+    for (const int layer : {0, 1}) {
+        predictor.describe_router(layer, [&](const Impatience&) { return layer ? to : from; });
+        predictor.load(layer, {});
+    }
     std::vector<int> experts;
     for (const Guess& guess : predictor.guess(0, 1, input.data(), int(input.size()), top_k))
         experts.push_back(guess.expert);
@@ -23,10 +26,10 @@ Router identity_router() {
     return router;
 }
 
-std::vector<int32_t> choose(StandIn rule, float ratio, std::vector<float> selection, std::vector<float> probability,
-                            std::vector<uint8_t> at_hand, bool logits = false) {
+std::vector<int32_t> choose(SubstitutionRule rule, float ratio, std::vector<float> selection,
+                            std::vector<float> probability, std::vector<uint8_t> at_hand, bool logits = false) {
     std::vector<int32_t> ids(2);
-    StandIns(rule, ratio).choose({selection.data(), probability.data(), logits}, 6, 2, at_hand.data(), ids.data());
+    Substitution(rule, ratio).choose({selection.data(), probability.data(), logits}, 6, 2, at_hand.data(), ids.data());
     return ids;
 }
 
@@ -65,22 +68,23 @@ TEST_CASE("hyper-connection streams go through the target's mixer") {
 
 TEST_CASE("the next rule takes the best resident among the next k, if it scores high enough") {
     const std::vector<float> scores = {0.3f, 0.25f, 0.2f, 0.15f, 0.09f, 0.01f};
-    CHECK(choose(StandIn::Next, 0.5f, scores, scores, {1, 0, 1, 1, 0, 0}) == std::vector{0, 2});
-    CHECK(choose(StandIn::Next, 0.5f, scores, scores, {0, 0, 1, 1, 0, 0}) == std::vector{2, 3});
-    CHECK(choose(StandIn::Next, 0.7f, scores, scores, {1, 0, 0, 1, 0, 0}) == std::vector{0, 1});
-    CHECK(choose(StandIn::Next, 0.1f, scores, scores, {1, 0, 0, 0, 1, 0}) == std::vector{0, 1});  // past the next k
+    CHECK(choose(SubstitutionRule::Next, 0.5f, scores, scores, {1, 0, 1, 1, 0, 0}) == std::vector{0, 2});
+    CHECK(choose(SubstitutionRule::Next, 0.5f, scores, scores, {0, 0, 1, 1, 0, 0}) == std::vector{2, 3});
+    CHECK(choose(SubstitutionRule::Next, 0.7f, scores, scores, {1, 0, 0, 1, 0, 0}) == std::vector{0, 1});
+    CHECK(choose(SubstitutionRule::Next, 0.1f, scores, scores, {1, 0, 0, 0, 1, 0}) ==
+          std::vector{0, 1});  // past the next k
     // Ranked with the bias, compared without it, and never outside the chosen groups.
-    CHECK(choose(StandIn::Next, 0.5f, {9, 8, 7, 6, 0, 0}, {0.3f, 0.3f, 0.1f, 0.2f, 0, 0}, {1, 0, 1, 1, 0, 0}) ==
-          std::vector{0, 3});
-    CHECK(choose(StandIn::Next, 0.1f, {9, 8, -INFINITY, -INFINITY, -INFINITY, -INFINITY}, scores, {1, 0, 1, 1, 1, 1}) ==
-          std::vector{0, 1});
+    CHECK(choose(SubstitutionRule::Next, 0.5f, {9, 8, 7, 6, 0, 0}, {0.3f, 0.3f, 0.1f, 0.2f, 0, 0},
+                 {1, 0, 1, 1, 0, 0}) == std::vector{0, 3});
+    CHECK(choose(SubstitutionRule::Next, 0.1f, {9, 8, -INFINITY, -INFINITY, -INFINITY, -INFINITY}, scores,
+                 {1, 0, 1, 1, 1, 1}) == std::vector{0, 1});
     const std::vector<float> logits = {-1, -2, -2.5f, -9, -9, -9};  // exp(-0.5) is 0.61
-    CHECK(choose(StandIn::Next, 0.6f, logits, logits, {1, 0, 1, 0, 0, 0}, true) == std::vector{0, 2});
-    CHECK(choose(StandIn::Next, 0.62f, logits, logits, {1, 0, 1, 0, 0, 0}, true) == std::vector{0, 1});
+    CHECK(choose(SubstitutionRule::Next, 0.6f, logits, logits, {1, 0, 1, 0, 0, 0}, true) == std::vector{0, 2});
+    CHECK(choose(SubstitutionRule::Next, 0.62f, logits, logits, {1, 0, 1, 0, 0, 0}, true) == std::vector{0, 1});
 }
 
-TEST_CASE("the light rule reads an expert that carries weight, however good its stand-in") {
+TEST_CASE("the light rule reads an expert that carries weight, however good its substitute") {
     const std::vector<float> even = {0.3f, 0.25f, 0.2f, 0, 0, 0}, uneven = {0.6f, 0.15f, 0.12f, 0, 0, 0};
-    CHECK(choose(StandIn::Light, 0.5f, even, even, {1, 0, 1, 0, 0, 0}) == std::vector{0, 1});
-    CHECK(choose(StandIn::Light, 0.5f, uneven, uneven, {1, 0, 1, 0, 0, 0}) == std::vector{0, 2});
+    CHECK(choose(SubstitutionRule::Light, 0.5f, even, even, {1, 0, 1, 0, 0, 0}) == std::vector{0, 1});
+    CHECK(choose(SubstitutionRule::Light, 0.5f, uneven, uneven, {1, 0, 1, 0, 0, 0}) == std::vector{0, 2});
 }

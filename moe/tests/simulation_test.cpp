@@ -1,107 +1,109 @@
-// The whole streamer against the fake drive, with everything drawn from a seed.
-#include <set>
-
-#include "tests/toy_model.h"
+// The whole streamer on a virtual machine, with everything drawn from a seed.
+#include "io/mirror_file.h"
+#include "tests/simulated.h"
 
 using namespace moe;
 using namespace moe::test;
 
 namespace {
 
-constexpr int kLayers = 4, kExperts = 8, kTopK = 2, kWidth = 8;
+using Totals = std::map<std::string, double>;
 
-// Each input's values are its experts' scores, so predictions are right as often as inputs are alike.
-void describe_routers(Streamer& streamer) {
-    std::vector<float> identity(kExperts * kWidth);
-    for (int i = 0; i < kExperts; ++i) identity[i * kWidth + i] = 1;
-    for (int layer = 0; layer < kLayers; ++layer) {
-        streamer.describe_router(layer, [identity] {
-            Router router;
-            router.weights = Matrix(identity, kWidth);
-            return router;
-        });
-    }
-}
-
-Settings draw_settings(std::mt19937& random) {
-    const auto pick = [&](std::vector<std::string> choices) { return choices[random() % choices.size()]; };
-    return settings_of({format("SLOTS=%d", 4 + int(random() % 30)), format("IO=%d", 1 + int(random() % 8)),
-                        "CHUNK_KB=" + pick({"0", "4", "8"}),
+Settings draw_settings(VirtualMachine& machine) {
+    const auto pick = [&](std::vector<std::string> choices) { return choices[machine.draw(choices.size())]; };
+    return settings_of({format("SLOTS=%d", 4 + machine.draw(32)), format("IO=%d", 1 + machine.draw(8)),
+                        "CHUNK_KB=" + pick({"0", "1", "2"}),
                         "POLICY=" + pick({"default", "default", "default", "g-lru", "lru", "lfu", "slru", "g-lfu",
                                           "arc", "lru2", "w-tinylfu"}),
                         "PREFETCH=" + pick({"auto", "0", "1", "3"}), "OVERLAP=" + pick({"1", "1", "0"}),
-                        "RAM=" + pick({"0", "40K", "200K"})});
+                        "RAM=" + pick({"0", "12K", "50K", "1M"}), "WARM=" + pick({"0", "0", "0", "1"})});
 }
 
-// Returns the distinct experts that it asked for, or -1 if the batch failed.
-int run_batch(Rig& rig, std::mt19937& random) {
-    const int tokens = random() % 8 ? 1 + random() % 3 : 9 + random() % 16;
-    std::vector<float> input(tokens * kWidth);
-    int distinct = 0, served = 0;
-    rig.streamer->begin_batch({tokens, false, {}});
-    for (int layer = 0; layer < kLayers; ++layer) {
-        std::vector<int32_t> ids;
-        for (float& value : input) value = 0.7f * value + random() % 100;
-        for (int token = 0; token < tokens; ++token) {
-            std::vector<int32_t> order = {0, 1, 2, 3, 4, 5, 6, 7};
-            std::sort(order.begin(), order.end(),
-                      [&](int a, int b) { return input[token * kWidth + a] > input[token * kWidth + b]; });
-            ids.insert(ids.end(), order.begin(), order.begin() + kTopK);
-        }
-        served += rig.run_layer(layer, ids, rig.streamer->wants_input(layer) ? input : std::vector<float>());
-        distinct += int(std::set(ids.begin(), ids.end()).size());
+std::vector<Mirror> draw_mirrors(VirtualMachine& machine, const ToyModel& model, const Index& index) {
+    if (machine.draw(2)) return {};
+    const Index copied = model.install(machine, "/mirror");
+    const double share = machine.draw(2) ? 1 : 0.4;
+    machine.faults("/mirror").gb_per_s = machine.draw(2) ? 0.1 : 0.02;
+    return {
+        {"/mirror",
+         {{copied.shards[0], expert_extents(index, 0, share)}, {copied.shards[1], expert_extents(index, 1, share)}}}};
+}
+
+void spoil_mirror(VirtualMachine& machine) {
+    Faults& faults = machine.faults("/mirror");
+    VirtualMachine::Inode& file = machine.inode("/mirror" + ToyModel::name(0));
+    switch (machine.draw(3)) {
+        case 0:
+            faults.fail = 80;
+            break;
+        case 1:
+            faults.stall = true;
+            break;
+        default:
+            ++file.modified_ns;
+            std::reverse(file.content.begin(), file.content.end());
     }
-    if (!rig.streamer->end_batch().empty()) return -1;
-    REQUIRE(served == tokens * kTopK * kLayers);
-    return distinct;
+}
+
+// Returns the hash of all that the drives did.
+uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals) {
+    VirtualMachine machine(seed, 256);
+    const Index index = model.install(machine);
+    const std::vector<Mirror> mirrors = draw_mirrors(machine, model, index);
+    Rig rig(machine, model, index, draw_settings(machine), seed % 2 ? Slots::Gpu : Slots::Host, mirrors);
+    rig.describe_routers();
+    rig.compute = [&, longest = 1 + machine.draw(200 * kMicrosecond)] { machine.pass(machine.draw(longest)); };
+    Faults& faults = machine.faults();
+    for (int* chance : {&faults.delay, &faults.cut, &faults.interrupt}) *chance = machine.draw(20);
+
+    std::minstd_rand random(seed + 1);
+    const int faulty = machine.draw(10), spoilt = machine.draw(24);
+    for (int batch = 0; batch < 12; ++batch) {
+        faults.stall = batch == faulty && machine.draw(3) == 0;
+        faults.fail = batch == faulty ? 50 : 0;
+        if (batch == spoilt && !mirrors.empty()) spoil_mirror(machine);
+        const uint64_t before = rig.used();
+        const int tokens = machine.draw(8) ? 1 + machine.draw(3) : 9 + machine.draw(16);
+        const int distinct = rig.run_random(random, tokens, 0.4f, [&](uint64_t) { return faults.stall; });
+        INFO(rig.error);
+        totals["failed"] += distinct < 0;
+        if (distinct >= 0) REQUIRE(rig.used() - before == distinct);
+        if (batch != faulty) REQUIRE(distinct >= 0);  // so a mirror never fails one
+        int resident = 0;
+        for (const auto& count : rig.stats().resident) resident += count;
+        REQUIRE(resident <= rig.layout.slots());
+    }
+    REQUIRE(rig.count_lines("dropping the mirror") <= 1);
+    totals["dropped"] += rig.count_lines("dropping the mirror");
+    for (const Figure& figure : rig.stats().figures()) totals[figure.name] += figure.value;
+    faults.stall = machine.draw(4) == 0;  // as it closes
+    return machine.history;
 }
 
 }  // namespace
 
-TEST_CASE("every lease sees its own expert's bytes, whatever the drive does") {
-    const ToyModel model(kLayers, kExperts, kTopK);
-    uint64_t failed_batches = 0, evictions = 0, prefetch_hits = 0, ram_hits = 0;
-    for (int seed = 0; seed < rounds(60); ++seed) {
+TEST_CASE("every lease sees its own expert's bytes, whatever the drives do") {
+    const ToyModel model(4, 8, 2, 1120);
+    const int first = variable("MOE_SEED", 0), count = variable("MOE_SCHEDULES", getenv("MOE_SEED") ? 1 : rounds(400));
+    Totals totals;
+    for (int seed = first; seed < first + count; ++seed) {
         CAPTURE(seed);
-        std::mt19937 random(seed);
-        Faults faults;
-        faults.delay = random() % 20;
-        faults.cut = random() % 20;
-        faults.interrupt = random() % 20;
-        Rig rig(model, draw_settings(random), seed % 2, fake_drive(faults, seed));
-        describe_routers(*rig.streamer);
-
-        const auto used = [&] { return rig.stats().hits + rig.stats().prefetch_hits + rig.stats().misses; };
-        for (int batch = 0; batch < 24; ++batch) {
-            const bool faulty = batch % 8 == 3 || batch % 8 == 4;
-            faults.fail = faulty ? 40 : 0;
-            const uint64_t before = used();
-            const int distinct = run_batch(rig, random);
-            failed_batches += distinct < 0;
-            if (distinct >= 0) CHECK(used() - before == distinct);
-            if (batch % 8 != 5 && !faulty)
-                REQUIRE(distinct >= 0);  // a read that began under the fault may still fail one batch
-            int resident = 0;
-            for (const auto& count : rig.stats().resident) resident += count;
-            REQUIRE(resident <= rig.layout.slots());
-        }
-        CHECK(faults.most_in_flight <= rig.streamer->settings().reads_in_flight);
-        evictions += rig.stats().evictions;
-        prefetch_hits += rig.stats().prefetch_hits;
-        ram_hits += rig.stats().ram_hits;
+        run_schedule(model, seed, totals);
     }
-    CHECK(std::min({failed_batches, evictions, prefetch_hits, ram_hits}) > 0);
+    for (const std::string seen : {"failed", "dropped", "evictions", "prefetch_hits", "prefetch_wasted", "ram_hits",
+                                   "ram_filled", "downloaded_bytes", "mirror_bytes", "refilled"}) {
+        CAPTURE(seen);
+        CHECK((count < 400 || totals[seen] > 0));
+    }
 }
 
-TEST_CASE("two contexts take turns on one streamer") {
-    const ToyModel model(kLayers, kExperts, kTopK);
-    Faults faults;
-    Rig rig(model, settings_of({"SLOTS=12"}), false, fake_drive(faults));
-    const auto work = [&](int seed) {
-        std::mt19937 random(seed);
-        for (int batch = 0; batch < 30; ++batch) CHECK(run_batch(rig, random) > 0);
-    };
-    std::thread other(work, 1);
-    work(2);
-    other.join();
+TEST_CASE("a seed replays exactly") {
+    const ToyModel model(4, 8, 2, 1120);
+    for (int seed = 0; seed < 10; ++seed) {
+        Totals once, again, other;
+        const uint64_t history = run_schedule(model, seed, once);
+        CHECK(run_schedule(model, seed, again) == history);
+        CHECK(once == again);
+        CHECK(run_schedule(model, seed + 1, other) != history);
+    }
 }

@@ -1,160 +1,170 @@
-#include "tests/toy_model.h"
+// Batches, reads and faults, in virtual time.
+#include "tests/simulated.h"
 
 using namespace moe;
 using namespace moe::test;
 
-TEST_CASE("both real engines read unaligned experts up to the end of the file") {
-    const ToyModel model;
-    for (const char* engine : {"ENGINE=uring", "ENGINE=threads"}) {
-        const Settings settings = settings_of({"SLOTS=8", engine});
-        for (const bool gpu : {false, true}) {
-            Rig rig(model, settings, gpu, real_drive(settings.engine, [](const std::string&) {}));
-            for (int expert = 0; expert < 8; expert += 2) CHECK(rig.run_token({expert, expert + 1}) == "");
-            CHECK(rig.stats().misses == 32);
-            CHECK(rig.stats().evictions == 24);
-        }
+namespace {
+
+Streamer::Batch cancelled() {
+    return {0, nullptr, false, false, [](uint64_t) { return true; }};
+}
+
+}  // namespace
+
+TEST_CASE_FIXTURE(Simulated, "a batch reads no part twice, even in passes") {
+    for (const char* slots : {"SLOTS=2", "SLOTS=6", "SLOTS=20"}) {
+        machine.offsets.clear();
+        CHECK(start({slots, "CHUNK_KB=0"}).run({0, 1, 2, 3, 4, 5, 6, 7, 7, 6, 5, 4, 3, 2, 1, 0, 0, 1}) == "");
+        CHECK(machine.offsets.size() == 32 * 3);
     }
 }
 
-TEST_CASE("a batch reads no part twice, even in passes") {
-    const ToyModel model;
-    for (const char* slots : {"SLOTS=2", "SLOTS=6", "SLOTS=20"}) {
-        Faults faults;
-        Rig rig(model, settings_of({slots, "CHUNK_KB=0"}), false, fake_drive(faults));
-        CHECK(rig.run_token({0, 1, 2, 3, 4, 5, 6, 7, 7, 6, 5, 4, 3, 2, 1, 0, 0, 1}) == "");
-        CHECK(faults.offsets.size() == 32 * 3);
+TEST_CASE_FIXTURE(Simulated, "gate and up are read before down, and can run before it lands") {
+    Rig rig = start({"SLOTS=8", "CHUNK_KB=0"}, Slots::Gpu);
+    const int32_t ids[] = {2, 5};
+    int32_t slots[2];
+    rig.streamer->begin_batch({1, nullptr, false, false, {}});
+    rig.streamer->route(0, ids, sizeof ids, 2, 1, {});
+    CHECK(!rig.streamer->remap(0, 2, 2, slots));  // asked for by down's stream
+    CHECK(rig.streamer->remap(0, 2, 3, slots));
+    CHECK(rig.streamer->end_batch() == "");
+    std::vector<uint64_t> expected;
+    for (const Part& part : index.layers[0].parts) {
+        for (const int expert : ids) expected.push_back(round_down(part.offset(expert), 4096));
     }
+    CHECK(machine.offsets == expected);
 }
 
 TEST_CASE("a prompt's sweep leaves the hot experts in their slots") {
-    const ToyModel model(8, 16, 2);
-    Faults faults;
-    Rig rig(model, settings_of({"SLOTS=56"}), false, fake_drive(faults));
-    for (int token = 0; token < 20; ++token) rig.run_token({3, 9});
+    Simulated simulated(ToyModel(8, 16, 2));
+    Rig rig = simulated.start({"SLOTS=56"});
+    for (int token = 0; token < 20; ++token) rig.run({3, 9});
     std::vector<int32_t> prompt;
     for (int token = 0; token < 40; ++token)
         prompt.insert(prompt.end(), {token < 8 ? 2 * token : 3, token < 8 ? 2 * token + 1 : 9});
-    rig.run_token(prompt);
+    rig.run(prompt);
     const uint64_t misses = rig.stats().misses;
-    rig.run_token({3, 9});
+    rig.run({3, 9});
     CHECK(misses == 8 * 16);
     CHECK(rig.stats().misses == misses);
 }
 
-TEST_CASE("a failing read is tried three times, names its file, and is forgotten") {
-    const ToyModel model;
-    Faults faults;
-    Rig rig(model, settings_of({"SLOTS=100%", "IO=1"}), false, fake_drive(faults));
-    faults.fail = 100;
-    const std::string error = rig.run_token({0, 1});
-    CHECK(contains(error, "shard0"));
-    CHECK(contains(error, "Input/output error"));
-    CHECK(rig.streamer->stop());
-    CHECK(rig.stats().read_errors % 3 == 0);
-    CHECK(rig.stats().read_errors <= 3 * 6);
-    faults.fail = 0;
-    CHECK(rig.run_token({0, 1}) == "");
-    CHECK(rig.stats().hits == 0);
+TEST_CASE_FIXTURE(Simulated, "a draft's verification is decode at any length") {
+    Rig rig = start({"SLOTS=8"});
+    rig.run(std::vector<int32_t>(2 * 20, 1));
+    rig.run(std::vector<int32_t>(2 * 30, 1), {0, nullptr, true, false, {}});
+    CHECK(rig.stats().prompt_tokens == 20);
+    CHECK(rig.stats().decode_tokens == 30);
 }
 
-TEST_CASE("O_DIRECT refused at the first read gives the same bytes and one warning") {
-    const ToyModel model;
-    Faults faults;
-    faults.refuse_direct = true;
-    Rig rig(model, settings_of({"SLOTS=8"}), false, fake_drive(faults));
-    CHECK(rig.run_token({6, 7}) == "");
-    CHECK(rig.lines.size() == 1);
-    CHECK(!rig.streamer->report().direct_io);
-}
-
-TEST_CASE("a stalled read can be given up, and its slot is not reused until it returns") {
-    const ToyModel model;
-    Faults faults;
-    Rig rig(model, settings_of({"SLOTS=4"}), false, fake_drive(faults));
-    const auto cancel = [](uint64_t) { return true; };
-    faults.stall = true;
-    CHECK(contains(rig.run_token({0, 1}, cancel), "stalled"));
-    CHECK(contains(rig.run_token({2, 3}, cancel), "stalled"));
-    faults.stall = false;
-    CHECK(rig.run_token({2, 3}) == "");
-}
-
-TEST_CASE("batches fail while the file's time differs, and recover when it is back") {
-    const ToyModel model;
-    Faults faults;
-    Rig rig(model, settings_of({"SLOTS=100%"}), false, fake_drive(faults));
-    const std::string path = model.shards[1]->path();
-    const auto time = std::filesystem::last_write_time(path);
-    CHECK(rig.run_token({0, 1}) == "");
-    std::filesystem::last_write_time(path, time + std::chrono::seconds(1));
-    CHECK(contains(rig.run_token({0, 1}), "shard1 has changed"));
-    std::filesystem::last_write_time(path, time);
-    CHECK(rig.run_token({0, 2}) == "");
-}
-
-TEST_CASE("demand goes ahead of guesses, which wait until no demand is outstanding") {
-    const ToyModel model;
-    Faults faults;
-    Stats stats;
-    const Pages memory(3 * 4096);
-    Read reads[3];
-    Reader reader(fake_drive(faults), {4, 4096, nullptr, nullptr}, stats, [](const std::string&) {});
-    faults.stall = true;
-    for (int i = 0; i < 3; ++i) {
-        reads[i].shard = model.shards[0].get();
-        reads[i].offset = i * 4096;
-        reads[i].bytes = 4096;
-        reads[i].blocks = memory.data() + i * 4096;
-        reader.want(reads[i], i == 2 ? Priority::Demand : Priority::Guess);
-    }
-    reader.kick();
-    reader.cancel(reads[1]);
-    CHECK(faults.offsets == std::vector<uint64_t>{8192});
-    faults.stall = false;
-    CHECK(reader.wait(reads[0], 5'000'000'000));
-    CHECK(faults.offsets == std::vector<uint64_t>{8192, 0});
-    CHECK(reads[1].state == Read::State::Empty);
-}
-
-TEST_CASE("the RAM tier and the slots together hold each expert once") {
-    const ToyModel model;
-    Faults faults;
-    Rig rig(model, settings_of({"SLOTS=16", "RAM=1M", "POLICY=g-lru"}), true, fake_drive(faults));
-    for (int expert = 0; expert < 6; expert += 2) rig.run_token({expert, expert + 1});
-    const uint64_t read = rig.stats().bytes_read;
-    for (int expert = 0; expert < 6; expert += 2) rig.run_token({expert, expert + 1});
-    CHECK(rig.stats().ram_hits == 24);  // 24 experts, of which the tier has room for only 16
-    CHECK(rig.stats().bytes_read == read);
-}
-
-TEST_CASE("a hot set is refilled once the server is ready, and not before") {
-    const ToyModel model;
-    setenv("XDG_CACHE_HOME", model.folder.path().c_str(), 1);
-    Faults faults;
-    Rig(model, settings_of({"SLOTS=8", "WARM=1"}), false, fake_drive(faults)).run_token({4, 5});
-    Rig rig(model, settings_of({"SLOTS=8", "WARM=1"}), false, fake_drive(faults));
-    std::this_thread::sleep_for(std::chrono::milliseconds(30));
-    CHECK(rig.stats().bytes_read == 0);
-    rig.streamer->ready();
-    for (int i = 0; i < 1000 && rig.stats().refilled < 8; ++i)
-        std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    rig.run_token({4, 5});
+TEST_CASE_FIXTURE(Simulated, "a layer with all its experts in GPU slots needs no hand-over") {
+    Rig rig = start({"SLOTS=100%", "WARM=1"}, Slots::Gpu);
+    CHECK(rig.run({7, 0}) == "");
+    machine.pass(kSecond);
+    CHECK(rig.run({6, 3}) == "");
+    CHECK(rig.stats().handovers == 4);
     CHECK(rig.stats().hits == 8);
 }
 
-TEST_CASE("the throttle sleeps while guesses lose, and stays awake while they pay") {
-    for (const bool pays : {false, true}) {
-        Throttle throttle;
-        Throttle::Ledger ledger;
-        int awake = 0;
-        for (int batch = 0; batch < 4000; ++batch) {
-            awake += throttle.awake();
-            ledger.batch_ns += 10'000'000;
-            ledger.stall_ns += 2'000'000;
-            ledger.missed_bytes += 4'000'000;
-            (pays ? ledger.useful_bytes : ledger.wasted_bytes) += throttle.awake() * 4'000'000;
-            throttle.after_batch(ledger);
-        }
-        CHECK((pays ? awake == 4000 : awake < 400));
+TEST_CASE_FIXTURE(Simulated, "a failing read is tried three times, names its file, and is forgotten") {
+    Rig rig = start({"SLOTS=100%", "IO=1"});
+    machine.faults().fail = 100;
+    const std::string error = rig.run({0, 1});
+    CHECK(contains(error, "toy-00001"));
+    CHECK(contains(error, "Input/output error"));
+    machine.pass(kSecond);
+    CHECK(rig.stats().read_errors % 3 == 0);
+    CHECK(rig.stats().read_errors <= 3 * 6);
+    machine.faults().fail = 0;
+    CHECK(rig.run({0, 1}) == "");
+    CHECK(rig.stats().hits == 0);
+}
+
+TEST_CASE_FIXTURE(Simulated, "an exception on a reader's thread fails the batch with its message") {
+    Rig rig = start({"SLOTS=8"}, Slots::Gpu);
+    rig.gpus[0]->lost = true;
+    CHECK(contains(rig.run({0, 1}), "the device is lost"));
+}
+
+TEST_CASE_FIXTURE(Simulated, "O_DIRECT refused at the first read gives the same bytes and one warning") {
+    machine.faults().refuse_direct = true;
+    Rig rig = start({"SLOTS=8"});
+    CHECK(rig.run({6, 7}) == "");
+    CHECK(rig.count_lines("") == 1);
+    CHECK(!rig.streamer->report().direct_io);
+}
+
+TEST_CASE_FIXTURE(Simulated, "a stalled read can be given up, and its slot is not reused until it returns") {
+    Rig rig = start({"SLOTS=4"});
+    machine.faults().stall = true;
+    CHECK(contains(rig.run({0, 1}, cancelled()), "stalled"));
+    CHECK(contains(rig.run({2, 3}, cancelled()), "stalled"));
+    machine.faults().stall = false;
+    CHECK(rig.run({2, 3}) == "");
+}
+
+TEST_CASE_FIXTURE(Simulated, "every read has a deadline") {
+    machine.faults().stall = true;
+    CHECK(contains(start({"SLOTS=4"}).run({0, 1}), "stalled for 60."));
+    CHECK(contains(error_of([&] { read_bytes(machine, index.shards[0], 0, 10); }), "stalled for 60."));
+    CHECK(machine.kept() == 2);
+}
+
+TEST_CASE_FIXTURE(Simulated, "a read that comes back after closing runs no rewrite") {
+    Rig rig = start({"SLOTS=4"});
+    machine.faults().stall = true;
+    rig.run({0, 1}, cancelled());
+    rig.streamer.reset();
+    CHECK(machine.kept() == 1);
+    machine.faults().stall = false;
+    machine.pass(kSecond);
+    CHECK(rig.rewrites == 0);
+}
+
+TEST_CASE_FIXTURE(Simulated, "batches fail while the file's time differs, and recover when it is back") {
+    Rig rig = start({"SLOTS=100%"});
+    CHECK(rig.run({0, 1}) == "");
+    ++machine.inode(index.shards[1]->path()).modified_ns;
+    CHECK(contains(rig.run({0, 1}), "00002-of-00002.gguf has changed"));
+    --machine.inode(index.shards[1]->path()).modified_ns;
+    CHECK(rig.run({0, 2}) == "");
+}
+
+TEST_CASE_FIXTURE(Simulated, "demand goes ahead of guesses, and the nearer guess ahead of the further") {
+    Stats stats;
+    const Pages memory(4 * 4096);
+    Read reads[4];
+    const Reader::Owner reader =
+        Reader::open(machine, index.shards, {settings_of({"SLOTS=1", "IO=1"}), 4096, 4096}, stats, {});
+    for (uint64_t i = 0; i < 4; ++i) {
+        reads[i].aim(index.shards, 0, i * 4096, 4096);
+        reads[i].blocks = memory.data() + i * 4096;
+        reader->want(reads[i], {i == 3 ? Priority::Demand : Priority::Guess, 9 - i});
     }
+    reader->kick();
+    reader->cancel(reads[1]);
+    reader->require(reads[0], {});
+    CHECK(machine.offsets == std::vector<uint64_t>{3 * 4096, 2 * 4096, 0});
+    CHECK(reads[1].state == Read::State::Empty);
+}
+
+TEST_CASE_FIXTURE(Simulated, "a paced drive does not bank idle time") {
+    machine.faults().gb_per_s = 100;
+    Rig rig = start({"SLOTS=8", "PACE=0.01"});
+    machine.pass(10 * kSecond);
+    const uint64_t before = machine.now_ns();
+    rig.run({0, 1});
+    CHECK(rig.stats().bytes_read / double(machine.now_ns() - before) == doctest::Approx(0.0098).scale(0).epsilon(0.02));
+}
+
+TEST_CASE_FIXTURE(Simulated, "a hot set is refilled once the server is ready, and not before") {
+    start({"SLOTS=8", "WARM=1"}).run({4, 5});
+    Rig rig = start({"SLOTS=8", "WARM=1"});
+    machine.pass(10 * kSecond);
+    CHECK(rig.stats().bytes_read == 0);
+    rig.streamer->ready();
+    machine.pass(2 * kSecond);
+    rig.run({4, 5});
+    CHECK(rig.stats().hits == 8);
 }

@@ -1,0 +1,18 @@
+// How failures and warnings travel.
+#pragma once
+
+#include <functional>
+#include <stdexcept>
+#include <string>
+
+namespace moe {
+
+// A cause that the user can act on. The message names it and, where there is one, the remedy.
+struct Error : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
+// Takes one line, from any thread.
+using Log = std::function<void(const std::string&)>;
+
+}  // namespace moe

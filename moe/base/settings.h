@@ -1,0 +1,62 @@
+// The ONEBIT_MOE_* variables, parsed. docs/settings.md says what each means.
+#pragma once
+
+#include <optional>
+
+#include "base/policy_kind.h"
+#include "base/text.h"
+
+namespace moe {
+
+struct Budget {
+    enum class Unit { Count, Share, Bytes, Auto };
+    Unit unit = Unit::Auto;
+    double amount = 0;
+};
+
+enum class Engine { Auto, Uring, Threads };
+enum class SubstitutionRule { Next, Light };
+
+struct Settings {
+    static constexpr int kAutoPrefetch = -1;
+    static constexpr int kMaxPrefetch = 8;
+    static constexpr size_t kMaxMirrors = 8;
+
+    std::optional<Budget> slots;  // unset: streaming is off
+    uint64_t ram_bytes = 0;
+    bool per_layer = false;
+    std::string file;
+    std::string device;  // lower case
+    int reads_in_flight = 16;
+    uint32_t chunk_bytes = 256 << 10;
+    Engine engine = Engine::Auto;
+    int max_batch = 8;
+    int prefetch = kAutoPrefetch;
+    bool overlap = true;
+    float subst = 0;
+    SubstitutionRule subst_rule = SubstitutionRule::Next;
+    bool warm = true;
+    bool staging = false;
+    std::optional<bool> repack;  // unset: auto
+    PolicyKind policy = kDefaultPolicy;
+    std::vector<std::string> mirrors;
+    std::vector<double> pace;  // GB/s: the model's drive, then each mirror's. Empty: as fast as they are
+    std::string trace;
+    bool print_stats = false;
+    std::string stats_file;
+};
+
+// Gives a variable's value from its full name, or null.
+using Variables = std::function<const char*(const std::string& name)>;
+
+// Throws an Error that names the variable and what it takes. Without SLOTS, nothing else is read.
+Settings parse_settings(const Variables& variables);
+
+Variables process_variables();
+// "NAME=value" strings, ending in a null pointer. The result keeps its own copy.
+Variables variables_from(const char* const* assignments);
+
+std::optional<Budget> parse_budget(std::string_view text);
+std::optional<uint64_t> parse_size(std::string_view text);
+
+}  // namespace moe

@@ -1,0 +1,37 @@
+#include "cache/store.h"
+
+namespace moe {
+
+HostStore::HostStore(const Index& index, const Bank& bank)
+    : slot_bytes_(bank.slot_bytes), pages_(std::make_shared<Pages>(bank.slots * bank.slot_bytes)) {
+    const auto& parts = index.layers[bank.layers[0]].parts;
+    for (size_t i = 0; i < parts.size(); ++i) {
+        part_offsets_[i + 1] = part_offsets_[i] + block_span(parts[i].bytes, index.alignment());
+    }
+}
+
+bool HostStore::prepare_some() {
+    constexpr uint64_t kStep = 16 * MiB;
+    if (populated_ >= pages_->size()) return false;
+    pages_->populate(populated_, kStep);
+    populated_ += kStep;
+    return true;
+}
+
+Stores make_host_stores(const Index& index, const Layout& layout, uint64_t available, bool lock, const Log& log) {
+    uint64_t bytes = 0;
+    for (const Bank& bank : layout.banks) bytes += bank.placement.host ? bank.slots * bank.slot_bytes : 0;
+    require_room(layout, bytes, available, "RAM");
+
+    bool locked = true;
+    Stores stores(layout.banks.size());
+    for (size_t i = 0; i < stores.size(); ++i) {
+        if (!layout.banks[i].placement.host) continue;
+        stores[i].host = std::make_shared<HostStore>(index, layout.banks[i]);
+        if (lock) locked &= stores[i].host->pages()->lock();
+    }
+    if (!locked) log("the memlock limit is too low to lock the slots, so they could be swapped out; raise ulimit -l");
+    return stores;
+}
+
+}  // namespace moe

@@ -1,0 +1,117 @@
+// What pymoe adds to libllama's C API. Upstream's own ABI is unchanged.
+//
+// A function that returns text returns memory that is good until the thread's next such call, or NULL
+// on failure, when pymoe_error() has the cause. `variables` is a NULL-terminated list of
+// "ONEBIT_MOE_NAME=value" strings.
+#pragma once
+
+#include "llama.h"
+
+#define PYMOE_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+PYMOE_API const char* pymoe_error(void);
+
+// Loading. These hold for the calling thread until they are called again.
+
+// Loads take these instead of the environment. NULL goes back to the environment.
+PYMOE_API void pymoe_use_variables(const char* const* variables);
+// Tells SLOTS=auto that this context will need memory too. NULL assumes a usual one.
+PYMOE_API void pymoe_expect(const struct llama_context_params* context);
+
+// What a server takes besides. A load with SLOTS=auto lowers the first and third to fit, unless the user chose them.
+struct pymoe_server {
+    int32_t prompt_cache_mib;  // below 0 is unlimited, which cannot be budgeted and counts as not chosen
+    bool prompt_cache_chosen;
+    int32_t checkpoints;  // for each sequence
+    bool checkpoints_chosen;
+    const char* draft;  // a model's path, or NULL
+    bool mtp;
+    uint64_t projector_bytes;
+};
+// The struct must live until this is called again. NULL is no server.
+PYMOE_API void pymoe_expect_server(struct pymoe_server* server);
+// While the calls with `true` outnumber those with `false`, batches are warm-ups that read no expert.
+PYMOE_API void pymoe_warming_up(bool warming);
+
+// Running.
+
+// JSON, or an empty string for a model that is not streamed.
+PYMOE_API const char* pymoe_stats(const struct llama_model* model);
+// While this is true, the context's batches count as decode whatever their length, as when they verify a draft.
+PYMOE_API void pymoe_expect_decode(struct llama_context* context, bool decoding);
+// Why the context's last batch failed, or an empty string.
+PYMOE_API const char* pymoe_context_error(const struct llama_context* context);
+// The same for whichever of the model's contexts ran last.
+PYMOE_API const char* pymoe_batch_error(const struct llama_model* model);
+// Why the model's ONEBIT_MOE_TRACE ends early, or an empty string.
+PYMOE_API const char* pymoe_trace_error(const struct llama_model* model);
+// The counters of the first streamed model in the process, in Prometheus' text format.
+PYMOE_API const char* pymoe_metrics(void);
+// Fails the model's running batch if it is, or gets, stuck on a read. The model may be NULL.
+PYMOE_API void pymoe_interrupt_model(const struct llama_model* model);
+// The same for every model, for a process that is ending. Safe in a signal handler.
+PYMOE_API void pymoe_interrupt(void);
+
+// Tools.
+
+// A shard's path, byte for byte, from that of any other.
+PYMOE_API const char* pymoe_shard_path(const char* path, int32_t shard);
+
+// The rest return a JSON object, in which bytes that are not UTF-8 have become U+FFFD.
+
+PYMOE_API const char* pymoe_check_variables(const char* const* variables);
+PYMOE_API const char* pymoe_parse_size(const char* text);
+PYMOE_API const char* pymoe_host_memory(void);
+PYMOE_API const char* pymoe_inspect(const char* path);
+// The slots and bytes that a count, a share or a size comes to in RAM.
+PYMOE_API const char* pymoe_size_slots(const char* path, const char* slots);
+// What SLOTS=auto would decide. `memory` replaces the RAM that is available, unless it is 0.
+PYMOE_API const char* pymoe_plan(const char* path, const char* const* variables, const struct llama_model_params* model,
+                                 uint64_t memory);
+PYMOE_API const char* pymoe_measure_drive(const char* path, const char* const* variables, double seconds);
+
+// Takes the bytes done and in all. False stops the work.
+typedef bool (*pymoe_progress)(uint64_t done, uint64_t total, void* data);
+// Writes a mirror of at most `size` bytes, or with 0 of all the experts, into a folder that exists.
+PYMOE_API const char* pymoe_mirror(const char* path, const char* folder, uint64_t size, pymoe_progress progress,
+                                   void* data);
+
+struct pymoe_trace;
+PYMOE_API struct pymoe_trace* pymoe_trace_open(const char* path);
+PYMOE_API void pymoe_trace_close(struct pymoe_trace* trace);
+PYMOE_API const char* pymoe_trace_summary(const struct pymoe_trace* trace);
+PYMOE_API const char* pymoe_trace_routes(const struct pymoe_trace* trace);
+
+struct pymoe_simulation {
+    const char* policy;
+    const char* slots;
+    int32_t warm_tokens;
+    int32_t window;
+    double accepted;
+};
+PYMOE_API const char* pymoe_simulate(const struct pymoe_trace* trace, const struct pymoe_simulation* simulation);
+
+struct pymoe_replay_options {
+    int32_t prefetch;  // none, k, 2k, oracle
+    int32_t lookahead;
+    double compute_ms;
+    double attention_share;
+    int32_t warm_tokens;
+    int32_t tokens;
+    bool lock;
+};
+PYMOE_API const char* pymoe_replay(const char* path, const struct pymoe_trace* trace, const char* const* variables,
+                                   const struct pymoe_replay_options* options);
+
+#ifdef __cplusplus
+}
+
+struct pymoe_warm_up_scope {
+    pymoe_warm_up_scope() { pymoe_warming_up(true); }
+    ~pymoe_warm_up_scope() { pymoe_warming_up(false); }
+};
+#endif

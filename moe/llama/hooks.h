@@ -1,0 +1,58 @@
+// What the patched libllama calls, in the order in which it does. Each does nothing for a model that is not streamed.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "llama.h"
+
+struct llama_model_loader;
+struct llama_ubatch;
+struct llm_graph_context;
+struct LLM_TN_IMPL;
+
+namespace moe::hook {
+
+// Loading.
+
+// Throws if the files are damaged, where upstream would abort or not say how.
+void check_files(const std::string& path, const std::vector<std::string>& splits);
+// Reads the settings and decides whether to stream.
+void open(llama_model& model, llama_model_loader& loader, const llama_model_params& params, const std::string& path,
+          const std::vector<std::string>& splits);
+// A tensor without data in place of a routed experts' weight, or null to load the tensor as usual.
+ggml_tensor* create_tensor(llama_model& model, llama_model_loader& loader, const LLM_TN_IMPL& name,
+                           const std::initializer_list<int64_t>& shape, int flags);
+// Allocates the slots, once the dense weights have their buffers and before they are read.
+void allocate(llama_model& model);
+void loaded(llama_model& model, const llama_model_loader& loader);
+void add_slot_memory(const llama_model& model, std::map<ggml_backend_buffer_type_t, size_t>& sizes);
+// Upstream's own expert cache would read from the missing data.
+size_t moe_cache_size(const llama_model& model, size_t asked);
+
+// Building a graph.
+
+struct Routing {
+    ggml_tensor *experts, *input, *router, *router_bias, *selection_bias, *selection, *probabilities;
+    int gating;
+    int64_t top_k;
+};
+// Notes a layer's router for the predictor. Returns the substituting top-k, or null to use the router's own.
+ggml_tensor* route(const llm_graph_context& graph, const Routing& routing);
+// Gives a matmul the extra source that predicting from hyper-connections needs.
+void tap(const llama_model& model, ggml_tensor* matmul);
+void run_shared_experts_early(const llama_model& model, ggml_cgraph* graph);
+
+// Running it.
+
+// Calls `compute`, waits for its graph, releases its slots, and fails if any read did.
+ggml_status run_batch(llama_context& context, const llama_ubatch& batch, ggml_abort_callback abort, void* abort_data,
+                      const std::function<ggml_status()>& compute);
+
+// For a large batch upstream runs a host layer's matmul on a GPU, from a copy of the experts. This fills that copy.
+bool copy_experts(const llama_model& model, ggml_backend_t backend, const ggml_tensor* weights, ggml_tensor* copy,
+                  ggml_cgraph* split);
+
+}  // namespace moe::hook

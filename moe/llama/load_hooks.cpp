@@ -1,0 +1,169 @@
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <regex>
+
+#include "llama-impl.h"
+#include "llama-model-loader.h"
+#include "llama-model.h"
+#include "llama/budget.h"
+#include "llama/header.h"
+#include "llama/routers.h"
+#include "os/system.h"
+
+namespace moe::hook {
+namespace {
+
+// A draft is loaded after its target, so a first MoE model that ONEBIT_MOE_FILE does not name is a mistake.
+bool is_named_file(const std::string& named, const llama_model_loader& loader, const std::string& path) {
+    static std::atomic<bool> seen{false};
+    struct stat wanted, actual;
+    if (stat(named.c_str(), &wanted) != 0) throw Error("ONEBIT_MOE_FILE names " + named + ": " + describe_errno(errno));
+    for (const auto& file : loader.files) {
+        if (fstat(file->file_id(), &actual) == 0 && actual.st_dev == wanted.st_dev && actual.st_ino == wanted.st_ino)
+            return seen = true;
+    }
+    if (loader.no_alloc || (seen && !load_options().given)) return false;
+    throw Error("ONEBIT_MOE_FILE names " + named + ", another model than " + path + ": name that one, or unset it");
+}
+
+// False if the model is to run resident.
+bool size_budget(Settings& settings, const llama_model_params& params, const std::string& path,
+                 const std::vector<std::string>& splits) {
+    if (path.empty()) throw Error("ONEBIT_MOE_SLOTS=auto needs the model's path: give a count, a share or a size");
+    const Plan plan = make_plan(splits.empty() ? std::vector{path} : splits, params, load_options(), 0);
+    for (const std::string& line : plan.explain()) log_line(line);
+    if (plan.slots == 0) {
+        throw Error(
+            "ONEBIT_MOE_SLOTS=auto finds no memory left for experts: lower --ctx-size, --ubatch-size or --cache-ram, "
+            "or use a smaller quant");
+    }
+    if (pymoe_server* server = load_options().server) {
+        server->prompt_cache_mib = int32_t(plan.prompt_cache / MiB);
+        server->checkpoints = plan.checkpoints;
+    }
+    settings.slots = Budget{Budget::Unit::Count, double(plan.slots)};
+    return !plan.resident || !settings.trace.empty();  // only the streamer sees the routes
+}
+
+void note_overrides(const llama_model_tensor_buft_override* overrides, const ModelStream& stream) {
+    for (; overrides && overrides->pattern; ++overrides) {
+        const std::regex pattern(overrides->pattern);
+        for (const auto& entry : stream.placeholders) {
+            if (!std::regex_search(entry.first, pattern)) continue;
+            return log_line("-ot and --n-cpu-moe do not move streamed experts; ONEBIT_MOE_DEVICE does");
+        }
+    }
+}
+
+}  // namespace
+
+void check_files(const std::string& path, const std::vector<std::string>& splits) {
+    const bool usual_names = splits.empty() || splits == shard_paths(path);
+    if (!path.empty() && usual_names && load_options().settings().slots) read_header(path);
+}
+
+void open(llama_model& model, llama_model_loader& loader, const llama_model_params& params, const std::string& path,
+          const std::vector<std::string>& splits) {
+    Settings settings = load_options().settings();
+    if (!settings.slots || loader.files.empty()) return;
+    const auto is_expert = [](const auto& weight) { return expert_block(weight.first).has_value(); };
+    if (std::none_of(loader.weights_map.begin(), loader.weights_map.end(), is_expert)) {
+        if (!loader.no_alloc) log_line(path + " has no routed experts, so it loads as usual");
+        return;
+    }
+    if (!settings.file.empty() && !is_named_file(settings.file, loader, path)) return;
+
+    // Upstream would map a large per-layer embedding table on some devices only.
+    if (loader.lazy.mode == LLAMA_LAZY_MODE_AUTO) loader.lazy.mode = LLAMA_LAZY_MODE_ON;
+    if (settings.slots->unit == Budget::Unit::Auto && !loader.no_alloc && !size_budget(settings, params, path, splits))
+        return;
+
+    // A mapping would page experts in, and raise SIGBUS if the file shrank.
+    loader.use_mmap = false;
+    const auto stream = model.moe_stream = std::make_shared<ModelStream>();
+    for (const auto& file : loader.files) {
+        stream->shards.push_back(reopen(file->file_id()));
+        posix_fadvise(file->file_id(), 0, 0, POSIX_FADV_RANDOM);  // read-ahead would run on into the experts
+    }
+    stream->check_tensors = loader.check_tensors;
+    StreamedWeights::Options& options = stream->options;
+    options.settings = settings;
+    if (!path.empty()) options.shard_names = splits.empty() ? shard_paths(path) : splits;
+    options.dry = loader.no_alloc;
+    options.log = log_line;
+    // Upstream prefers a GPU's pinned memory to repacking.
+    options.may_repack = params.use_extra_bufts && (model.devices.empty() || params.no_host);
+    for (const auto& [name, weight] : loader.weights_map) {
+        const ggml_tensor* t = weight.tensor;
+        stream->tensors[name] = {name,           t->type,    {t->ne[0], t->ne[1], t->ne[2]},
+                                 ggml_nbytes(t), weight.idx, weight.offs};
+    }
+    stream->context.reset(ggml_init({stream->tensors.size() * ggml_tensor_overhead(), nullptr, true}));
+}
+
+ggml_tensor* create_tensor(llama_model& model, llama_model_loader& loader, const LLM_TN_IMPL& named,
+                           const std::initializer_list<int64_t>& shape, int flags) {
+    using Loader = llama_model_loader;
+    ModelStream* stream = model.moe_stream.get();
+    const std::string name = stream ? named.str() : "";
+    if (!stream || !stream->tensors.count(name) || (flags & Loader::TENSOR_SKIP)) return nullptr;
+    if ((flags & Loader::TENSOR_READ_LAZY) && loader.lazy.mode == LLAMA_LAZY_MODE_ON)
+        stream->lazy_bytes += stream->tensors[name].bytes;
+    if (!expert_block(name) || shape.size() != 3 || (flags & Loader::TENSOR_ALLOW_RESHAPE)) return nullptr;
+
+    const ggml_tensor* described = loader.check_tensor_dims(name, shape, true, false);
+    ggml_tensor*& tensor = stream->placeholders[name];
+    if (tensor) return tensor;
+    tensor = ggml_set_name(ggml_dup_tensor(stream->context.get(), described), name.c_str());
+    model.tensors_by_name.emplace_back(name, tensor);
+    ++loader.n_created;
+    loader.size_data -= ggml_nbytes(tensor);
+    return tensor;
+}
+
+void allocate(llama_model& model) {
+    if (model.moe_stream && model.moe_stream->placeholders.empty()) model.moe_stream.reset();  // all were skipped
+    if (!model.moe_stream) return;
+    model.moe_stream->allocate(model);
+    if (model.moe_stream->options.dry) return;
+    for (const auto& [name, tensor] : model.tensors_by_name) {
+        if (!tensor->buffer || ggml_expert_stream_of(tensor)) continue;
+        ggml_backend_dev_t device = ggml_backend_buft_get_device(ggml_backend_buffer_get_type(tensor->buffer));
+        const bool in_ram = !device || ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU;
+        if (in_ram && tensor->data == ggml_backend_buffer_get_base(tensor->buffer))
+            prefer_huge_pages(tensor->data, ggml_backend_buffer_get_size(tensor->buffer));
+    }
+}
+
+void loaded(llama_model& model, const llama_model_loader& loader) {
+    ModelStream* stream = model.moe_stream.get();
+    if (!stream || stream->options.dry) return;
+    describe_tables(*stream);
+    note_overrides(loader.tensor_buft_overrides, *stream);
+    for (const auto& [name, tensor] : stream->tensors) {  // the dense weights now have a copy of their own
+        if (!stream->placeholders.count(name))
+            stream->shards[tensor.shard]->drop_from_page_cache(tensor.offset, tensor.bytes);
+    }
+    for (const auto& shard : stream->shards) {
+        if (!shard->unchanged())
+            throw Error(shard->path() + " changed while it was loading: wait for the download to finish");
+    }
+}
+
+void add_slot_memory(const llama_model& model, std::map<ggml_backend_buffer_type_t, size_t>& sizes) {
+    const ModelStream* stream = model.moe_stream.get();
+    if (!stream || !stream->weights) return;
+    for (const Bank& bank : stream->weights->layout().banks) {
+        sizes[ggml_backend_dev_buffer_type(stream->weights->device_of(bank))] += bank.slots * bank.slot_bytes;
+    }
+}
+
+size_t moe_cache_size(const llama_model& model, size_t asked) {
+    if (!model.moe_stream) return asked;
+    if (asked && !model.moe_stream->options.dry) log_line("--moe-cache-mib is ignored: the slots are the cache");
+    return 0;
+}
+
+}  // namespace moe::hook

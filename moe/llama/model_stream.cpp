@@ -1,0 +1,95 @@
+#include "llama/model_stream.h"
+
+#include "ggml/check_experts.h"
+#include "llama-context.h"
+#include "llama-impl.h"
+#include "llama-model.h"
+#include "llama/json.h"
+#include "os/memory.h"
+#include "os/system.h"
+
+namespace moe {
+namespace {
+
+struct Registry {
+    std::mutex mutex;
+    std::vector<ModelStream*> streams;
+};
+
+// Never destroyed: a model may be freed after the statics are.
+Registry& registry() {
+    static Registry* instance = [] {
+        std::atexit([] { for_each_stream([](ModelStream& stream) { stream.publish_stats(); }); });
+        pthread_atfork(nullptr, nullptr, [] { instance = new Registry; });
+        return new Registry;
+    }();
+    return *instance;
+}
+
+uint64_t available_ram(const ModelStream& stream, const llama_model& model) {
+    uint64_t available = read_host_memory().available;
+    for (const auto& [type, bytes] : model.memory_breakdown()) {  // allocated, but not yet touched
+        if (type == ggml_backend_cpu_buffer_type()) available = minus(available, minus(bytes, stream.lazy_bytes));
+    }
+    return available;
+}
+
+}  // namespace
+
+// As a warning, because upstream's programs hide the library's other levels by default.
+void log_line(const std::string& line) {
+    LLAMA_LOG_WARN("moe-stream: %s\n", line.c_str());
+}
+
+void for_each_stream(const std::function<void(ModelStream&)>& action) {
+    const std::lock_guard lock(registry().mutex);
+    for (ModelStream* stream : registry().streams) action(*stream);
+}
+
+ModelStream::~ModelStream() {
+    if (inherited()) (void)weights.release();
+    if (!streamer()) return;
+    {
+        const std::lock_guard lock(registry().mutex);
+        auto& all = registry().streams;
+        all.erase(std::remove(all.begin(), all.end(), this), all.end());
+    }
+    publish_stats();
+}
+
+void ModelStream::allocate(const llama_model& model) {
+    Environment& environment = system_environment();
+    std::vector<TensorEntry> entries;
+    for (const auto& entry : placeholders) entries.push_back(tensors.at(entry.first));
+    Index index(shards, entries, int(model.hparams.n_expert_used_max()));
+    described.resize(index.layers.size());
+    options.choice.usual = [&model](int block) { return model.dev_layer(block); };
+    for (const llama_device& each : model.devices) options.choice.gpus.push_back(each.dev);
+    if (!options.dry) {
+        const std::string& stats_file = options.settings.stats_file;
+        if (!stats_file.empty()) open_output(environment, "ONEBIT_MOE_STATS", stats_file);
+        if (check_tensors) check_experts(environment, index);
+        options.available_ram = available_ram(*this, model);
+    }
+    weights = std::make_unique<StreamedWeights>(environment, std::move(index), placeholders, options);
+    if (options.dry) return;
+    const std::lock_guard lock(registry().mutex);
+    registry().streams.push_back(this);
+}
+
+void ModelStream::publish_stats() try {
+    if (std::exchange(published, true)) return;
+    const Settings& settings = options.settings;
+    if (settings.print_stats) fputs(weights->report().summary().c_str(), stderr);
+    if (!settings.stats_file.empty())
+        system_environment().create(settings.stats_file, 0)->append(text_of(weights->report()) + "\n");
+} catch (const Error& error) {
+    fprintf(stderr, "moe-stream: %s\n", error.what());
+}
+
+ContextStream& ContextStream::of(llama_context& context) {
+    if (!context.moe_stream) context.moe_stream = std::make_shared<ContextStream>();
+    return *context.moe_stream;
+}
+
+}  // namespace moe

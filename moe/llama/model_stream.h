@@ -1,0 +1,55 @@
+// What libllama keeps of a streamed model, and of each of its contexts.
+#pragma once
+
+#include <unistd.h>
+
+#include "ggml/streamed_weights.h"
+
+struct llama_model;
+struct llama_context;
+
+namespace moe {
+
+void log_line(const std::string& line);
+
+struct ModelStream {
+    // Reports the stats.
+    ~ModelStream();
+
+    // Places each layer, lays the slots out and, unless this is a dry load, starts streaming.
+    void allocate(const llama_model& model);
+    void publish_stats();
+    // A forked child has none of its threads and none of its slots.
+    bool inherited() const { return getpid() != process; }
+    // Null after a dry load, and in a forked child.
+    Streamer* streamer() const { return weights && !inherited() ? weights->streamer() : nullptr; }
+
+    StreamedWeights::Options options;
+    Shards shards;
+    bool check_tensors = false;
+    std::map<std::string, TensorEntry> tensors;  // all of the file's
+    uint64_t lazy_bytes = 0;                     // of tables that stay on the drive
+    ggml_context_ptr context;
+    StreamedWeights::Placeholders placeholders;
+    std::deque<std::atomic<bool>> described;  // by layer: whether a graph has shown its router
+
+    const pid_t process = getpid();
+    std::atomic<uint64_t> interrupts{0};
+    mutable std::mutex error_mutex;
+    std::string batch_error;  // of whichever context ran last
+    bool published = false;
+
+    std::unique_ptr<StreamedWeights> weights;  // last: its threads read the above
+};
+
+struct ContextStream {
+    static ContextStream& of(llama_context& context);
+
+    bool decoding = false;
+    std::string batch_error;
+};
+
+// Calls `action` for every model that this process is streaming, oldest first.
+void for_each_stream(const std::function<void(ModelStream&)>& action);
+
+}  // namespace moe

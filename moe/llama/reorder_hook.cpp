@@ -1,0 +1,57 @@
+// Upstream runs a layer's shared experts after its routed ones. Moved before the routed `down`, they fill the time in
+// which its reads land.
+#include <algorithm>
+#include <cstring>
+#include <unordered_set>
+
+#include "llama-model.h"
+#include "llama/hooks.h"
+#include "llama/model_stream.h"
+
+namespace moe::hook {
+namespace {
+
+using Nodes = std::unordered_set<const ggml_tensor*>;
+
+bool is_streamed_matmul(const ggml_tensor* node) {
+    return ggml_expert_stream_of(node->src[0]) != nullptr;
+}
+
+bool writes_in_place(const ggml_tensor* node) {
+    return node->view_src && node->op != GGML_OP_RESHAPE && node->op != GGML_OP_VIEW;
+}
+
+template <class Predicate>
+bool any_source(const ggml_tensor* node, Predicate matches) {
+    return std::any_of(node->src, node->src + GGML_MAX_SRC, [&](const ggml_tensor* s) { return s && matches(s); });
+}
+
+// `first` is the down matmul, and `last` the next layer's first streamed one.
+void hoist(ggml_tensor** first, ggml_tensor** last) {
+    Nodes early, late = {*first};
+    const auto is_shared = [&](const ggml_tensor* source) {
+        return early.count(source) || (source->op == GGML_OP_NONE && strstr(source->name, "_shexp."));
+    };
+    for (ggml_tensor** node = first + 1; node != last; ++node) {
+        const bool ready = !any_source(*node, [&](const ggml_tensor* source) { return late.count(source); });
+        (ready && !writes_in_place(*node) && any_source(*node, is_shared) ? early : late).insert(*node);
+    }
+    std::stable_partition(first, last, [&](const ggml_tensor* node) { return early.count(node); });
+}
+
+}  // namespace
+
+void run_shared_experts_early(const llama_model& model, ggml_cgraph* graph) {
+    // A GPU backend fuses by the order of the nodes, so there another order could round differently.
+    if (!model.moe_stream || !model.moe_stream->options.settings.overlap || !model.devices.empty()) return;
+    if (std::none_of(model.layers.begin(), model.layers.end(), [](const llama_layer& l) { return l.ffn_down_shexp; }))
+        return;
+    ggml_tensor **const begin = ggml_graph_nodes(graph), **const end = begin + ggml_graph_n_nodes(graph);
+    for (ggml_tensor **matmul = std::find_if(begin, end, is_streamed_matmul), **next; matmul != end; matmul = next) {
+        next = std::find_if(matmul + 1, end, is_streamed_matmul);
+        const ggml_expert_stream* stream = ggml_expert_stream_of((*matmul)->src[0]);
+        if (stream->part + 1 == stream->parts) hoist(matmul, next);
+    }
+}
+
+}  // namespace moe::hook

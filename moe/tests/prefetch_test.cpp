@@ -1,0 +1,62 @@
+#include "tests/simulated.h"
+
+using namespace moe;
+using namespace moe::test;
+
+TEST_CASE("good predictions keep the drive busy while the layers compute") {
+    const auto share_of_limit = [](const char* prefetch) {
+        Simulated simulated(ToyModel(16, 32, 2));
+        Rig rig = simulated.start({"SLOTS=25%", "CHUNK_KB=0", prefetch}, Slots::Gpu);
+        rig.describe_routers();
+        rig.compute = [&] { simulated.machine.pass(50 * kMicrosecond); };
+        simulated.time_a_token(rig);
+        const uint64_t before = simulated.machine.now_ns(), read = rig.stats().bytes_read;
+        std::minstd_rand random(5);
+        for (int token = 0; token < 20; ++token) rig.run_random(random, 1, 0);
+        return (rig.stats().bytes_read - read) / 0.1 / (simulated.machine.now_ns() - before);
+    };
+    CHECK(share_of_limit("PREFETCH=0") < 0.8);
+    CHECK(share_of_limit("PREFETCH=auto") > 0.9);
+}
+
+TEST_CASE_FIXTURE(Simulated, "a router that cannot be read turns prediction off, and fails no batch") {
+    Rig rig = start({"SLOTS=8", "PREFETCH=2"});
+    const Index elsewhere = model.install(machine, "/routers");
+    machine.faults("/routers").fail = 100;
+    for (int layer = 0; layer < 4; ++layer) {
+        rig.streamer->predictor().describe_router(layer, [&](const Impatience& impatient) {
+            read_bytes(machine, elsewhere.shards[0], 0, 100, impatient);
+            return Router();
+        });
+    }
+    time_a_token(rig);
+    CHECK(rig.count_lines("prediction is off") == 1);
+    CHECK(!rig.streamer->wants_input(0));
+}
+
+TEST_CASE_FIXTURE(Simulated, "a layer that routes by token id is read as its batch begins") {
+    Rig rig = start({"SLOTS=100%"});
+    rig.streamer->predictor().describe_table(3, [](const Impatience&) { return RouteTable{2, {0, 1, 6, 7}}; });
+    rig.run({0, 1});
+    machine.pass(kSecond);
+    for (const int32_t token : {1, 2, -1}) rig.run({6, 7}, {0, &token, false, false, {}});
+    CHECK(rig.stats().prefetched == 2);
+    CHECK(rig.stats().prefetch_hits == 2);
+}
+
+TEST_CASE("the throttle sleeps while guesses lose, and stays awake while they pay") {
+    for (const bool pays : {false, true}) {
+        Throttle throttle;
+        Throttle::Ledger ledger;
+        int awake = 0;
+        for (int batch = 0; batch < 4000; ++batch) {
+            awake += throttle.awake();
+            ledger.batch_ns += 10'000'000;
+            ledger.stall_ns += 2'000'000;
+            ledger.missed_bytes += 4'000'000;
+            (pays ? ledger.useful_bytes : ledger.wasted_bytes) += throttle.awake() * 4'000'000;
+            throttle.after_batch(ledger);
+        }
+        CHECK((pays ? awake == 4000 : awake < 400));
+    }
+}

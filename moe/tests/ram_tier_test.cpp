@@ -1,0 +1,55 @@
+#include "tests/simulated.h"
+
+using namespace moe;
+using namespace moe::test;
+
+namespace {
+
+// Banks large enough to keep slots free.
+struct Wide : Simulated {
+    Wide() : Simulated(ToyModel(4, 64, 2)) {}
+
+    Rig start_with_ram(double experts) {
+        const uint64_t bytes = uint64_t(experts * index.total_bytes() / index.total_experts());
+        return start({"SLOTS=64", "PREFETCH=0", format("RAM=%lub", bytes)}, Slots::Gpu);
+    }
+};
+
+}  // namespace
+
+TEST_CASE_FIXTURE(Wide, "ample RAM fills while idle, reads each expert once and writes nothing back") {
+    Rig rig = start_with_ram(256);
+    rig.run({0, 1});
+    machine.pass(kSecond);
+    CHECK(rig.stats().ram_resident == 256);
+    const uint64_t read = rig.stats().bytes_read, misses = rig.stats().misses;
+    time_a_token(rig, 1);
+    CHECK(rig.stats().evictions > 100);
+    CHECK(rig.stats().ram_hits == rig.stats().misses - misses);
+    CHECK(rig.stats().bytes_read == read);
+    CHECK(rig.stats().downloaded_bytes == 0);
+}
+
+TEST_CASE_FIXTURE(Wide, "RAM that holds only the rest needs no drive either, in decode or in a prompt") {
+    Rig rig = start_with_ram(192 + 12);
+    std::minstd_rand random(7);
+    time_a_token(rig, 1);
+    machine.pass(20 * kSecond);
+    const uint64_t read = rig.stats().bytes_read;
+    for (int turn = 0; turn < 60; ++turn) CHECK(rig.run_random(random, turn % 20 ? 1 : 12, 1) > 0);
+    CHECK(rig.stats().downloaded_bytes > 0);
+    CHECK(rig.stats().bytes_read == read);
+}
+
+TEST_CASE_FIXTURE(Simulated, "scarce RAM and the slots together hold each expert once") {
+    Rig rig = start({"SLOTS=16", "RAM=180K", "POLICY=g-lru"}, Slots::Gpu);
+    REQUIRE(rig.streamer->report().ram_slots == 10);
+    const auto round = [&] {
+        for (int expert = 0; expert < 6; expert += 2) rig.run({expert, expert + 1});
+    };
+    for (int i = 0; i < 8; ++i) round();
+    const uint64_t needed = rig.stats().needed_bytes, ram_hits = rig.stats().ram_hits;
+    round();
+    CHECK(rig.stats().ram_hits - ram_hits == 24);
+    CHECK(rig.stats().needed_bytes == needed);
+}

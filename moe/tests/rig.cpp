@@ -1,0 +1,143 @@
+#include "tests/rig.h"
+
+#include <numeric>
+#include <set>
+
+#include "io/mirrors.h"
+
+namespace moe::test {
+namespace {
+
+constexpr int kRewrittenPart = 2;  // host slots add 1 to its first byte, so a rewrite done twice or never shows
+
+}  // namespace
+
+Rig::Rig(Environment& environment, const ToyModel& toy, Index installed, const Settings& settings, Slots slots,
+         std::vector<Mirror> mirrors)
+    : model(toy),
+      index(std::move(installed)),
+      layout(lay_out(index, std::vector(index.layers.size(), Placement{0, slots == Slots::Host}), *settings.slots,
+                     settings.per_layer)) {
+    const Log log = [this](const std::string& line) {
+        const std::lock_guard lock(log_mutex_);
+        lines_.push_back(line);
+    };
+    Stores stores = make_host_stores(index, layout, UINT64_MAX, false, log);
+    for (size_t i = 0; i < stores.size(); ++i) {
+        if (slots == Slots::Gpu) {
+            gpus.push_back(std::make_shared<FakeGpu>(index.layers[layout.banks[i].layers[0]], layout.banks[i].slots));
+            stores[i] = {nullptr, gpus.back(), gpus.back()};
+        } else {
+            stores[i].host->on_arrival(kRewrittenPart, [this](uint8_t* data) { ++*data, ++rewrites; });
+        }
+    }
+    for (Mirror& named : open_mirrors(environment, index, {}, settings, log)) mirrors.push_back(std::move(named));
+    streamer =
+        std::make_unique<Streamer>(environment, settings, index, layout, std::move(stores), std::move(mirrors), log);
+}
+
+void Rig::describe_routers() {
+    std::vector<float> identity(index.experts * index.experts);
+    for (int i = 0; i < index.experts; ++i) identity[i * index.experts + i] = 1;
+    Router router;
+    router.weights = Matrix(identity, index.experts);
+    for (int layer = 0; layer < int(index.layers.size()); ++layer)
+        streamer->predictor().describe_router(layer, [router](const Impatience&) { return router; });
+}
+
+bool Rig::matches(int layer, int expert, int part, const uint8_t* data) const {
+    const Part& p = index.layers[layer].parts[part];
+    const uint8_t* own = model.bytes(p, expert);
+    return *data == uint8_t(*own + (gpus.empty() && part == kRewrittenPart)) &&
+           memcmp(data + 1, own + 1, p.bytes - 1) == 0;
+}
+
+int Rig::run_layer(int layer, const std::vector<int32_t>& ids, const std::vector<float>& input) {
+    const int top_k = index.top_k, tokens = int(ids.size()) / top_k;
+    compute();
+    const int home = gpus.empty() ? -1 : streamer->skip_route(layer, top_k, tokens);
+    if (home < 0)
+        streamer->route(layer, ids.data(), top_k * sizeof(int32_t), top_k, tokens, {input.data(), input.size()});
+    std::vector<int> good_parts(ids.size());
+    for (int part = 0; part < kMaxParts; ++part) {
+        for (int pass = 0; pass < (home < 0 ? streamer->passes() : 1); ++pass) {
+            Leased leased;
+            if (home < 0)
+                leased = gpus.empty() ? lease_on_host(pass, part, ids) : lease_on_gpu(layer, pass, part, ids.size());
+            for (size_t i = 0; home >= 0 && i < ids.size(); ++i)
+                leased.push_back(gpus[layout.bank_of_layer[layer]]->data(home + ids[i], part));
+            streamer->look_ahead();  // other reads and copies go on, and must leave these bytes alone
+            compute();
+            for (size_t i = 0; i < ids.size(); ++i) {
+                if (!leased[i]) continue;
+                const bool own = matches(layer, ids[i], part, leased[i]);
+                if (!own) REQUIRE((gpus.empty() && std::count(leased[i], leased[i] + 64, 0) == 64));
+                good_parts[i] += own;
+            }
+        }
+    }
+    return int(std::count(good_parts.begin(), good_parts.end(), kMaxParts));
+}
+
+std::string Rig::run(const std::vector<int32_t>& ids, Streamer::Batch batch) {
+    batch.tokens = int(ids.size()) / index.top_k;
+    streamer->begin_batch(batch);
+    size_t served = 0;
+    for (size_t layer = 0; layer < index.layers.size(); ++layer) served += run_layer(int(layer), ids);
+    error = streamer->end_batch();
+    if (error.empty()) REQUIRE(served == ids.size() * index.layers.size());
+    return error;
+}
+
+int Rig::run_random(std::minstd_rand& random, int tokens, float drift, Impatience cancelled) {
+    const int width = index.experts, layers = int(index.layers.size());
+    std::vector<float> input(tokens * width);
+    std::vector<int32_t> ids, order(width);
+    int distinct = 0, served = 0;
+    streamer->begin_batch({tokens, nullptr, false, false, cancelled});
+    for (int layer = 0; layer < layers; ++layer) {
+        const float fresh = layer ? drift : 1;
+        for (float& value : input) value = (1 - fresh) * value + fresh * (random() % 10000);
+        ids.clear();
+        for (const float* scores = input.data(); scores != input.data() + input.size(); scores += width) {
+            std::iota(order.begin(), order.end(), 0);
+            std::partial_sort(order.begin(), order.begin() + index.top_k, order.end(),
+                              [&](int a, int b) { return scores[a] > scores[b]; });
+            ids.insert(ids.end(), order.begin(), order.begin() + index.top_k);
+        }
+        served += run_layer(layer, ids, streamer->wants_input(layer) ? input : std::vector<float>());
+        distinct += int(std::set(ids.begin(), ids.end()).size());
+    }
+    error = streamer->end_batch();
+    if (!error.empty()) return -1;
+    REQUIRE(served == tokens * index.top_k * layers);
+    return distinct;
+}
+
+Rig::Leased Rig::lease_on_host(int pass, int part, const std::vector<int32_t>& ids) {
+    Leased leased(ids.size());
+    streamer->pin(pass, part);
+    for (size_t position = 0; position < streamer->lease().experts.size(); ++position) {
+        const uint8_t* data = streamer->wait(int(position), part);
+        for (size_t i = 0; i < ids.size(); ++i)
+            leased[i] = ids[i] == streamer->lease().experts[position] ? data : leased[i];
+    }
+    return leased;
+}
+
+Rig::Leased Rig::lease_on_gpu(int layer, int pass, int part, size_t count) {
+    std::vector<int32_t> slots(count);
+    Leased leased;
+    streamer->remap(pass, part, part + 1, slots.data());
+    for (int32_t slot : slots)
+        leased.push_back(slot < 0 ? nullptr : gpus[layout.bank_of_layer[layer]]->data(slot, part));
+    return leased;
+}
+
+int Rig::count_lines(const char* piece) {
+    const std::lock_guard lock(log_mutex_);
+    return int(
+        std::count_if(lines_.begin(), lines_.end(), [&](const std::string& line) { return contains(line, piece); }));
+}
+
+}  // namespace moe::test

@@ -1,0 +1,55 @@
+// Drives a streamer as the backends do, and checks every lease's bytes.
+#pragma once
+
+#include "stream/streamer.h"
+#include "tests/fake_gpu.h"
+#include "tests/toy_model.h"
+
+namespace moe::test {
+
+enum class Slots { Host, Gpu };
+
+class Rig {
+public:
+    // Adds the mirrors that the settings name.
+    Rig(Environment& environment, const ToyModel& model, Index index, const Settings& settings,
+        Slots slots = Slots::Host, std::vector<Mirror> mirrors = {});
+
+    // Each router scores the experts by its input's values.
+    void describe_routers();
+    // Returns the ids that got their expert's own bytes in every part. Zeros, or slot -1, are the only other outcome
+    // allowed.
+    int run_layer(int layer, const std::vector<int32_t>& ids, const std::vector<float>& input = {});
+    // A batch that uses the same experts in every layer. Returns the error.
+    std::string run(const std::vector<int32_t>& ids, Streamer::Batch batch = {});
+    // `drift` is how much of each layer's input is new, so at 0 predictions are perfect.
+    // Returns the distinct experts that it asked for, or -1 if the batch failed.
+    int run_random(std::minstd_rand& random, int tokens, float drift, Impatience cancelled = {});
+
+    Stats& stats() { return streamer->stats(); }
+    uint64_t used() { return stats().hits + stats().prefetch_hits + stats().misses; }
+    int count_lines(const char* piece);
+
+    std::function<void()> compute = [] {};         // runs wherever a backend would take time
+    static inline thread_local std::string error;  // of the last batch
+    std::atomic<int> rewrites{0};
+    const ToyModel& model;
+    const Index index;
+    const Layout layout;
+    std::vector<std::shared_ptr<FakeGpu>> gpus;
+
+private:
+    using Leased = std::vector<const uint8_t*>;
+
+    Leased lease_on_host(int pass, int part, const std::vector<int32_t>& ids);
+    Leased lease_on_gpu(int layer, int pass, int part, size_t count);
+    bool matches(int layer, int expert, int part, const uint8_t* data) const;
+
+    std::mutex log_mutex_;
+    std::vector<std::string> lines_;
+
+public:
+    std::unique_ptr<Streamer> streamer;
+};
+
+}  // namespace moe::test
