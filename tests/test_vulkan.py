@@ -20,15 +20,24 @@ def count_splits(path, stream, caplog):
 
 @pytest.mark.parametrize("subst", [0, 0.5])
 def test_no_more_splits_than_resident_and_one_handover_a_layer(tiny, caplog, subst):
-    stream = pymoe.Stream(slots="100%", subst=subst)
+    stream = pymoe.Stream(slots="99%", subst=subst)
     assert count_splits(tiny, stream, caplog) == count_splits(tiny, None, caplog)
     with pymoe.Model(tiny, stream, "Vulkan0") as model:
-        model.logits(PROMPT)
-        model.logits(PROMPT[:5], 1)
         before = model.stats
         model.logits(PROMPT[:5], 1)
-    assert model.stats.misses == before.misses
     assert model.stats.handovers - before.handovers == 5 * TINY["layers"]
+
+
+def test_layers_with_all_their_experts_need_no_handover(tiny):
+    with pymoe.Model(tiny, None, "Vulkan0") as resident:
+        expected = resident.logits(PROMPT[:5], 1)
+    with pymoe.Model(tiny, pymoe.Stream(slots="100%", staging=True), "Vulkan0") as model:
+        model.logits(PROMPT)
+        before = model.stats
+        assert identical(model.logits(PROMPT[:5], 1), expected)
+    assert before.misses + before.refilled >= before.slots
+    assert model.stats.handovers == before.handovers
+    assert model.stats.hits - before.hits == 5 * TINY["layers"] * TINY["used"]
 
 
 def test_slots_beyond_one_binding_stay_on_the_gpu(tmp_path, caplog):

@@ -230,7 +230,9 @@ Slot Cache::whole_layer(int layer) {
         const Lock lock(mutex_);
         Key key = shape_.key(layer, 0);
         while (key < shape_.key(layer + 1, 0) && whole(key) && count_parts(key, Read::State::Busy) == 0) ++key;
-        is_whole_[layer] = key == shape_.key(layer + 1, 0);
+        if (key < shape_.key(layer + 1, 0)) return kNoSlot;
+        supply_.flush({directory_.home_of(layer)});
+        is_whole_[layer] = true;
     }
     return is_whole_[layer] ? directory_.home_of(layer) : kNoSlot;
 }

@@ -65,7 +65,7 @@ public:
     };
     // Of each of a layer's experts.
     void survey(int layer, std::vector<Prospect>& prospects);
-    // The slot of a layer's first expert, if all of them are in place for good, in order.
+    // The slot of a GPU layer's first expert, if all of them are in place for good, in order.
     Slot whole_layer(int layer);
     bool has_room_for_all(int layer) const { return directory_.home_of(layer) != kNoSlot; }
     HotSet residents();

@@ -33,8 +33,11 @@ private:
 class DeviceStore {
 public:
     virtual ~DeviceStore() = default;
-    // From any thread and any memory. The bytes have arrived when it returns.
+    // From any thread, and from memory that is only good during the call. Writes land in order, and before any later
+    // move of the bus.
     virtual void write(int slot, int part, uint64_t at, const uint8_t* data, size_t size) = 0;
+    // Returns once the writes so far have landed.
+    virtual void flush() = 0;
 };
 
 // Copies between a device store and RAM, in the background. One call's moves are done before the next call's begin.

@@ -32,7 +32,7 @@ public:
     void kick() { reader_->kick(); }
     void cancel(Slot slot);
 
-    // Ready means that a drive has nothing left to do. The bus may have: see flush().
+    // Ready means that a drive has nothing left to do. A GPU may have: see flush().
     Read::State state(Slot slot, int part) const;
     uint64_t progress(Slot slot, int parts) const;
     // Returns once the part is not Busy. It lets go of the lock meanwhile.
@@ -45,7 +45,7 @@ public:
 
     // These need no lock.
     bool arrived(Slot slot, int part) const { return read_of(slot, part).state == Read::State::Ready; }
-    // Returns once the bus has brought what was Ready of these slots, which share a bank.
+    // Returns once what was Ready of these slots, which share a GPU bank, has landed.
     void flush(const std::vector<Slot>& slots);
     uint64_t backlog(Priority priority) const { return reader_->backlog(priority); }
     const char* engine() const { return reader_->engine(); }

@@ -103,9 +103,11 @@ void Supply::upload(Traffic& traffic, Bus& bus) {
 void Supply::flush(const std::vector<Slot>& slots) {
     Bus::Ticket last = 0;
     for (const Slot slot : slots) last = std::max<Bus::Ticket>(last, slots_[slot].last_move);
-    if (last == 0) return;
+    if (slots.empty()) return;
     const Stopwatch stopwatch(*environment_, stats_.copy_wait_ns);
-    stores_[slots_[slots[0]].bank].bus->wait(last);
+    const BankStore& store = stores_[slots_[slots[0]].bank];
+    store.device->flush();
+    store.bus->wait(last);
 }
 
 // Expert by expert across the layers, so that a tier that cannot hold all serves every layer alike.

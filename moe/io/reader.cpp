@@ -63,8 +63,9 @@ Reader::Reader(Environment& environment, Shards shards, Options options, Stats& 
 }
 
 Reader::Drive& Reader::add_drive(const Mirror* mirror) {
-    // One line is enough to say that io_uring cannot be had.
-    const bool threads = !drives_.empty() && strcmp(engine(), "threads") == 0;
+    // One line is enough to say that io_uring cannot be had. On tmpfs it would copy one read at a time.
+    const bool threads = (!drives_.empty() && strcmp(engine(), "threads") == 0) ||
+                         (options_.engine == Engine::Auto && shards_[0]->facts().in_memory);
     const int completers =
         options_.handlers_work || mirror ? std::clamp(environment_.cores() / 2, 2, kMostCompleters) : 1;
     const ReadQueue::Options queue{threads ? Engine::Threads : options_.engine, options_.depth,

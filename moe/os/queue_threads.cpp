@@ -30,12 +30,17 @@ public:
             const std::lock_guard lock(mutex_);
             for (size_t i = 0; i < count; ++i) ring_[added_++ % ring_.size()] = requests[i];
         }
-        for (size_t i = 0; i < count; ++i) wake_.notify_one();
+        wake(count);
     }
 
     const char* engine() const override { return "threads"; }
 
 private:
+    // Each woken thread wakes more, because waking is slow and the caller may be a token's own thread.
+    void wake(size_t waiting) {
+        for (size_t i = 0; i < std::min<size_t>(waiting, 2); ++i) wake_.notify_one();
+    }
+
     void work() {
         become_background_thread("moe-read");
         for (;;) {
@@ -43,7 +48,9 @@ private:
             wake_.wait(lock, [&] { return stopping_ || taken_ < added_; });
             if (taken_ == added_) return;
             Request& request = *ring_[taken_++ % ring_.size()];
+            const size_t waiting = added_ - taken_;
             lock.unlock();
+            wake(waiting);
             const ssize_t got =
                 pread(request.file->descriptor(request.direct), request.into, request.bytes, request.offset);
             completion_(request, got < 0 ? -errno : got);

@@ -56,8 +56,6 @@ private:
             io_uring_sqe* entry = io_uring_get_sqe(&ring_);
             io_uring_prep_read(entry, request.file->descriptor(request.direct), request.into, request.bytes,
                                request.offset);
-            // Copies would otherwise run one after another.
-            if (request.file->facts().in_memory) io_uring_sqe_set_flags(entry, IOSQE_ASYNC);
             io_uring_sqe_set_data(entry, requests[i]);
         }
         submissions_.fetch_add(1, std::memory_order_release);

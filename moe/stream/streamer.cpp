@@ -95,7 +95,8 @@ std::string Streamer::end_batch() {
 
 // Only one token's distinct experts can be counted without seeing them.
 int Streamer::skip_route(int layer, int top_k, int tokens) {
-    const Slot first = tokens == 1 && !trace_ && !batch_.dry ? cache_.whole_layer(layer) : kNoSlot;
+    Slot first = kNoSlot;
+    if (tokens == 1 && !trace_ && !batch_.dry) attempt([&] { first = cache_.whole_layer(layer); });
     const auto bindable = [&](const Part& part) { return part.tensor.bytes % kBindingAlignment == 0; };
     const std::vector<Part>& parts = index_.layers[layer].parts;
     if (first == kNoSlot || !std::all_of(parts.begin(), parts.end(), bindable)) return -1;

@@ -20,7 +20,13 @@ public:
 
     void write(int slot, int part, uint64_t at, const uint8_t* data, size_t size) override {
         if (lost) throw std::runtime_error("the device is lost");
-        memcpy(&parts_[part][slot][at], data, size);
+        const std::lock_guard lock(mutex_);
+        writes_.emplace_back(&parts_[part][slot][at], std::vector(data, data + size));
+    }
+
+    void flush() override {
+        const std::lock_guard lock(mutex_);
+        land_writes();
     }
 
     uint8_t* allocate(uint64_t bytes) override { return ram_.emplace_back(bytes).data(); }
@@ -38,8 +44,14 @@ public:
     }
 
 private:
+    void land_writes() {
+        for (const auto& [into, bytes] : writes_) std::copy(bytes.begin(), bytes.end(), into);
+        writes_.clear();
+    }
+
     Ticket add(const std::vector<Move>& moves, bool up) {
         const std::lock_guard lock(mutex_);
+        land_writes();
         calls_.emplace_back(moves, up);
         return done_ + calls_.size();
     }
@@ -48,6 +60,7 @@ private:
     std::vector<std::vector<uint8_t>> ram_;
     std::mutex mutex_;
     std::deque<std::pair<std::vector<Move>, bool>> calls_;
+    std::vector<std::pair<uint8_t*, std::vector<uint8_t>>> writes_;
     Ticket done_ = 0;
 };
 
