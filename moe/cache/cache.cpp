@@ -67,7 +67,7 @@ void Cache::count(Key key) {
     }
     const bool from_ram = fetched ? keys_[key].from_ram : supply_.in_ram(key);
     const uint64_t early = reason == Reason::Guess && whole(key) ? progress(key) : 0;
-    earnings_.useful += early;
+    if (!keys_[key].long_shot) earnings_.useful += early;
     ++(early ? stats_.prefetch_hits : stats_.misses);
     if (!early && from_ram) ++stats_.ram_hits;
     if (!from_ram) stats_.needed_bytes += supply_.bytes(layer_);

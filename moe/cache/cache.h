@@ -25,6 +25,7 @@ public:
     struct Foresight {
         Moment made = 0;
         int ahead = 0;
+        bool long_shot = false;  // worth only the time in which the drive would idle
     };
 
     Cache(const Shape& shape, std::unique_ptr<Policy> policy, Supply& supply, Stats& stats);
@@ -74,7 +75,7 @@ public:
     const Shape& shape() const { return shape_; }
     const Supply& supply() const { return supply_; }
 
-    // Bytes of guesses that had been asked for by the time their layer's route was known.
+    // Bytes of guesses, other than long shots, that had been asked for by the time their layer's route was known.
     struct Earnings {
         uint64_t useful = 0, wasted = 0;
     };
@@ -88,7 +89,7 @@ private:
     };
     struct KeyState {
         Reason reason = Reason::None;
-        bool held = false, from_ram = false;
+        bool held = false, from_ram = false, long_shot = false;
         bool loading = false;  // holds a pin, so that no other is given memory that is being written
     };
 

@@ -16,6 +16,10 @@ bool Cache::prefetch(int layer, const std::vector<int32_t>& experts, Reason reas
         directory_.pin(key);
         hold(key, Reason::Kept);
     }
+    const Priority priority = reason == Reason::Sweep                           ? Priority::Sweep
+                              : reason == Reason::Guess && !foresight.long_shot ? Priority::Guess
+                                                                                : Priority::Idle;
+    const Urgency urgency{priority, foresight.made + foresight.ahead};
     admitted_.clear();
     for (const int32_t expert : experts) {
         const Key key = shape_.key(layer, expert);
@@ -31,18 +35,16 @@ bool Cache::prefetch(int layer, const std::vector<int32_t>& experts, Reason reas
             admit(key, reason == Reason::Guess);
             if (reason != Reason::Refill) hold(key, reason);
         } else {
+            for (int part = 0; keys_[key].loading && part < parts_of(key); ++part) fetch(key, part, urgency);  // sooner
             continue;
         }
+        keys_[key].long_shot = foresight.long_shot;
         admitted_.push_back(key);
     }
-    if (admitted_.empty()) return true;
 
     supply_.commit();
-    const Priority priority = reason == Reason::Sweep   ? Priority::Sweep
-                              : reason == Reason::Guess ? Priority::Guess
-                                                        : Priority::Idle;
     for (const Key key : admitted_) {
-        for (int part = 0; part < parts_of(key); ++part) fetch(key, part, {priority, foresight.made + foresight.ahead});
+        for (int part = 0; part < parts_of(key); ++part) fetch(key, part, urgency);
         if (reason == Reason::Refill) directory_.unpin(key);  // no route will judge it
     }
     if (!loading_.empty()) supply_.kick();
@@ -78,7 +80,7 @@ void Cache::drop_guesses(bool all) {
         const Reason reason = std::exchange(keys_[key].reason, Reason::None);  // None if the route used it
         if (reason == Reason::Guess) {
             ++stats_.prefetch_wasted;
-            earnings_.wasted += progress(key);
+            if (!keys_[key].long_shot) earnings_.wasted += progress(key);
         }
         if (reason == Reason::Guess || reason == Reason::Sweep) supply_.cancel(directory_.slot_of(key));
         keys_[key].held = false;

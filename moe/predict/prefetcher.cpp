@@ -7,8 +7,8 @@ constexpr int kLeastDepth = 2;
 constexpr float kPrecisionToGoOn = 0.8f;
 constexpr float kPrecisionToTrust = 0.97f;  // such a guess gets no second look from a nearer layer
 constexpr int kBacklogInLayers = 2;         // with this much queued, the drive has work until the next input comes
-constexpr int kLayersPastTheToken = 2;
-constexpr float kLeastHeat = 0.2f;
+constexpr float kLongShot = 0.25f;          // a chance well above that of the expert which it evicts
+constexpr float kLeastHeat = 0.15f;
 
 }  // namespace
 
@@ -134,18 +134,27 @@ void Prefetcher::predict(const Task& task, int ahead, bool fetch, const Impatien
     if (!wanted_.empty()) cache_.prefetch(target, wanted_, Cache::Reason::Guess, {task.made, ahead});
 }
 
-// The next token is not known yet, so its first layers have only the policy's forecast to go by.
+// While the model's head runs, the drive has nothing to do, and only the policy's forecast to go by.
 void Prefetcher::look_past_the_token(const Task& task) {
-    for (int target = 0; is_auto() && target < std::min(kLayersPastTheToken, task.layer); ++target) {
+    const Stopwatch stopwatch(environment_, stats_.predict_ns);
+    const Shape& shape = cache_.shape();
+    ranked_.clear();
+    for (int target = 0; is_auto() && target < task.layer; ++target) {
+        if (!incomplete(target)) continue;
         cache_.survey(target, prospects_);
-        wanted_.clear();
         for (int expert = 0; expert < index_.layers[target].experts; ++expert) {
             const auto [where, heat] = prospects_[expert];
-            if (where == Cache::Whereabouts::Slot || heat < kLeastHeat) continue;
-            const TrackRecord::Claim claim{expert, 0, TrackRecord::bucket_of_heat(heat), false, true, task.made};
-            if (record_.note(target, claim) > throttle_.threshold()) wanted_.push_back(expert);
+            if (where != Cache::Whereabouts::Drive || heat < kLeastHeat) continue;
+            const float chance =
+                record_.note(target, {expert, 0, TrackRecord::bucket_of_heat(heat), false, true, task.made});
+            if (chance > kLongShot) ranked_.emplace_back(-chance, shape.key(target, expert));
         }
-        if (!wanted_.empty()) cache_.prefetch(target, wanted_, Cache::Reason::Guess, {task.made, 1 + target});
+    }
+    std::sort(ranked_.begin(), ranked_.end());
+    ranked_.resize(std::min<size_t>(ranked_.size(), index_.top_k));
+    for (const auto& [chance, key] : ranked_) {
+        wanted_ = {shape.expert_of(key)};
+        cache_.prefetch(shape.layer_of(key), wanted_, Cache::Reason::Guess, {task.made, shape.layers(), true});
     }
 }
 

@@ -81,6 +81,7 @@ private:
     std::vector<Foreseen> foreseen_;  // by layer
     std::vector<Cache::Prospect> prospects_;
     std::vector<int32_t> wanted_;
+    std::vector<std::pair<float, Key>> ranked_;
     const std::unique_ptr<Worker> worker_;
 };
 

@@ -44,6 +44,16 @@ TEST_CASE_FIXTURE(Simulated, "a layer that routes by token id is read as its bat
     CHECK(rig.stats().prefetch_hits == 2);
 }
 
+TEST_CASE("the drive reads on between tokens, for what usually comes next") {
+    Simulated simulated(ToyModel(4, 32, 2));
+    Rig rig = simulated.start({"SLOTS=48"});
+    for (int token = 0; token < 200; ++token) {
+        rig.run({token % 16 * 2, token % 16 * 2 + 1});
+        simulated.machine.pass(10 * kMillisecond);
+    }
+    CHECK(rig.stats().prefetch_hits > 100);
+}
+
 TEST_CASE("the throttle sleeps while guesses lose, and stays awake while they pay") {
     for (const bool pays : {false, true}) {
         Throttle throttle;
