@@ -37,6 +37,7 @@ bool Prefetcher::wants_input(int layer) const {
 void Prefetcher::begin_decode_batch(const int32_t* tokens, int count) {
     stall_before_ = stats_.wait_ns;
     misses_before_ = stats_.misses;
+    needed_before_ = stats_.needed_bytes;
     for (int layer = 0; tokens && settings_.prefetch != 0 && layer < int(index_.layers.size()); ++layer) {
         if (predictor_.look_up(layer, tokens, count, looked_up_))
             cache_.prefetch(layer, looked_up_, Cache::Reason::Guess, {cache_.now(), 1 + layer});
@@ -46,7 +47,8 @@ void Prefetcher::begin_decode_batch(const int32_t* tokens, int count) {
 void Prefetcher::routed(const Visit& visit, const float* input, size_t count, const Impatience& impatient) {
     record_.judge(visit, cache_.now());
     const bool last = visit.layer + 1 == int(index_.layers.size());
-    if (visit.prompt || broken_ || (count == 0 && !(last && active()))) return;
+    const bool drive_matters = is_auto() && stats_.needed_bytes > needed_before_;
+    if (visit.prompt || broken_ || (count == 0 && !(last && (drive_matters || active())))) return;
     {
         const std::lock_guard lock(mutex_);
         posted_.layer = visit.layer;
@@ -139,7 +141,7 @@ void Prefetcher::look_past_the_token(const Task& task) {
     const Stopwatch stopwatch(environment_, stats_.predict_ns);
     const Shape& shape = cache_.shape();
     ranked_.clear();
-    for (int target = 0; is_auto() && target < task.layer; ++target) {
+    for (int target = 0; is_auto() && target < task.layer && !is_posted_; ++target) {
         if (!incomplete(target)) continue;
         cache_.survey(target, prospects_);
         for (int expert = 0; expert < index_.layers[target].experts; ++expert) {

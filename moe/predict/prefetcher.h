@@ -69,7 +69,7 @@ private:
 
     // The batch's.
     Throttle::Ledger ledger_;
-    uint64_t stall_before_ = 0, misses_before_ = 0;
+    uint64_t stall_before_ = 0, misses_before_ = 0, needed_before_ = 0;
     std::vector<int32_t> looked_up_;
 
     std::mutex mutex_;
