@@ -12,7 +12,8 @@ set(stream_table ${moe}/ggml/stream_table.cpp)
 set(in_vulkan ${moe}/ggml/vulkan_handover.cpp ${moe}/ggml/vulkan_copy_queue.cpp)
 target_sources(ggml-base PRIVATE ${stream_table})
 target_sources(ggml-vulkan PRIVATE ${in_vulkan})
-see_moe(ggml-base ${ggml_src}/ggml-cpu/ggml-cpu.c ${ggml_src}/ggml-cpu/repack.cpp ${stream_table})
+see_moe(ggml-base ${ggml_src}/ggml-cpu/ggml-cpu.c ${ggml_src}/ggml-cpu/repack.cpp ${ggml_src}/ggml-backend.cpp
+        ${stream_table})
 see_moe(ggml-vulkan ${ggml_src}/ggml-vulkan/ggml-vulkan.cpp ${in_vulkan})
 set_property(SOURCE ${stream_table} TARGET_DIRECTORY ggml-base PROPERTY COMPILE_OPTIONS ${MOE_WARNINGS})
 set_property(SOURCE ${in_vulkan} TARGET_DIRECTORY ggml-vulkan
@@ -28,6 +29,7 @@ file(GLOB in_llama CONFIGURE_DEPENDS ${moe}/llama/*.cpp ${moe}/api/*.cpp)
 add_library(moe-llama OBJECT ${in_llama})
 target_compile_definitions(moe-llama PRIVATE LLAMA_SHARED)
 target_include_directories(moe-llama SYSTEM PRIVATE ${PYMOE_LLAMA_DIR}/src ${PYMOE_LLAMA_DIR}/include ${PYMOE_LLAMA_DIR}/vendor)
+set_property(SOURCE ${moe}/llama/memory_mark.cpp PROPERTY COMPILE_OPTIONS -fno-access-control)
 target_link_libraries(moe-llama PRIVATE moe-ggml)
 target_link_libraries(llama PRIVATE moe-llama moe-ggml)
 

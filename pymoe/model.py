@@ -48,13 +48,17 @@ class Model:
         sequences: int = 1,
         threads: int | None = None,
         repack: bool = False,
+        micro_batch: int | None = None,
     ) -> None:
         threads = native.default_threads() if threads is None else threads
         limits.require("context", context, 1, limits.MOST_CONTEXT)
         limits.require("batch", batch, 1, limits.MOST_BATCH)
+        micro_batch = batch if micro_batch is None else micro_batch
+        limits.require("micro_batch", micro_batch, 1, batch)
         limits.require("sequences", sequences, 1, limits.MOST_SEQUENCES)
         limits.require("threads", threads, 1, limits.MOST_THREADS)
         limits.require_token_each("batch", batch, sequences)
+        limits.require_token_each("micro_batch", micro_batch, sequences)
         limits.require_token_each("context", context, sequences)
         self.path = hub.resolve(path)
         self._process = os.getpid()
@@ -64,7 +68,7 @@ class Model:
         self._generated: list[int] = []  # the tokens in the context
 
         wanted = lib.llama_context_default_params()
-        wanted.n_ctx, wanted.n_batch, wanted.n_ubatch = context, batch, batch
+        wanted.n_ctx, wanted.n_batch, wanted.n_ubatch = context, batch, micro_batch
         wanted.n_seq_max, wanted.kv_unified = sequences, True
         wanted.n_threads = wanted.n_threads_batch = threads
         devices = (device or native.default_device(), stream.device if stream else None)
@@ -78,7 +82,7 @@ class Model:
             if not self._context:
                 raise Error(f"cannot create a context for {self.path}: {native.take_logged_error()}")
             cleanup.callback(lib.llama_free, self._context)
-            self.batch_size: int = lib.llama_n_ubatch(self._context)
+            self.batch_size: int = lib.llama_n_batch(self._context)
             self._batch = lib.llama_batch_init(self.batch_size, 0, 1)
             cleanup.callback(lib.llama_batch_free, self._batch)
             self._free = weakref.finalize(self, _free_in, self._process, cleanup.pop_all())

@@ -30,4 +30,11 @@ def _end_idle_workers() -> None:
         ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(OMP_PAUSE_HARD)
 
 
-os.register_at_fork(before=_end_idle_workers)
+def _skip_the_drivers_exit() -> None:
+    """A GPU driver's exit handlers join threads that a child lacks. This one runs before them, after Python's own."""
+    if _gpu_owner:
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)
+
+
+os.register_at_fork(before=_end_idle_workers, after_in_child=_skip_the_drivers_exit)

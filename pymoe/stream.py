@@ -39,6 +39,7 @@ class Stream:
     """Copies of the model on other drives. One string may hold several, separated by colons."""
     pace: float | str | Sequence[float] | None = None
     """GB/s at which the model's drive answers, then each mirror's. For benchmarks."""
+    one_pass: bool | str | None = None
 
     def __post_init__(self) -> None:
         native.call("check_variables", native.variable_list(self.variables()))
@@ -103,6 +104,7 @@ class Stats:
     ram_slots: int = 0
     ram_resident: int = 0
     ram_filled: int = 0
+    one_pass_tokens: int = 0
     uploaded_bytes: int = 0
     downloaded_bytes: int = 0
     predict_ms: float = 0

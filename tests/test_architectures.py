@@ -3,10 +3,12 @@
 import os
 import re
 import subprocess
+from functools import cache
 
 import gguf
 import numpy as np
 import pytest
+from adapters import add_mtp_head
 from support import DEVICES, ROOT, assert_exact, assert_streamed, server_flags, tokens_for
 
 import pymoe
@@ -17,6 +19,7 @@ from pymoe.traces import Trace
 
 PAGE = ROOT / "docs/models.md"
 EXPERTS = native.lib.String(rb"ffn_(gate|up|gate_up|down)_exps\.weight")
+ENCODERS = {"llada-moe-moe", "nomic-bert-moe-moe", "rnd1-moe"}
 TRAITS = {
     "fused gate and up": r"ffn_gate_up_exps\.weight",
     "expert biases": r"_exps\.bias",
@@ -44,20 +47,36 @@ def experts_alone_on_vulkan(device, usual=native.model_params):
     return params
 
 
+def sizes_for(path):
+    """An encoder has no memory, so it takes a batch whole."""
+    return {"context": 256, "batch": 9 if path.stem in ENCODERS else 32, "micro_batch": 9}
+
+
 def check(path, device):
-    """With a slot for every expert, and with so few that every batch takes passes."""
-    tokens = tokens_for(9, 100)
+    """With a slot for every expert and a cut at every layer, and with so few slots that every batch takes passes."""
+    tokens, sizes = tokens_for(19, 100), sizes_for(path)
 
-    def run(model):
-        return np.concatenate([model.logits(tokens[:2], 1), model.logits(tokens)])
+    def run(model, length):
+        return np.concatenate([model.logits(tokens[:2], 1), model.logits(tokens[:length])])
 
-    with pymoe.Model(path, device=device, context=256) as resident:
-        expected = run(resident)
+    with pymoe.Model(path, device=device, **sizes) as resident:
+        expected = run(resident, 19)
     assert np.isfinite(expected).all() and expected.std() > 0
-    for slots in ("100%", len(hub.inspect(path)["size_classes"])):
-        with pymoe.Model(path, pymoe.Stream(slots=slots, warm=False, device=device), device, context=256) as streamed:
-            assert identical(run(streamed), expected)
+    for slots, length in (("100%", 19), (len(hub.inspect(path)["size_classes"]), 9)):
+        stream = pymoe.Stream(slots=slots, warm=False, device=device, one_pass="always")
+        with pymoe.Model(path, stream, device, **sizes) as streamed:
+            assert identical(run(streamed, length), expected[: 2 + length])
         assert_streamed(streamed.stats, device, evictions=slots != "100%")
+        if length == 19:
+            assert (streamed.stats.one_pass_tokens > 0) == takes_one_pass(path)
+
+
+@cache
+def takes_one_pass(path):
+    stream = pymoe.Stream(slots="100%", warm=False, one_pass="always")
+    with pymoe.Model(path, stream, "cpu", **sizes_for(path)) as model:
+        model.logits(tokens_for(18, 100))
+    return model.stats.one_pass_tokens == 18
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -123,27 +142,6 @@ def test_shared_experts_run_while_down_is_being_read(architectures, overlap):
     assert order == (["ffn_shexp", "ffn_moe_down"] if overlap else ["ffn_moe_down", "ffn_shexp"])
 
 
-def add_mtp_head(source, path, scales=True):
-    """Appends a copy of the last block as a draft head; upstream's writer makes none."""
-    reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(path, "qwen35moe")
-    changed = {"qwen35moe.block_count": 3, "qwen35moe.nextn_predict_layers": 1}
-    for name, field in reader.fields.items():
-        value = changed.get(name, field.contents())
-        if not name.startswith("GGUF.") and name != "general.architecture" and value not in ([], ""):
-            per_layer = isinstance(value, list) and len(value) == 2
-            writer.add_key_value(name, [*value, value[-1]] if per_layer else value, field.types[0], field.types[-1])
-    for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data)
-        if tensor.name.startswith("blk.1.") and (scales or not tensor.name.endswith("scale")):
-            writer.add_tensor(tensor.name.replace("blk.1.", "blk.2."), tensor.data)
-    writer.add_tensor("blk.2.nextn.eh_proj.weight", np.eye(256, 512, dtype=np.float32))
-    for norm in ("enorm", "hnorm"):
-        writer.add_tensor(f"blk.2.nextn.{norm}.weight", np.ones(256, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-
-
 @pytest.mark.parametrize("device", DEVICES)
 def test_an_mtp_head_streams_through_the_same_slots(architectures, tmp_path, device):
     add_mtp_head(architectures / "qwen35moe-moe.gguf", tmp_path / "mtp.gguf")
@@ -181,9 +179,10 @@ def test_the_docs_list_what_was_tested(architectures):
         names = " ".join(tensor.name for tensor in gguf.GGUFReader(path).tensors)
         traits = [trait for trait, pattern in TRAITS.items() if re.search(pattern, names)]
         traits += [] if "ffn_gate_exps" in names or "ffn_gate_up_exps" in names else ["no gate"]
-        rows.append(f"| `{path.stem.removesuffix('-moe')}` | {', '.join(traits)} |\n")
+        one_pass = "yes" if takes_one_pass(path) else "falls back"
+        rows.append(f"| `{path.stem.removesuffix('-moe')}` | {', '.join(traits)} | {one_pass} |\n")
     unwritable = sorted(re.findall(r"(\S+) model \(MoE\) is unsupported", (architectures / "log").read_text()))
-    table = "| Architecture | Its tiny model has |\n|---|---|\n" + "".join(rows)
+    table = "| Architecture | Its tiny model has | One pass |\n|---|---|---|\n" + "".join(rows)
     table += (
         f"\nUntested, because upstream cannot write them to a file: {', '.join(f'`{name}`' for name in unwritable)}.\n"
     )

@@ -270,6 +270,11 @@ def test_a_damaged_part_is_written_again(tiny, folder, whole, offset):
     assert [path.read_bytes() for path in folder.iterdir()] == [whole]
 
 
+def heed_ctrl_c():
+    """A shell has its background jobs ignore it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def test_ctrl_c_on_a_terminal_leaves_a_part_to_resume(tiny, folder, whole, faults):
     def shows_progress():
         with suppress(OSError):
@@ -281,7 +286,7 @@ def test_ctrl_c_on_a_terminal_leaves_a_part_to_resume(tiny, folder, whole, fault
     faults.set("slow", "any", tiny)
     env = os.environ | faults.variables | {"TERM": "xterm"}
     with subprocess.Popen(
-        [*PYMOE, "mirror", tiny, folder], env=env, stdout=subprocess.PIPE, stderr=terminal
+        [*PYMOE, "mirror", tiny, folder], env=env, stdout=subprocess.PIPE, stderr=terminal, preexec_fn=heed_ctrl_c
     ) as copying:
         wait_until(shows_progress, 30)
         copying.send_signal(signal.SIGINT)

@@ -10,9 +10,9 @@ import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import gguf
 import numpy as np
 import pytest
+from adapters import write_lora
 from prometheus_client.parser import text_string_to_metric_families
 from support import DEVICES, PROMPT, ROOT, TINY, server_flags
 
@@ -120,16 +120,7 @@ def test_stats_summary_at_exit(tiny):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_lora_on_the_experts(tiny, tmp_path, device):
-    writer, random = gguf.GGUFWriter(tmp_path / "lora.gguf", "qwen3moe"), np.random.default_rng(0)
-    writer.add_type("adapter")
-    writer.add_string("adapter.type", "lora")
-    writer.add_float32("adapter.lora.alpha", 4)
-    for name in ("blk.0.ffn_up_exps", "blk.1.ffn_down_exps"):
-        writer.add_tensor(f"{name}.weight.lora_a", random.standard_normal((TINY["experts"], 32, 256), np.float32) / 4)
-        writer.add_tensor(f"{name}.weight.lora_b", random.standard_normal((TINY["experts"], 256, 32), np.float32) / 4)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
+    write_lora(tmp_path / "lora.gguf")
     flags = [*server_flags(tiny, device), "--lora", tmp_path / "lora.gguf"]
     compare(flags)
     with Server(flags, STREAMED) as server:

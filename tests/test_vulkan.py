@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import PROMPT, TINY, assert_exact
+from support import PROMPT, TINY, assert_exact, wait_until
 
 import pymoe
 from pymoe.quality import identical
@@ -20,7 +20,7 @@ def count_splits(path, stream, caplog):
 
 @pytest.mark.parametrize("subst", [0, 0.5])
 def test_no_more_splits_than_resident_and_one_handover_a_layer(tiny, caplog, subst):
-    stream = pymoe.Stream(slots="99%", subst=subst)
+    stream = pymoe.Stream(slots="50%", subst=subst)
     assert count_splits(tiny, stream, caplog) == count_splits(tiny, None, caplog)
     with pymoe.Model(tiny, stream, "Vulkan0") as model:
         before = model.stats
@@ -28,14 +28,21 @@ def test_no_more_splits_than_resident_and_one_handover_a_layer(tiny, caplog, sub
     assert model.stats.handovers - before.handovers == 5 * TINY["layers"]
 
 
+def handovers_for_a_token(model):
+    before = model.stats.handovers
+    model.logits(PROMPT[:1])
+    return model.stats.handovers - before
+
+
 def test_layers_with_all_their_experts_need_no_handover(tiny):
     with pymoe.Model(tiny, None, "Vulkan0") as resident:
         expected = resident.logits(PROMPT[:5], 1)
     with pymoe.Model(tiny, pymoe.Stream(slots="100%", staging=True), "Vulkan0") as model:
-        model.logits(PROMPT)
+        model.logits(PROMPT[:1])
+        wait_until(lambda: handovers_for_a_token(model) == 0, 30)
         before = model.stats
         assert identical(model.logits(PROMPT[:5], 1), expected)
-    assert before.misses + before.refilled >= before.slots
+    assert before.refilled > 0
     assert model.stats.handovers == before.handovers
     assert model.stats.hits - before.hits == 5 * TINY["layers"] * TINY["used"]
 

@@ -147,6 +147,8 @@ Settings parse_settings(const Variables& variables) {
                                                   {"no", false}, {"false", false}, {"yes", true},  {"true", true}};
     auto staging = switches;
     staging["auto"] = false;
+    std::map<std::string, OnePassMode> passes = {{"always", OnePassMode::Always}};
+    for (const auto& [word, on] : switches) passes[word] = on ? OnePassMode::On : OnePassMode::Off;
     uint32_t chunk_kb = s.chunk_bytes >> 10;
 
     parser.read("RAM", s.ram_bytes, parse_size, "a size with a unit (16G), or 0");
@@ -164,6 +166,7 @@ Settings parse_settings(const Variables& variables) {
     parser.read("SUBST_RULE", s.subst_rule,
                 one_of<SubstitutionRule>({{"next", SubstitutionRule::Next}, {"light", SubstitutionRule::Light}}),
                 "next or light");
+    parser.read("ONE_PASS", s.one_pass, one_of(passes), "0, 1 or always");
     parser.read("WARM", s.warm, one_of(switches), "0 or 1");
     parser.read("STAGING", s.staging, one_of(staging), "auto or 1");
     if (parser.word("REPACK") != "auto") parser.read("REPACK", s.repack, one_of(switches), "auto, 0 or 1");

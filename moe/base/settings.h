@@ -15,6 +15,7 @@ struct Budget {
 };
 
 enum class Engine { Auto, Uring, Threads };
+enum class OnePassMode { Off, On, Always };
 enum class SubstitutionRule { Next, Light };
 
 struct Settings {
@@ -33,6 +34,7 @@ struct Settings {
     int max_batch = 8;
     int prefetch = kAutoPrefetch;
     bool overlap = true;
+    OnePassMode one_pass = OnePassMode::On;
     float subst = 0;
     SubstitutionRule subst_rule = SubstitutionRule::Next;
     bool warm = true;

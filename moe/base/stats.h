@@ -54,6 +54,7 @@ public:
 
     Counter decode_tokens{this, "decode_tokens", "Tokens in decode batches"};
     Counter prompt_tokens{this, "prompt_tokens", "Tokens in prompt batches"};
+    Counter one_pass_tokens{this, "one_pass_tokens", "Tokens of batches that went through the layers in one pass"};
     Counter handovers{this, "handovers", "Times that a layer's route went to the host"};
     Counter offloaded_prompts{this, "offloaded_prompts",
                               "Layers of a prompt that upstream ran on a GPU from host slots"};

@@ -45,7 +45,7 @@ int Cache::route(const Visit& visit, const Impatience& impatient) {
     }
     std::reverse(routed_.begin(), routed_.end());
     for (int32_t expert : routed_) count(shape_.key(layer_, expert));
-    drop_guesses(false);
+    drop_guesses(Which::Judged);
     retire_loads();
 
     const int capacity = shape_.capacity[shape_.bank_of_layer[layer_]];
@@ -101,6 +101,7 @@ void Cache::lease(int pass, int part, Lock& lock, const Impatience& impatient) {
             // A prompt touches every expert in turn, which would leave the RAM tier with none that it needs next.
             lease_.slots.push_back(resident ? directory_.slot_of(key) : admit(key, !prompt_));
             lease_.experts.push_back(routed_[i]);
+            if (passes_ == 1 && is_staged(key)) keep(key);
         }
     }
     supply_.commit();
@@ -138,7 +139,7 @@ void Cache::release(bool guesses) {
     const Lock lock(mutex_);
     end_lease();
     exclusive_ = false;
-    if (guesses) drop_guesses(true);
+    if (guesses) drop_guesses(Which::Unstaged);
 }
 
 void Cache::end_lease() {
@@ -173,7 +174,7 @@ void Cache::retire_loads() {
 // Only guesses and reads left over can be in the way: a pass is no larger than its bank.
 void Cache::make_room(int bank, int slots, Lock& lock, const Impatience& impatient) {
     if (directory_.unpinned_slots(bank) >= slots) return;
-    drop_guesses(true);
+    drop_guesses(Which::All);
     const auto in_the_way = [&](Key key) {
         const auto& leased = lease_.experts;
         return shape_.bank_of(key) == bank &&

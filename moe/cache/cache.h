@@ -46,14 +46,16 @@ public:
     void flush() { supply_.flush(lease_.slots); }
     // Does what can wait until the layer's matmuls are under way. True if write_back() has work.
     bool catch_up();
-    // Ends the lease, and with `guesses` those too.
+    // Ends the lease, and with `guesses` those that are not staged.
     void release(bool guesses);
     size_t routed() const { return routed_.size(); }
 
     // Starts fetching experts, and keeps those that it has, until their layer's route is known. Stops where slots run
     // short; a refill takes free ones only. False if it comes too late, or during a route in passes.
     bool prefetch(int layer, const std::vector<int32_t>& experts, Reason reason, Foresight foresight);
-    // The same for one expert of the saved hot set.
+    // From now on, these layers' experts stay in their slots once they have them, unless a route needs the room.
+    void stage(int first, int end);
+    // Fetches one expert of the saved hot set.
     bool refill(const HotExpert& hot);
     bool fill_tier();
     // Frees a few slots whose experts the RAM tier has no copy of.
@@ -108,7 +110,11 @@ private:
     void note_loading(Key key);
     void retire_loads();
     void hold(Key key, Reason reason);
-    void drop_guesses(bool all);
+    void keep(Key key);
+    bool is_staged(Key key) const { return key >= staged_first_ && key < staged_end_; }
+    // Those of the routed layer; those of every layer that is not staged; all.
+    enum class Which { Judged, Unstaged, All };
+    void drop_guesses(Which which);
 
     const Shape shape_;
     Supply& supply_;
@@ -130,6 +136,7 @@ private:
 
     std::vector<Held> guesses_;
     std::vector<Key> loading_, admitted_;
+    Key staged_first_ = 0, staged_end_ = 0;
     Earnings earnings_;
 };
 

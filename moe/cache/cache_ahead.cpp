@@ -12,9 +12,7 @@ bool Cache::prefetch(int layer, const std::vector<int32_t>& experts, Reason reas
     for (const int32_t expert : experts) {
         const Key key = shape_.key(layer, expert);
         const bool room = directory_.unpinned_slots(bank) > shape_.capacity[bank] / 2 + shape_.top_k;
-        if (reason != Reason::Guess || !room || is_absent(key) || keys_[key].held) continue;
-        directory_.pin(key);
-        hold(key, Reason::Kept);
+        if (reason == Reason::Guess && room) keep(key);
     }
     const Priority priority = reason == Reason::Sweep                           ? Priority::Sweep
                               : reason == Reason::Guess && !foresight.long_shot ? Priority::Guess
@@ -65,6 +63,20 @@ bool Cache::fill_tier() {
     return supply_.fill_tier();
 }
 
+void Cache::stage(int first, int end) {
+    const Lock lock(mutex_);
+    staged_first_ = shape_.key(first, 0);
+    staged_end_ = shape_.key(end, 0);
+    drop_guesses(Which::Unstaged);
+    for (Key key = staged_first_; key < staged_end_; ++key) keep(key);
+}
+
+void Cache::keep(Key key) {
+    if (directory_.slot_of(key) == kNoSlot || keys_[key].held) return;
+    directory_.pin(key);
+    hold(key, Reason::Kept);
+}
+
 // Takes over a pin.
 void Cache::hold(Key key, Reason reason) {
     keys_[key].reason = reason;
@@ -72,11 +84,12 @@ void Cache::hold(Key key, Reason reason) {
     guesses_.push_back({key, now_});
 }
 
-void Cache::drop_guesses(bool all) {
+void Cache::drop_guesses(Which which) {
     const auto judged = [&](const Held& held) {
         const Key key = held.key;
         const bool forgotten = now_ > held.since + 2 * shape_.layers();  // its layer is not in these batches' graph
-        if (!all && !forgotten && shape_.layer_of(key) != layer_) return false;
+        if (which != Which::All && is_staged(key)) return false;
+        if (which == Which::Judged && !forgotten && shape_.layer_of(key) != layer_) return false;
         const Reason reason = std::exchange(keys_[key].reason, Reason::None);  // None if the route used it
         if (reason == Reason::Guess) {
             ++stats_.prefetch_wasted;

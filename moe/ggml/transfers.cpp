@@ -7,7 +7,6 @@ namespace {
 
 constexpr int kPieces = 64;
 constexpr uint64_t kPieceBytes = 256 * KiB;
-constexpr uint64_t kPage = 4 * KiB, kStride = kPieceBytes + kPage;
 constexpr size_t kPiecesAtOnce = 8;  // a submission takes longer than one piece's copy
 
 }  // namespace
@@ -21,8 +20,8 @@ uint8_t* Transfers::add(const ggml_tensor* tensor, bool force_staging) {
     if (!queue_) throw Error(format("cannot open %s for uploads", ggml_backend_dev_name(device_)));
     auto* const mapped = static_cast<uint8_t*>(force_staging ? nullptr : calls_.mapped_data(tensor));
     if (!mapped && pieces_.empty()) {
-        uint8_t* const memory = allocate(kPieces * kStride);
-        for (int i = 0; i < kPieces; ++i) pieces_.emplace_back(memory + i * kStride, 0);
+        uint8_t* const memory = allocate(kPieces * kPieceBytes);
+        for (int i = 0; i < kPieces; ++i) pieces_.emplace_back(memory + i * kPieceBytes, 0);
     }
     return mapped;
 }
@@ -50,8 +49,7 @@ void Transfers::wait(Bus::Ticket ticket) {
 
 void Transfers::stage(const ggml_tensor* tensor, uint64_t offset, const uint8_t* data, size_t size) {
     for (size_t done = 0; done < size; done += kPieceBytes) {
-        // A copy engine is fastest when both ends lie alike within their pages.
-        const ggml_copy copy{tensor, offset + done, std::min(size - done, kPieceBytes), take_piece() + offset % kPage};
+        const ggml_copy copy{tensor, offset + done, std::min(size - done, kPieceBytes), take_piece()};
         memcpy(copy.host, data + done, copy.bytes);
         const auto overlaps = [&](const ggml_copy& other) {
             return other.tensor == tensor && other.offset < copy.offset + copy.bytes &&
@@ -80,8 +78,7 @@ uint8_t* Transfers::take_piece() {
 void Transfers::send_staged() {
     if (staged_.empty()) return;
     last_staged_ = send(staged_, true);
-    for (const ggml_copy& copy : staged_)
-        pieces_.emplace_back(static_cast<uint8_t*>(copy.host) - copy.offset % kPage, last_staged_);
+    for (const ggml_copy& copy : staged_) pieces_.emplace_back(static_cast<uint8_t*>(copy.host), last_staged_);
     staged_.clear();
 }
 

@@ -53,8 +53,10 @@ PYMOE_API const char* pymoe_trace_error(const struct llama_model* model);
 PYMOE_API const char* pymoe_metrics(void);
 // Fails the model's running batch if it is, or gets, stuck on a read. The model may be NULL.
 PYMOE_API void pymoe_interrupt_model(const struct llama_model* model);
-// The same for every model, for a process that is ending. Safe in a signal handler.
+// The same for every model. Safe in a signal handler, as is the next.
 PYMOE_API void pymoe_interrupt(void);
+// The process is ending: every streamed batch from now on fails at its next layer.
+PYMOE_API void pymoe_end(void);
 
 // Tools.
 

@@ -6,14 +6,14 @@
 #include "llama-context.h"
 #include "llama-impl.h"
 #include "llama-model.h"
-#include "llama/hooks.h"
-#include "llama/model_stream.h"
+#include "llama/one_pass.h"
 
 namespace moe {
 namespace {
 
 constexpr uint64_t kStuckNs = kSecond;  // a healthy read must not fail because some other client left
 std::atomic<uint64_t> process_interrupts{0};
+std::atomic<bool> ending{false};
 thread_local int warming_up = 0;
 
 Streamer& streamer(const ggml_expert_stream* stream) {
@@ -25,6 +25,9 @@ std::string stream_batch(StreamedWeights& weights, Streamer::Batch batch, const 
     weights.begin_batch(std::move(batch));
     try {
         compute();
+    } catch (const Error& error) {
+        weights.end_batch();
+        return error.what();
     } catch (...) {
         weights.end_batch();
         throw;
@@ -52,6 +55,10 @@ void route_for_copy(ggml_expert_stream* stream, ggml_backend_t backend, const gg
 
 }  // namespace
 
+bool is_warming_up() {
+    return warming_up > 0;
+}
+
 ggml_status hook::run_batch(llama_context& context, const llama_ubatch& batch, ggml_abort_callback abort,
                             void* abort_data, const std::function<ggml_status()>& compute) {
     ModelStream* const stream = context.get_model().moe_stream.get();
@@ -65,19 +72,26 @@ ggml_status hook::run_batch(llama_context& context, const llama_ubatch& batch, g
         const auto cancelled = [&, before = interrupts()](uint64_t waited) {
             return (waited > kStuckNs && interrupts() != before) || (abort && abort(abort_data));
         };
-        const Streamer::Batch streamed{int(batch.n_tokens), batch.token, own.decoding, warming_up > 0,
-                                       std::ref(cancelled)};
-        own.batch_error = stream_batch(*stream->weights, streamed, [&] {
-            status = compute();
+        Streamer::Batch streamed{int(batch.n_tokens), batch.token,         own.decoding,
+                                 is_warming_up(),     std::ref(cancelled), &ending};
+        if (own.pass && !own.pass->admit(streamed, status)) return status;
+        const auto whole = [&] {
+            const ggml_status computed = compute();
             ggml_backend_sched_synchronize(context.get_sched());
-        });
+            return computed;
+        };
+        own.batch_error =
+            stream_batch(*stream->weights, streamed, [&] { status = own.pass ? own.pass->compute(whole) : whole(); });
         const std::lock_guard lock(stream->error_mutex);
         stream->batch_error = own.batch_error;
     }
-    if (own.batch_error.empty()) return status;
-    LLAMA_LOG_ERROR("moe-stream: %s\n", own.batch_error.c_str());
-    // Never ABORTED of our own accord: the server takes that for a full KV cache, and retries.
-    return status == GGML_STATUS_SUCCESS ? GGML_STATUS_FAILED : status;
+    if (!own.batch_error.empty()) {
+        LLAMA_LOG_ERROR("moe-stream: %s\n", own.batch_error.c_str());
+        // Never ABORTED of our own accord: the server takes that for a full KV cache, and retries.
+        if (status == GGML_STATUS_SUCCESS) status = GGML_STATUS_FAILED;
+    }
+    if (own.pass) own.pass->finish(status);
+    return status;
 }
 
 bool hook::copy_experts(const llama_model& model, ggml_backend_t backend, const ggml_tensor* weights, ggml_tensor* copy,
@@ -107,6 +121,11 @@ bool hook::copy_experts(const llama_model& model, ggml_backend_t backend, const 
 
 void pymoe_interrupt(void) {
     ++moe::process_interrupts;
+}
+
+void pymoe_end(void) {
+    moe::ending = true;
+    pymoe_interrupt();
 }
 
 void pymoe_warming_up(bool warming) {

@@ -6,7 +6,7 @@
 #include "llama-ext.h"
 #include "llama-model.h"
 #include "llama/dry_model.h"
-#include "llama/model_stream.h"
+#include "llama/one_pass.h"
 #include "os/memory.h"
 
 namespace moe {
@@ -90,6 +90,12 @@ Plan make_plan(const std::vector<std::string>& paths, llama_model_params params,
     }
     charge(model.devices.empty() ? nullptr : model.devices[0].dev, server.projector_bytes, 0);
     plan.companions += server.projector_bytes;
+
+    const bool staged = stream && settings.one_pass != OnePassMode::Off &&
+                        llama_n_batch(measured.context()) > llama_n_ubatch(measured.context());
+    const uint64_t kept = staged ? most_kept_bytes(model, llama_n_batch(measured.context())) : 0;
+    charge(nullptr, kept, 0);
+    plan.compute += kept;
 
     double expert_bytes = 0;
     if (stream) {

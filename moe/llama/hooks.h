@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,7 @@
 
 struct llama_model_loader;
 struct llama_ubatch;
+struct llama_memory_context_i;
 struct llm_graph_context;
 struct LLM_TN_IMPL;
 
@@ -47,6 +49,14 @@ void run_shared_experts_early(const llama_model& model, ggml_cgraph* graph);
 
 // Running it.
 
+// Builds and computes one micro-batch.
+using Process = std::function<ggml_status(const llama_ubatch&)>;
+// Takes a batch of several micro-batches through all but its last layers. Keep the result until they are done too.
+// `tokens` is 0 with backend samplers, which draw a number each time that a graph's inputs are set.
+std::shared_ptr<void> start_pass(llama_context& context, llama_memory_context_i& memory, uint32_t tokens,
+                                 const Process& process);
+// Before the graph's inputs are set.
+void graph_allocated(llama_context& context);
 // Calls `compute`, waits for its graph, releases its slots, and fails if any read did.
 ggml_status run_batch(llama_context& context, const llama_ubatch& batch, ggml_abort_callback abort, void* abort_data,
                       const std::function<ggml_status()>& compute);

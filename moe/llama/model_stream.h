@@ -10,6 +10,10 @@ struct llama_context;
 
 namespace moe {
 
+class OnePass;
+
+// Whether the calling thread's batches are warm-ups.
+bool is_warming_up();
 void log_line(const std::string& line);
 
 struct ModelStream {
@@ -37,6 +41,7 @@ struct ModelStream {
     std::atomic<uint64_t> interrupts{0};
     mutable std::mutex error_mutex;
     std::string batch_error;  // of whichever context ran last
+    std::atomic<bool> fell_back{false};
     bool published = false;
 
     std::unique_ptr<StreamedWeights> weights;  // last: its threads read the above
@@ -46,6 +51,7 @@ struct ContextStream {
     static ContextStream& of(llama_context& context);
 
     bool decoding = false;
+    OnePass* pass = nullptr;  // while one is under way
     std::string batch_error;
 };
 

@@ -1,5 +1,7 @@
 #include "predict/sweep.h"
 
+#include <numeric>
+
 namespace moe {
 
 // These reads use time in which the drive would idle, and those not started when the route is known are dropped.
@@ -31,6 +33,14 @@ void Sweep::after(const Visit& visit) {
     const int window = shape.capacity[shape.bank_of_layer[target]] / (cache_.has_room_for_all(target) ? 1 : 4);
     wanted_.resize(std::min<size_t>(wanted_.size(), window));
     cache_.prefetch(target, wanted_, Cache::Reason::Sweep, {cache_.now(), 1});
+}
+
+void Sweep::read_whole(int first, int end) {
+    for (int layer = first; layer < end; ++layer) {
+        wanted_.resize(index_.layers[layer].experts);
+        std::iota(wanted_.begin(), wanted_.end(), 0);
+        cache_.prefetch(layer, wanted_, Cache::Reason::Sweep, {cache_.now(), 1 + layer - first});
+    }
 }
 
 }  // namespace moe

@@ -11,6 +11,8 @@ public:
 
     // Call once the layer's own reads are under way.
     void after(const Visit& visit);
+    // All that is missing of these layers, in order.
+    void read_whole(int first, int end);
 
 private:
     const Index& index_;

@@ -65,15 +65,22 @@ void Streamer::begin_batch(Batch batch) noexcept {
     batch_thread_ = std::this_thread::get_id();
     batch_start_ = environment_.now_ns();
     remap_before_ = stats_.remap_ns;
-    visit_.prompt = batch_.tokens > settings_.max_batch && !batch_.decode;
+    visit_.prompt = (batch_.tokens > settings_.max_batch && !batch_.decode) || batch_.stage;
     failed_ = false;
     attempt([&] {
         for (const SharedFile& shard : index_.shards) {
             if (!shard->unchanged()) throw Error(describe_change(*shard));
         }
+        enter(batch_.stage ? batch_.stage->stage : Stage());
         if (trace_) trace_->begin_batch(batch_.tokens, visit_.prompt);
         if (!visit_.prompt && !batch_.dry) prefetcher_.begin_decode_batch(batch_.token_ids, batch_.tokens);
     });
+}
+
+void Streamer::enter(Stage stage) {
+    if (std::exchange(stage_, stage) == stage) return;
+    cache_.stage(stage.first, stage.ahead);
+    if (settings_.overlap) sweep_.read_whole(stage.first, stage.read_until);
 }
 
 std::string Streamer::end_batch() {
@@ -81,11 +88,14 @@ std::string Streamer::end_batch() {
     const bool counted = !failed_ && !batch_.dry;
     lease_ = &no_lease_;
     looked_ahead_ = true;
+    if (failed_) enter({});
     cache_.release(failed_ || visit_.prompt);
     if (counted) {
         const uint64_t elapsed = environment_.now_ns() - batch_start_;
         stats_.between_ns += minus(elapsed, stats_.remap_ns - remap_before_);
-        (visit_.prompt ? stats_.prompt_tokens : stats_.decode_tokens) += batch_.tokens;
+        (visit_.prompt ? stats_.prompt_tokens : stats_.decode_tokens) +=
+            batch_.stage ? batch_.stage->tokens : batch_.tokens;
+        if (batch_.stage) stats_.one_pass_tokens += batch_.stage->tokens;
         if (!visit_.prompt) prefetcher_.end_decode_batch(elapsed);
         if (trace_) trace_->end_batch();
         caretaker_.after_batch();
@@ -138,6 +148,7 @@ void Streamer::take_route(int layer, int top_k, int tokens, Input input) {
     looked_ahead_ = batch_.dry;
     if (batch_.dry) return;
     attempt([&] {
+        if (batch_.ending && *batch_.ending) throw Error("the program is ending");
         ++stats_.handovers;
         stalls_[layer] <<= 1;
         passes_ = cache_.route(visit_, impatient_);
@@ -151,7 +162,7 @@ void Streamer::look_ahead() {
     const Stopwatch stopwatch(environment_, stats_.remap_ns);
     attempt([&] {
         if (cache_.catch_up()) caretaker_.write_back();
-        if (visit_.prompt && settings_.overlap) sweep_.after(visit_);
+        if (visit_.prompt && settings_.overlap && !batch_.stage) sweep_.after(visit_);
     });
 }
 

@@ -10,18 +10,26 @@
 #include "predict/substitution.h"
 #include "predict/sweep.h"
 #include "stream/caretaker.h"
+#include "stream/stages.h"
 #include "stream/trace_writer.h"
 
 namespace moe {
 
 class Streamer {
 public:
+    // One stage of a micro-batch, and the share of its tokens to count for it.
+    struct Staging {
+        Stage stage;
+        int tokens;
+    };
     struct Batch {
         int tokens = 0;
-        const int32_t* token_ids = nullptr;  // or null
-        bool decode = false;                 // however many tokens it has, as when a draft is verified
-        bool dry = false;                    // a warm-up: kernels run, and no expert is read
-        Impatience cancelled;                // may be empty. Only the thread that began the batch asks it
+        const int32_t* token_ids = nullptr;         // or null
+        bool decode = false;                        // however many tokens it has, as when a draft is verified
+        bool dry = false;                           // a warm-up: kernels run, and no expert is read
+        Impatience cancelled;                       // may be empty. Only the thread that began the batch asks it
+        const std::atomic<bool>* ending = nullptr;  // once true, the batch fails at its next layer
+        std::optional<Staging> stage = {};
     };
     // The predictor's input for one layer.
     struct Input {
@@ -72,6 +80,7 @@ public:
 private:
     template <class Action>
     void attempt(Action action);
+    void enter(Stage stage);
     void take_route(int layer, int top_k, int tokens, Input input);
     void fail(const std::string& message);
     void wait_for_parts(int part, int parts);
@@ -96,6 +105,7 @@ private:
     Batch batch_;
     std::thread::id batch_thread_;
     uint64_t batch_start_ = 0, remap_before_ = 0;
+    Stage stage_;
     Visit visit_;
     std::vector<int32_t> ids_, slot_of_expert_;
     std::vector<Cache::Prospect> prospects_;

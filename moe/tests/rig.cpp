@@ -89,12 +89,13 @@ std::string Rig::run(const std::vector<int32_t>& ids, Streamer::Batch batch) {
     return error;
 }
 
-int Rig::run_random(std::minstd_rand& random, int tokens, float drift, Impatience cancelled) {
+int Rig::run_random(std::minstd_rand& random, int tokens, float drift, Streamer::Batch batch) {
     const int width = index.experts, layers = int(index.layers.size());
     std::vector<float> input(tokens * width);
     std::vector<int32_t> ids, order(width);
     int distinct = 0, served = 0;
-    streamer->begin_batch({tokens, nullptr, false, false, cancelled});
+    batch.tokens = tokens;
+    streamer->begin_batch(batch);
     for (int layer = 0; layer < layers; ++layer) {
         const float fresh = layer ? drift : 1;
         for (float& value : input) value = (1 - fresh) * value + fresh * (random() % 10000);

@@ -24,7 +24,7 @@ public:
     std::string run(const std::vector<int32_t>& ids, Streamer::Batch batch = {});
     // `drift` is how much of each layer's input is new, so at 0 predictions are perfect.
     // Returns the distinct experts that it asked for, or -1 if the batch failed.
-    int run_random(std::minstd_rand& random, int tokens, float drift, Impatience cancelled = {});
+    int run_random(std::minstd_rand& random, int tokens, float drift, Streamer::Batch batch = {});
 
     Stats& stats() { return streamer->stats(); }
     uint64_t used() { return stats().hits + stats().prefetch_hits + stats().misses; }

@@ -64,7 +64,11 @@ uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals) {
         if (batch == spoilt && !mirrors.empty()) spoil_mirror(machine);
         const uint64_t before = rig.used();
         const int tokens = machine.draw(8) ? 1 + machine.draw(3) : 9 + machine.draw(16);
-        const int distinct = rig.run_random(random, tokens, 0.4f, [&](uint64_t) { return faults.stall; });
+        Streamer::Batch kind;
+        kind.cancelled = [&](uint64_t) { return faults.stall; };
+        if (const int first = machine.draw(16); first < 3)
+            kind.stage = {{first, first + 1, first + 2, int(machine.draw(5))}, tokens};
+        const int distinct = rig.run_random(random, tokens, 0.4f, kind);
         INFO(rig.error);
         totals["failed"] += distinct < 0;
         if (distinct >= 0) REQUIRE(rig.used() - before == distinct);

@@ -168,3 +168,25 @@ TEST_CASE_FIXTURE(Simulated, "a hot set is refilled once the server is ready, an
     rig.run({4, 5});
     CHECK(rig.stats().hits == 8);
 }
+
+TEST_CASE("stages hold their experts for every micro-batch, and read the next ones meanwhile") {
+    Simulated simulated(ToyModel(12, 8, 2));
+    Rig rig = simulated.start({"SLOTS=50%", "CHUNK_KB=0"});
+    const Shape shape = rig.layout.shape(rig.index);
+    std::vector<Stop> stops;
+    for (int layer = 0; layer < 12; ++layer) stops.push_back({layer, true});
+    const std::vector<Stage> stages = plan_stages(shape, stops, 80, 8, false);
+    REQUIRE(stages.size() == 6);
+    for (const Stage& stage : stages) {
+        for (int batch = 0; batch < 8; ++batch) {
+            rig.streamer->begin_batch({1, nullptr, false, false, {}, nullptr, Streamer::Staging{stage, 1}});
+            for (int layer = stage.first; layer < stage.end; ++layer)
+                CHECK(rig.run_layer(layer, {batch, (batch + 3) % 8}) == 2);
+            CHECK(rig.streamer->end_batch() == "");
+        }
+        simulated.machine.pass(kSecond);
+        CHECK(simulated.machine.offsets.size() == 3 * 8 * std::max(stage.end, stage.read_until));
+    }
+    for (int layer = 1; layer < 9; ++layer) stops[layer].can_cut = false;
+    CHECK(plan_stages(shape, stops, 80, 8, false).empty());
+}

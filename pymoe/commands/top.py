@@ -59,7 +59,7 @@ def name_limit(view: dict[str, Any]) -> str:
     if not view["direct_io"]:
         return "buffered reads: move the model to a filesystem that allows O_DIRECT"
     if view["prompt_tok_s"] > view["decode_tok_s"]:
-        return "the drive, in prompts: a larger --ubatch-size reads each expert for more tokens"
+        return "the drive, in prompts: a larger --batch-size reads each expert for more tokens"
     return "the drive: more slots, a smaller quant or a faster drive would help"
 
 

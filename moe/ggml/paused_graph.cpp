@@ -1,0 +1,148 @@
+#include "ggml/paused_graph.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "include/graph_range.h"
+#include "io/index.h"
+
+namespace moe {
+namespace {
+
+using Tensors = std::vector<ggml_tensor*>;
+
+bool is_used_as(const ggml_tensor* tensor, ggml_backend_buffer_usage usage) {
+    return tensor->buffer && ggml_backend_buffer_get_usage(tensor->buffer) == usage;
+}
+
+Tensors nodes_of(ggml_backend_sched_t scheduler) {
+    ggml_cgraph* order = ggml_backend_sched_order(scheduler);
+    return {ggml_graph_nodes(order), ggml_graph_nodes(order) + ggml_graph_n_nodes(order)};
+}
+
+Tensors live_at(ggml_backend_sched_t scheduler, const ggml_tensor* cut) {
+    Tensors live;
+    const auto add = [](ggml_tensor* tensor, void* list) { static_cast<Tensors*>(list)->push_back(tensor); };
+    if (cut) ggml_backend_sched_each_live(scheduler, cut, add, &live);
+    return live;
+}
+
+uint64_t bytes_of(const Tensors& tensors) {
+    uint64_t bytes = 0;
+    for (const ggml_tensor* tensor : tensors) bytes += ggml_nbytes(tensor);
+    return bytes;
+}
+
+// Those that the allocator has placed, each once.
+Tensors transients_of(ggml_backend_sched_t scheduler) {
+    Tensors all;
+    std::unordered_set<const ggml_tensor*> seen;
+    const auto add = [&](ggml_tensor* tensor) {
+        if (tensor && is_used_as(tensor, GGML_BACKEND_BUFFER_USAGE_COMPUTE) && seen.insert(tensor).second)
+            all.push_back(tensor);
+    };
+    for (ggml_tensor* node : nodes_of(scheduler)) {
+        add(node);
+        std::for_each(node->src, node->src + GGML_MAX_SRC, add);
+    }
+    return all;
+}
+
+// The scheduler names a weight's copy on another backend BACKEND#NAME#N.
+std::optional<int> block_of(const ggml_tensor* node) {
+    if (node->op != GGML_OP_MUL_MAT_ID) return {};
+    const auto fields = split(node->src[0]->name, '#');
+    return expert_block(std::string(fields[fields.size() > 1]));
+}
+
+bool only_views(const ggml_tensor* node) {
+    return node->op == GGML_OP_NONE || node->op == GGML_OP_VIEW || node->op == GGML_OP_RESHAPE ||
+           node->op == GGML_OP_PERMUTE || node->op == GGML_OP_TRANSPOSE;
+}
+
+}  // namespace
+
+std::map<int, const ggml_tensor*> find_cuts(ggml_backend_sched_t scheduler) {
+    struct Use {
+        size_t first, last;
+        bool written;
+    };
+    const Tensors nodes = nodes_of(scheduler);
+    std::unordered_map<const ggml_tensor*, Use> state;
+    for (size_t i = 0; i < nodes.size(); ++i) {
+        const auto note = [&](const ggml_tensor* tensor, bool written) {
+            const ggml_tensor* root = tensor && tensor->view_src ? tensor->view_src : tensor;
+            if (!root || is_used_as(root, GGML_BACKEND_BUFFER_USAGE_COMPUTE)) return;
+            Use& use = state.try_emplace(root, Use{i, i, false}).first->second;
+            use = {use.first, i, use.written || written};
+        };
+        // A view that the scheduler has added stands for a copy to another backend.
+        if (only_views(nodes[i]) && !(nodes[i]->op == GGML_OP_NONE && nodes[i]->src[0])) continue;
+        note(nodes[i], !only_views(nodes[i]));
+        for (const ggml_tensor* source : nodes[i]->src) note(source, false);
+    }
+    std::vector<uint8_t> spanned(nodes.size());
+    for (const auto& [tensor, use] : state) {
+        if (use.written) std::fill(spanned.begin() + use.first + 1, spanned.begin() + use.last + 1, true);
+    }
+    std::map<int, const ggml_tensor*> cuts;
+    for (size_t i = 0; i < nodes.size(); ++i) {
+        const auto block = block_of(nodes[i]);
+        if (block && (cuts.empty() || *block > cuts.rbegin()->first)) cuts[*block] = spanned[i] ? nullptr : nodes[i];
+    }
+    return cuts;
+}
+
+uint64_t live_bytes(ggml_backend_sched_t scheduler, const ggml_tensor* cut) {
+    return bytes_of(live_at(scheduler, cut));
+}
+
+void PausedGraph::keep_addresses(ggml_backend_sched_t scheduler) {
+    const Tensors tensors = transients_of(scheduler);
+    const auto base = [](const ggml_tensor* t) {
+        return static_cast<uint8_t*>(ggml_backend_buffer_get_base(t->buffer));
+    };
+    if (addresses_.empty()) {
+        for (const ggml_tensor* t : tensors)
+            addresses_.push_back({t->buffer, size_t(static_cast<uint8_t*>(t->data) - base(t))});
+        return;
+    }
+    // Buffers that were replaced by larger ones will do, but not ones that were divided differently.
+    std::map<const void*, const void*> now, before;
+    bool fits = tensors.size() == addresses_.size();
+    for (size_t i = 0; fits && i < tensors.size(); ++i) {
+        ggml_backend_buffer_t buffer = tensors[i]->buffer;
+        fits = now.try_emplace(addresses_[i].buffer, buffer).first->second == buffer &&
+               before.try_emplace(buffer, addresses_[i].buffer).first->second == addresses_[i].buffer &&
+               addresses_[i].offset + ggml_nbytes(tensors[i]) <= ggml_backend_buffer_get_size(buffer);
+    }
+    for (size_t i = 0; fits && i < tensors.size(); ++i) tensors[i]->data = base(tensors[i]) + addresses_[i].offset;
+}
+
+ggml_status PausedGraph::run(ggml_backend_sched_t scheduler, const ggml_tensor* from, const ggml_tensor* to,
+                             std::function<ggml_status()> compute) {
+    const Tensors needed = live_at(scheduler, from);
+    if (bytes_of(needed) != kept_.size()) throw Error("a micro-batch's graph changed: set ONEBIT_MOE_ONE_PASS=0");
+    ggml_backend_sched_synchronize(scheduler);  // the last graph's outputs may still be on their way out
+    if (from) ggml_backend_sched_copy_inputs_before(scheduler, from);
+    uint8_t* at = kept_.data();
+    for (ggml_tensor* tensor : needed) {
+        ggml_backend_tensor_set(tensor, at, 0, ggml_nbytes(tensor));
+        at += ggml_nbytes(tensor);
+    }
+
+    const auto call = [](void* function) { return (*static_cast<std::function<ggml_status()>*>(function))(); };
+    const ggml_status status = ggml_backend_sched_with_range(scheduler, from, to, call, &compute);
+
+    const Tensors left = live_at(scheduler, to);
+    if (kept_.size() != bytes_of(left)) kept_ = std::vector<uint8_t>(bytes_of(left));
+    at = kept_.data();
+    for (ggml_tensor* tensor : left) {
+        ggml_backend_tensor_get(tensor, at, 0, ggml_nbytes(tensor));
+        at += ggml_nbytes(tensor);
+    }
+    return status;
+}
+
+}  // namespace moe

@@ -1,0 +1,37 @@
+// A graph that is built several times and run a range at a time: where it may be cut, and what it keeps meanwhile.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "ggml-backend.h"
+
+namespace moe {
+
+// By block, the first matmul on its routed experts, unless state that outlives the graph is used on both sides of it.
+// Then another graph could not safely run in between, and the cut is null.
+std::map<int, const ggml_tensor*> find_cuts(ggml_backend_sched_t scheduler);
+
+uint64_t live_bytes(ggml_backend_sched_t scheduler, const ggml_tensor* cut);
+
+class PausedGraph {
+public:
+    // Call each time that it has been allocated, before its inputs are set. It gets the addresses of the first time,
+    // because Vulkan's fusions depend on them and the allocator's choice on which graph came before.
+    void keep_addresses(ggml_backend_sched_t scheduler);
+    // Goes on from the cut where it stopped, or null, to the next, or null. `compute` runs the graph and waits for it.
+    ggml_status run(ggml_backend_sched_t scheduler, const ggml_tensor* from, const ggml_tensor* to,
+                    std::function<ggml_status()> compute);
+
+private:
+    struct Address {
+        const void* buffer;  // only to tell them apart: it may have been freed
+        size_t offset;
+    };
+
+    std::vector<Address> addresses_;
+    std::vector<uint8_t> kept_;
+};
+
+}  // namespace moe

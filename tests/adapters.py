@@ -1,0 +1,40 @@
+"""What the tests add to a model."""
+
+import gguf
+import numpy as np
+from support import TINY
+
+
+def add_mtp_head(source, path, scales=True):
+    """Appends a copy of the last block as a draft head; upstream's writer makes none."""
+    reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(path, "qwen35moe")
+    changed = {"qwen35moe.block_count": 3, "qwen35moe.nextn_predict_layers": 1}
+    for name, field in reader.fields.items():
+        value = changed.get(name, field.contents())
+        if not name.startswith("GGUF.") and name != "general.architecture" and value not in ([], ""):
+            per_layer = isinstance(value, list) and len(value) == 2
+            writer.add_key_value(name, [*value, value[-1]] if per_layer else value, field.types[0], field.types[-1])
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+        if tensor.name.startswith("blk.1.") and (scales or not tensor.name.endswith("scale")):
+            writer.add_tensor(tensor.name.replace("blk.1.", "blk.2."), tensor.data)
+    writer.add_tensor("blk.2.nextn.eh_proj.weight", np.eye(256, 512, dtype=np.float32))
+    for norm in ("enorm", "hnorm"):
+        writer.add_tensor(f"blk.2.nextn.{norm}.weight", np.ones(256, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+
+
+def write_lora(path):
+    """For the tiny model's experts."""
+    writer, random = gguf.GGUFWriter(path, "qwen3moe"), np.random.default_rng(0)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 4)
+    for name in ("blk.0.ffn_up_exps", "blk.1.ffn_down_exps"):
+        writer.add_tensor(f"{name}.weight.lora_a", random.standard_normal((TINY["experts"], 32, 256), np.float32) / 4)
+        writer.add_tensor(f"{name}.weight.lora_b", random.standard_normal((TINY["experts"], 256, 32), np.float32) / 4)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()

@@ -1,0 +1,142 @@
+"""A batch of several micro-batches goes through the layers once."""
+
+import signal
+import urllib.error
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from adapters import add_mtp_head, write_lora
+from support import TINY, Faults, assert_streamed, server_flags, tokens_for, wait_until
+
+import pymoe
+from pymoe import hub
+from pymoe.bench.server import Server
+from pymoe.native import lib
+from pymoe.quality import identical
+from pymoe.samples import synthetic
+
+SIZES = {"context": 256, "batch": 128, "micro_batch": 16}
+PROMPT = tokens_for(100)
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "deep.gguf"
+    synthetic.write(path, TINY | {"layers": 12})
+    return path
+
+
+def test_each_missing_expert_is_read_once(deep):
+    with pymoe.Model(deep, device="cpu", **SIZES) as resident:
+        expected = resident.logits(PROMPT)
+    passes = {}
+    for one_pass in (None, False):
+        with pymoe.Model(deep, pymoe.Stream("25%", warm=False, one_pass=one_pass), "cpu", **SIZES) as model:
+            assert identical(model.logits(PROMPT), expected)
+        assert_streamed(model.stats, "CPU")
+        assert model.stats.prompt_tokens + model.stats.decode_tokens == len(PROMPT)
+        passes[one_pass] = model.stats.bytes_read / hub.inspect(deep).expert_bytes
+    assert passes[None] < 1.15 < 3 < passes[False]  # whole blocks add a tenth to parts this small
+
+
+@pytest.mark.parametrize(
+    ("device", "settings"), [("CPU", {}), ("Vulkan0", {"ram": "3M"}), ("Vulkan0", {"device": "cpu"})], ids=str
+)
+def test_two_sequences_and_the_tokens_after(tiny, device, settings):
+    sequences, logits = [tokens_for(38, seed=seed) for seed in range(2)], []
+    # Model cannot keep resident experts on the CPU under a GPU, so there the reference has a slot for each.
+    reference = pymoe.Stream("100%", **settings) if "device" in settings else None
+    for stream in (reference, pymoe.Stream("75%", warm=False, **settings)):
+        with pymoe.Model(tiny, stream, device, context=256, batch=74, micro_batch=32, sequences=2) as model:
+            logits.append(model.parallel_logits(sequences, skip=30))
+    assert identical(*logits)
+    assert model.stats.one_pass_tokens == 74 and model.stats.evictions > 0
+    assert (model.stats.offloaded_prompts > 0) == ("device" in settings)
+
+
+def test_too_few_slots_fall_back_with_one_line(tiny, caplog):
+    with pymoe.Model(tiny, device="cpu", **SIZES) as resident:
+        expected = resident.logits(PROMPT)
+    with pymoe.Model(tiny, pymoe.Stream(TINY["experts"] - 1), "cpu", **SIZES) as model:
+        assert identical(model.logits(PROMPT), expected) and identical(model.logits(PROMPT), expected)
+    assert model.stats.one_pass_tokens == 0
+    assert caplog.text.count("for every micro-batch: the slots cannot hold") == 1
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "jamba", "qwen35moe", "qwen4exp"])
+def test_windows_that_reuse_cells_recurrent_state_and_an_edited_prompt(architectures, name):
+    flags = [*server_flags(architectures / f"{name}-moe.gguf"), "-np", 1, "-b", 1024, "-ub", 64]
+    flags += ["--override-kv", f"{name}.context_length=int:1024"]
+    first = tokens_for(700, 100)
+    replies = []
+    for variables in ({}, {"ONEBIT_MOE_SLOTS": "75%", "ONEBIT_MOE_ONE_PASS": "always"}):
+        with Server(flags, variables) as server:
+            prompts = (first, first[:660] + tokens_for(250, 100, seed=5))
+            replies.append([server.complete(prompt, 4, n_probs=5)["completion_probabilities"] for prompt in prompts])
+            counters = server.counters()
+    assert replies[0] == replies[1]
+    assert counters["one_pass_tokens"] > 700 and counters["evictions"] > 0
+
+
+@pytest.mark.parametrize("kind", ["lora", "mtp"])
+def test_with_an_adapter_or_a_draft_head(tiny, architectures, tmp_path, kind):
+    extra, prompt = tmp_path / "extra.gguf", tokens_for(90, 100)
+    if kind == "lora":
+        write_lora(extra)
+        flags = [*server_flags(tiny), "--lora", extra]
+    else:
+        add_mtp_head(architectures / "qwen35moe-moe.gguf", extra)
+        flags = [*server_flags(extra), "--spec-type", "draft-mtp", "--spec-draft-p-min", 0]
+
+    def ask(server):
+        reply = server.complete(prompt, 6, n_probs=3)
+        return reply["completion_probabilities"], reply["timings"].get("draft_n_accepted")
+
+    replies = []
+    for variables in ({}, {"ONEBIT_MOE_SLOTS": "75%", "ONEBIT_MOE_ONE_PASS": "always"}):
+        with Server([*flags, "-np", 1, "-ub", 16], variables) as server:
+            replies.append(ask(server))
+            counters = server.counters()
+    assert replies[0] == replies[1]
+    assert counters["one_pass_tokens"] > 0 and counters["evictions"] > 0
+
+
+def test_embeddings(tiny):
+    vectors = []
+    for stream in (None, pymoe.Stream("50%")):
+        with pymoe.Model(tiny, stream, "cpu", **SIZES) as model:
+            lib.llama_set_embeddings(model._context, True)
+            model.logits(PROMPT)
+            rows = lib.llama_get_embeddings(model._context)
+            vectors.append(np.ctypeslib.as_array(rows, (len(PROMPT), TINY["embd"])).copy())
+    assert identical(*vectors) and vectors[0].std(axis=1).all()
+    assert model.stats.one_pass_tokens == len(PROMPT) and model.stats.evictions > 0
+
+
+def test_a_read_error_leaves_the_context_usable(architectures, fault_shim, tmp_path):
+    faults, prompt = Faults(fault_shim, tmp_path), tokens_for(100, 100)
+    flags = [*server_flags(architectures / "jamba-moe.gguf"), "-np", 1, "-ub", 16]
+    with Server(flags, {}) as server:
+        expected = server.complete(prompt, 4, n_probs=5)["completion_probabilities"]
+    with Server(flags, faults.variables | {"ONEBIT_MOE_SLOTS": "75%", "ONEBIT_MOE_ONE_PASS": "always"}) as server:
+        faults.set("eio")
+        with pytest.raises(urllib.error.HTTPError) as failure:
+            server.complete(prompt, 4)
+        assert b"Input/output error" in failure.value.read()
+        faults.set("none")
+        assert server.complete(prompt, 4, n_probs=5)["completion_probabilities"] == expected
+
+
+def test_progress_shows_and_sigterm_ends_a_long_prompt(deep, tmp_path):
+    """At this pace the prompt would take over twenty seconds."""
+    flags = [*server_flags(deep), "-np", 1, "-ub", 16]
+    with Server(flags, {"ONEBIT_MOE_SLOTS": "25%", "ONEBIT_MOE_PACE": "0.001"}) as server, ThreadPoolExecutor() as pool:
+        before = server.counters()["prompt_tokens"]
+        request = pool.submit(server.complete, tokens_for(500), 1)
+        wait_until(lambda: server.counters()["prompt_tokens"] > before, 30)
+        assert server.counters()["prompt_tokens"] < 400
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(60) == 0
+        assert request.exception() is not None
+    assert list(tmp_path.glob("cache/pymoe/hot/*.txt"))
