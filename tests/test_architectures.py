@@ -40,6 +40,8 @@ def moe_models(folder):
 def experts_alone_on_vulkan(device, usual=native.model_params):
     """lavapipe takes many minutes to compile some architectures' attention shaders."""
     params = usual(device)
+    if device == "cpu":
+        return params
     overrides = (native.lib.llama_model_tensor_buft_override * 2)()
     overrides[0].pattern = EXPERTS
     overrides[0].buft = native.lib.ggml_backend_dev_buffer_type(native.devices()[device])

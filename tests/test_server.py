@@ -139,12 +139,14 @@ def test_a_draft_model_loads_as_usual_when_file_names_the_target(tiny, tmp_path)
         "--spec-draft-p-min",
         0,
     ]
-    with Server(flags) as resident, Server(flags, STREAMED | {"ONEBIT_MOE_FILE": str(tiny)}) as server:
+    variables = STREAMED | {"ONEBIT_MOE_FILE": str(tiny), "ONEBIT_MOE_MAX_BATCH": "1"}
+    with Server(flags) as resident, Server(flags, variables) as server:
         reply = server.complete(PROMPT, 24)
         assert reply["tokens"] == resident.complete(PROMPT, 24)["tokens"]
         counters = server.counters()
     assert reply["timings"]["draft_n_accepted"] > 0 and server.log().count("streaming with") == 1
     assert counters["misses"] > 0 and counters["handovers"] < 24 * TINY["layers"]  # drafts are verified together
+    assert counters["prompt_tokens"] <= len(PROMPT)  # and count as decode, though longer than MAX_BATCH
 
 
 def test_fit_and_overrides_of_other_tensors(tiny):
