@@ -26,7 +26,8 @@ bool Cache::prefetch(int layer, const std::vector<int32_t>& experts, Reason reas
             reason == Reason::Refill ? directory_.free_slots(bank) : directory_.unpinned_slots(bank) - shape_.top_k;
         if (is_absent(key) && spare <= 0) break;
         // An earlier guess that was called off may have left a part of it.
-        const bool resumed = !is_absent(key) && keys_[key].reason == Reason::Kept && !whole(key);
+        const bool resumed =
+            reason != Reason::Refill && !is_absent(key) && keys_[key].reason == Reason::Kept && !whole(key);
         if (resumed) {
             keys_[key].reason = reason;
         } else if (is_absent(key)) {

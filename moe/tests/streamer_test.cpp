@@ -190,3 +190,23 @@ TEST_CASE("stages hold their experts for every micro-batch, and read the next on
     for (int layer = 1; layer < 9; ++layer) stops[layer].can_cut = false;
     CHECK(plan_stages(shape, stops, 80, 8, false).empty());
 }
+
+TEST_CASE_FIXTURE(Simulated, "a refill leaves alone the pin of a part-read expert that is being kept") {
+    const Settings settings = settings_of({"SLOTS=4"});
+    const Layout layout = lay_out(index, std::vector<Placement>(4), *settings.slots, false);
+    Stats stats(4);
+    Supply supply(machine, index, layout, make_host_stores(index, layout, UINT64_MAX, false, {}), settings, {}, stats,
+                  {});
+    Cache cache(layout.shape(index), make_policy(settings.policy, layout.shape(index)), supply, stats);
+    const int32_t ids[] = {0, 1, 2, 3};
+    REQUIRE(cache.route({0, ids, 2, 2, false}, {}) == 2);
+    cache.acquire(0, 0, {});
+    machine.pass(kSecond);
+    cache.release(true);
+    cache.stage(0, 1);
+    cache.refill({0, 0, 0});
+    machine.pass(kSecond);
+    cache.loading();
+    cache.stage(0, 0);
+    CHECK_NOTHROW(cache.route({0, ids + 2, 2, 1, false}, {}));
+}
