@@ -23,6 +23,7 @@ set_property(SOURCE ${in_vulkan} TARGET_DIRECTORY ggml-vulkan
 file(GLOB on_ggml CONFIGURE_DEPENDS ${moe}/ggml/*.cpp)
 list(REMOVE_ITEM on_ggml ${stream_table} ${in_vulkan})
 add_library(moe-ggml STATIC ${on_ggml})
+target_include_directories(moe-ggml SYSTEM PRIVATE ${ggml_src})
 target_link_libraries(moe-ggml PUBLIC moe-core ggml)
 
 file(GLOB in_llama CONFIGURE_DEPENDS ${moe}/llama/*.cpp ${moe}/api/*.cpp)

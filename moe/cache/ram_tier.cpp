@@ -104,10 +104,8 @@ RamTier::Place* RamTier::give(Place& place, Key key) {
     ++occupied_;
     place.key = key;
     place.pins = 1;
-    for (int i = 0; i < parts_of(place); ++i) {
-        const Part& part = index_.layers[shape_.layer_of(key)].parts[i];
-        place.parts[i].aim(index_.shards, part.tensor.shard, part.offset(shape_.expert_of(key)), part.bytes);
-    }
+    for (int i = 0; i < parts_of(place); ++i)
+        place.parts[i].aim(index_, shape_.layer_of(key), shape_.expert_of(key), i);
     return place_of_[key] = &place;
 }
 

@@ -59,10 +59,7 @@ void Supply::replace(Slot slot, Key evicted, Key key, const Policy* ranking) {
     if (tier_ && evicted != kNoKey) save(slot, evicted, ranking);
     if (key == kNoKey) return;
     const int layer = shape_.layer_of(key);
-    for (int i = 0; i < parts(layer); ++i) {
-        const Part& part = index_->layers[layer].parts[i];
-        read_of(slot, i).aim(index_->shards, part.tensor.shard, part.offset(shape_.expert_of(key)), part.bytes);
-    }
+    for (int i = 0; i < parts(layer); ++i) read_of(slot, i).aim(*index_, layer, shape_.expert_of(key), i);
     if (tier_) tier_->set_in_slot(key, true);
     if (place) attach(slot, *place);
 }
@@ -72,6 +69,10 @@ bool Supply::sourced(Slot slot, int part) const {
     return slots_[slot].source && own != Read::State::Busy && own != Read::State::Ready;
 }
 
+Read& Supply::incoming(Slot slot, int part) {
+    return sourced(slot, part) ? slots_[slot].source->parts[part] : read_of(slot, part);
+}
+
 bool Supply::fetch(Slot slot, Key key, int part, Urgency urgency) {
     if (arrived(slot, part)) return false;
     if (tier_ && !slots_[slot].source && read_of(slot, part).state != Read::State::Busy) {
@@ -79,13 +80,13 @@ bool Supply::fetch(Slot slot, Key key, int part, Urgency urgency) {
         if (held) tier_->pin(*held);
         if (Place* const place = held ? held : tier_->take_spare(key)) attach(slot, *place);
     }
-    reader_->want(sourced(slot, part) ? slots_[slot].source->parts[part] : read_of(slot, part), urgency);
+    reader_->want(incoming(slot, part), urgency);
     return true;
 }
 
 void Supply::cancel(Slot slot) {
     for (int part = 0; part < kMaxParts; ++part) {
-        Read& read = sourced(slot, part) ? slots_[slot].source->parts[part] : read_of(slot, part);
+        Read& read = incoming(slot, part);
         if (read.state == Read::State::Busy) reader_->cancel(read);
     }
 }
@@ -96,10 +97,9 @@ Read::State Supply::state(Slot slot, int part) const {
     return state == Read::State::Ready ? Read::State::Busy : state;  // until commit()
 }
 
-uint64_t Supply::progress(Slot slot, int parts) const {
+uint64_t Supply::progress(Slot slot, int parts) {
     uint64_t bytes = 0;
-    for (int part = 0; part < parts; ++part)
-        bytes += reader_->progress(sourced(slot, part) ? slots_[slot].source->parts[part] : read_of(slot, part));
+    for (int part = 0; part < parts; ++part) bytes += reader_->progress(incoming(slot, part));
     return bytes;
 }
 

@@ -34,7 +34,7 @@ public:
 
     // Ready means that a drive has nothing left to do. A GPU may have: see flush().
     Read::State state(Slot slot, int part) const;
-    uint64_t progress(Slot slot, int parts) const;
+    uint64_t progress(Slot slot, int parts);
     // Returns once the part is not Busy. It lets go of the lock meanwhile.
     void await(Slot slot, int part, Lock& lock, const Impatience& impatient);
     // The same, and throws an Error unless the part is Ready. It takes the lock only if it must.
@@ -69,6 +69,8 @@ private:
     const Read& read_of(Slot slot, int part) const { return reads_[slot * kMaxParts + part]; }
     // Whether the part is to come from the slot's source.
     bool sourced(Slot slot, int part) const;
+    // The read that the part waits for.
+    Read& incoming(Slot slot, int part);
     void attach(Slot slot, Place& place);
     void save(Slot slot, Key key, const Policy* ranking);
     void download(Traffic& traffic, Bus& bus);

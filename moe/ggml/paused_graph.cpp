@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "ggml-impl.h"
 #include "include/graph_range.h"
 #include "io/index.h"
 
@@ -12,8 +13,8 @@ namespace {
 
 using Tensors = std::vector<ggml_tensor*>;
 
-bool is_used_as(const ggml_tensor* tensor, ggml_backend_buffer_usage usage) {
-    return tensor->buffer && ggml_backend_buffer_get_usage(tensor->buffer) == usage;
+bool is_transient(const ggml_tensor* tensor) {
+    return tensor->buffer && ggml_backend_buffer_get_usage(tensor->buffer) == GGML_BACKEND_BUFFER_USAGE_COMPUTE;
 }
 
 Tensors nodes_of(ggml_backend_sched_t scheduler) {
@@ -39,8 +40,7 @@ Tensors transients_of(ggml_backend_sched_t scheduler) {
     Tensors all;
     std::unordered_set<const ggml_tensor*> seen;
     const auto add = [&](ggml_tensor* tensor) {
-        if (tensor && is_used_as(tensor, GGML_BACKEND_BUFFER_USAGE_COMPUTE) && seen.insert(tensor).second)
-            all.push_back(tensor);
+        if (tensor && is_transient(tensor) && seen.insert(tensor).second) all.push_back(tensor);
     };
     for (ggml_tensor* node : nodes_of(scheduler)) {
         add(node);
@@ -56,11 +56,6 @@ std::optional<int> block_of(const ggml_tensor* node) {
     return expert_block(std::string(fields[fields.size() > 1]));
 }
 
-bool only_views(const ggml_tensor* node) {
-    return node->op == GGML_OP_NONE || node->op == GGML_OP_VIEW || node->op == GGML_OP_RESHAPE ||
-           node->op == GGML_OP_PERMUTE || node->op == GGML_OP_TRANSPOSE;
-}
-
 }  // namespace
 
 std::map<int, const ggml_tensor*> find_cuts(ggml_backend_sched_t scheduler) {
@@ -73,13 +68,13 @@ std::map<int, const ggml_tensor*> find_cuts(ggml_backend_sched_t scheduler) {
     for (size_t i = 0; i < nodes.size(); ++i) {
         const auto note = [&](const ggml_tensor* tensor, bool written) {
             const ggml_tensor* root = tensor && tensor->view_src ? tensor->view_src : tensor;
-            if (!root || is_used_as(root, GGML_BACKEND_BUFFER_USAGE_COMPUTE)) return;
+            if (!root || is_transient(root)) return;
             Use& use = state.try_emplace(root, Use{i, i, false}).first->second;
             use = {use.first, i, use.written || written};
         };
         // A view that the scheduler has added stands for a copy to another backend.
-        if (only_views(nodes[i]) && !(nodes[i]->op == GGML_OP_NONE && nodes[i]->src[0])) continue;
-        note(nodes[i], !only_views(nodes[i]));
+        if (ggml_op_is_empty(nodes[i]->op) && !(nodes[i]->op == GGML_OP_NONE && nodes[i]->src[0])) continue;
+        note(nodes[i], !ggml_op_is_empty(nodes[i]->op));
         for (const ggml_tensor* source : nodes[i]->src) note(source, false);
     }
     std::vector<uint8_t> spanned(nodes.size());

@@ -24,6 +24,11 @@ void Read::aim(const Shards& shards, int in_shard, uint64_t first, uint64_t coun
     state = State::Empty;
 }
 
+void Read::aim(const Index& index, int layer, int expert, int part) {
+    const Part& wanted = index.layers[layer].parts[part];
+    aim(index.shards, wanted.tensor.shard, wanted.offset(expert), wanted.bytes);
+}
+
 Reader::Options::Options(const Settings& settings, uint64_t longest_read, uint32_t alignment)
     : engine(settings.engine),
       depth(settings.reads_in_flight),

@@ -49,6 +49,7 @@ struct Read {
 
     // Sets the first four fields, and makes it Empty.
     void aim(const Shards& shards, int shard, uint64_t offset, uint64_t bytes);
+    void aim(const Index& index, int layer, int expert, int part);
     uint8_t* data() const { return blocks ? blocks + lead : nullptr; }
 
 private:
