@@ -14,6 +14,10 @@ from pymoe.errors import Error, InputError
 
 COMMANDS = {
     "serve": "size the budget and become llama-server",
+    "launch": "start a coding agent against the server",
+    "pull": "download a model",
+    "list": "the models and stored prompts on this machine",
+    "rm": "remove a downloaded model, or the stored prompts",
     "run": "generate, then print rates and hits",
     "verify": "compare streamed with resident",
     "inspect": "layers, experts, size classes, bytes per token",
