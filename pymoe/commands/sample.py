@@ -6,11 +6,12 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from pymoe import native
 from pymoe.commands import Result, add_json_flag, number
 from pymoe.display import size
 from pymoe.errors import Error, InputError
 from pymoe.files import drafting
-from pymoe.samples import synthetic
+from pymoe.samples import hybrid, synthetic
 from pymoe.samples.routes import generate
 
 MOST_LAYERS, MOST_EXPERTS = 512, 1024  # llama.cpp's
@@ -27,6 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--routes", help="a trace for the model to replay, which sets layers, experts and top-k; or the word generated"
     )
     made.add_argument("--mtp", type=number(0, 1, float), metavar="P", help="add a draft head that is right so often")
+    made.add_argument("--window", type=number(1), metavar="TOKENS", help="give three layers in four a sliding window")
+    made.add_argument("--table", metavar="SIZE", help="write a hybrid model with per-layer embeddings of this size")
     made.add_argument("--seed", type=number(0), default=0)
     for key in synthetic.GEOMETRIES["tiny"]:
         made.add_argument(f"--{key.replace('_', '-')}", type=number(1))
@@ -58,8 +61,9 @@ def check_geometry(g: dict[str, int]) -> None:
             raise InputError(f"--{flag.replace('_', '-')} must be {rule}, not {g[flag]}")
 
 
-def weight_bytes(geometry: dict[str, int]) -> int:
-    tensors = synthetic.tensors(geometry, None, np.random.default_rng())
+def weight_bytes(geometry: dict[str, int], table: int | None = None) -> int:
+    rng = np.random.default_rng()
+    tensors = synthetic.tensors(geometry, None, rng) if table is None else hybrid.tensors(geometry, table, None, rng)
     return sum(math.prod(gguf.quant_shape_to_byte_shape(shape, kind)) for _, shape, kind, _ in tensors)
 
 
@@ -73,16 +77,22 @@ def write_synthetic(args: argparse.Namespace) -> Path:
         geometry |= {"layers": routes.shape[1], "used": routes.shape[2], "experts": trace.summary["experts"]}
     geometry |= {key: getattr(args, key) for key in geometry if getattr(args, key)}
     check_geometry(geometry)
+    table = None if args.table is None else native.parse_size(args.table)
+    if table is not None and (args.mtp is not None or args.window):
+        raise InputError("--table goes with neither --mtp nor --window")
     if args.out.exists():
         raise InputError(f"{args.out} exists already")
     with drafting(args.out) as draft:
-        needed, free = weight_bytes(geometry), shutil.disk_usage(draft.parent).free
+        needed, free = weight_bytes(geometry, table), shutil.disk_usage(draft.parent).free
         if needed > free:
             raise Error(f"cannot write {args.out}: no space left for its {size(needed)}, with {size(free)} free")
         if args.routes == "generated":
             shape = synthetic.most_steps(geometry), geometry["layers"], geometry["experts"], geometry["used"]
             routes = generate(*shape, seed=args.seed)
-        synthetic.write(draft, geometry, routes, args.seed, args.mtp)
+        if table is None:
+            synthetic.write(draft, geometry, routes, args.seed, args.mtp, args.window)
+        else:
+            hybrid.write(draft, geometry, table, routes, args.seed)
     return args.out
 
 

@@ -8,7 +8,7 @@ output head maps FIRST+t to FIRST+t+1. Prompt with FIRST..FIRST+p and decode gre
 The last step leads back to the first. Prediction is perfect on such a model, so it gives
 only an upper bound on prefetch, and says nothing about quality.
 
-With a draft head the architecture is mellum, which is qwen3moe with an MTP block.
+With a draft head or a sliding window the architecture is mellum, which is qwen3moe with those.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,11 +31,13 @@ GEOMETRIES = {
     "bench": dict(layers=36, embd=2048, ff=1024, experts=128, used=4, heads=16, kv_heads=4, vocab=4096),
     # An F16 head of 65,536 rows costs the same bytes per token as the real Q6_K one.
     "qwen3-30b": dict(layers=48, embd=2048, ff=768, experts=128, used=8, heads=32, kv_heads=4, vocab=65536),
+    # Qwen3.8-Flash-Next's routing and experts of 3 MiB: 74 GiB.
+    "flash-next": dict(layers=48, embd=2304, ff=768, experts=512, used=10, heads=16, kv_heads=2, vocab=4096),
 }
 HEAD = 128
 EMBEDDING = 4000  # drowns what the layers add to a replayed step
 REPLAY_KEY = "pymoe.replay_tokens"
-Tensor = tuple[str, tuple[int, ...], Type, Callable[[], np.ndarray]]
+Tensor = tuple[str, tuple[int, ...], Type, Callable[[], Any]]  # makes an array, or what has its nbytes and tofile
 
 
 def random_blocks(rng: np.random.Generator, shape: tuple[int, ...], kind: Type) -> np.ndarray:
@@ -114,21 +116,16 @@ def tensors(
         yield head + "eh_proj.weight", (embd, 2 * embd), Type.F16, projection
 
 
-def write(
-    path: str | Path, g: dict[str, int], routes: np.ndarray | None = None, seed: int = 0, mtp: float | None = None
-) -> None:
-    """`mtp` adds a draft head, and is the share of its guesses that are right."""
-    if mtp is not None and routes is None:
-        raise InputError("a draft head needs routes to replay")
-    w = gguf.GGUFWriter(path, "qwen3moe" if mtp is None else "mellum")
+def start(
+    path: str | Path, architecture: str, g: dict[str, int], routes: np.ndarray | None, draft_head: bool = False
+) -> gguf.GGUFWriter:
+    """A writer with the metadata that every architecture needs."""
+    w = gguf.GGUFWriter(path, architecture)
     if routes is not None:
-        routes = routes[: most_steps(g), : g["layers"]].astype(np.int64)
-        if routes.shape[1:] != (g["layers"], g["used"]) or routes.max() >= g["experts"]:
-            raise InputError(f"routes of shape {routes.shape}, with ids up to {routes.max()}, do not fit {g}")
         w.add_uint32(REPLAY_KEY, len(routes))
-    w.add_block_count(g["layers"] + (mtp is not None))
-    if mtp is not None:
-        w.add_uint32("mellum.nextn_predict_layers", 1)
+    w.add_block_count(g["layers"] + draft_head)
+    if draft_head:
+        w.add_uint32(f"{architecture}.nextn_predict_layers", 1)
     w.add_context_length(32768)
     w.add_embedding_length(g["embd"])
     w.add_feed_forward_length(g["ff"] * g["used"])
@@ -145,7 +142,11 @@ def write(
     w.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), *words])
     w.add_token_types([2, 3, 3] + [6] * 256 + [1] * len(words))
     w.add_token_scores([0.0] * g["vocab"])
-    plan = list(tensors(g, routes, np.random.default_rng(seed), mtp))
+    return w
+
+
+def finish(w: gguf.GGUFWriter, plan: list[Tensor]) -> None:
+    """Makes and writes one tensor at a time."""
     for name, shape, kind, _ in plan:
         block, size = gguf.GGML_QUANT_SIZES[kind]
         w.add_tensor_info(name, shape, np.dtype(np.float32), int(np.prod(shape)) // block * size, raw_dtype=kind)
@@ -153,8 +154,38 @@ def write(
     w.write_kv_data_to_file()
     w.write_ti_data_to_file()
     for *_, make in plan:
-        data: Any = make()
+        data = make()
         if isinstance(data, np.ndarray) and data.nbytes > bulk.LARGE:
             data = bulk.Mapped(data)
         w.write_tensor_data(data)
     w.close()
+
+
+def fit_routes(g: dict[str, int], routes: np.ndarray | None) -> np.ndarray | None:
+    if routes is None:
+        return None
+    routes = routes[: most_steps(g), : g["layers"]].astype(np.int64)
+    if routes.shape[1:] != (g["layers"], g["used"]) or routes.max() >= g["experts"]:
+        raise InputError(f"routes of shape {routes.shape}, with ids up to {routes.max()}, do not fit {g}")
+    return routes
+
+
+def write(
+    path: str | Path,
+    g: dict[str, int],
+    routes: np.ndarray | None = None,
+    seed: int = 0,
+    mtp: float | None = None,
+    window: int | None = None,
+) -> None:
+    """`mtp` adds a draft head, and is the share of its guesses that are right.
+
+    With `window`, three layers in four attend to that many tokens only.
+    """
+    if mtp is not None and routes is None:
+        raise InputError("a draft head needs routes to replay")
+    routes = fit_routes(g, routes)
+    w = start(path, "qwen3moe" if mtp is None and not window else "mellum", g, routes, draft_head=mtp is not None)
+    if window:
+        w.add_sliding_window(window)
+    finish(w, list(tensors(g, routes, np.random.default_rng(seed), mtp)))

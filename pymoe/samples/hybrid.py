@@ -1,0 +1,159 @@
+"""Write a synthetic model in Qwen3.8-Flash-Next's architecture, qwen4exp, with a table of any size.
+
+Three layers in four are recurrent, the residual stream is four hyper-connections wide, and each token gathers
+rows of the per-layer embedding table by the hashes of its last two and three tokens. The embeddings, routers
+and experts are those of `synthetic`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from gguf import GGUFValueType as Value
+
+from pymoe.errors import InputError
+from pymoe.samples import bulk, synthetic
+from pymoe.samples.synthetic import HEAD, Tensor
+
+TABLE = "per_layer_token_embd.weight"
+STREAMS, LOW_RANK = 4, 32  # of the hyper-connections
+ATTENTION_INTERVAL, KERNEL, NGRAM = 4, 4, 3
+INDEXER_HEADS, INDEXER_BUDGET, INDEXER_POOL = 4, 2048, 4
+BLOCK, BLOCK_BYTES = gguf.GGML_QUANT_SIZES[Type.IQ4_NL]
+FEWEST_ROWS, MOST_ROWS = 1024, 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Table:
+    """Random IQ4_NL rows. A token gathers one for each head, and together they are as wide as the model."""
+
+    heads: int
+    width: int
+    rows: int
+    rng: np.random.Generator
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.width // BLOCK * BLOCK_BYTES
+
+    def tofile(self, file: BinaryIO) -> None:
+        """A piece at a time, since the whole may not fit in memory."""
+        blocks, step = self.nbytes // BLOCK_BYTES, bulk.PIECE // BLOCK_BYTES
+        for start in range(0, blocks, step):
+            piece = bulk.random_bytes(self.rng, min(step, blocks - start) * BLOCK_BYTES).reshape(-1, BLOCK_BYTES)
+            piece.view(np.float16)[:, 0] = 0.01
+            file.write(piece.data)
+
+
+def table_of(embd: int, table_bytes: int, rng: np.random.Generator) -> Table:
+    heads = 8 if embd % (16 * BLOCK) else 16
+    row_bytes = embd // heads // BLOCK * BLOCK_BYTES
+    if not FEWEST_ROWS <= table_bytes // row_bytes <= MOST_ROWS:
+        low, high = FEWEST_ROWS * row_bytes, MOST_ROWS * row_bytes
+        raise InputError(f"a table for a model {embd} wide takes {low:,} to {high:,} bytes, not {table_bytes:,}")
+    return Table(heads, embd // heads, table_bytes // row_bytes, rng)
+
+
+def tensors(
+    g: dict[str, int], table_bytes: int, routes: np.ndarray | None, rng: np.random.Generator
+) -> Iterator[Tensor]:
+    """The table comes last."""
+    embd, ff, heads = g["embd"], g["ff"], g["heads"]
+    wide, values, convolved = STREAMS * embd, heads * HEAD, (2 * g["kv_heads"] + heads) * HEAD
+
+    def quantized(name: str, *shape: int) -> Tensor:
+        return f"{name}.weight", shape, Type.Q4_K, lambda: synthetic.random_blocks(rng, shape, Type.Q4_K)
+
+    def normal(name: str, *shape: int) -> Tensor:
+        return f"{name}.weight", shape, Type.F32, lambda: rng.standard_normal(shape, np.float32) / shape[-1] ** 0.5
+
+    def filled(name: str, count: int, value: float = 1) -> Tensor:
+        return name, (count,), Type.F32, lambda: np.full(count, value, np.float32)
+
+    def mixer(name: str) -> Iterator[Tensor]:
+        yield filled(f"{name}_norm.weight", wide)
+        yield quantized(f"{name}_down", LOW_RANK, wide)
+        yield normal(f"{name}_up", wide, LOW_RANK)
+
+    def attention(blk: str) -> Iterator[Tensor]:
+        yield quantized(blk + "attn_q", 2 * values, embd)  # with its gate
+        yield from (quantized(f"{blk}attn_{n}", g["kv_heads"] * HEAD, embd) for n in "kv")
+        yield quantized(blk + "attn_output", embd, values)
+        yield quantized(blk + "indexer.q_proj", INDEXER_HEADS * HEAD, embd)
+        yield quantized(blk + "indexer.k_proj", HEAD, embd)
+        yield from (filled(f"{blk}{n}_norm.weight", HEAD) for n in ("attn_q", "attn_k", "indexer.q", "indexer.k"))
+
+    def recurrence(blk: str) -> Iterator[Tensor]:
+        yield quantized(blk + "attn_qkv", convolved, embd)
+        yield quantized(blk + "attn_gate", values, embd)
+        yield normal(blk + "ssm_conv1d", convolved, KERNEL)
+        yield from (normal(f"{blk}ssm_{n}", heads, embd) for n in ("alpha", "beta"))
+        yield filled(blk + "ssm_dt.bias", heads, 0)
+        yield filled(blk + "ssm_a", heads, -0.01)  # forgets slowly, so a wrong state shows
+        yield filled(blk + "ssm_norm.weight", HEAD)
+        yield quantized(blk + "ssm_out", embd, values)
+
+    shared = ("token_embd.weight", "output.weight", "ffn_gate_inp.weight", "_exps.weight")
+    yield from (t for t in synthetic.tensors(g, routes, rng) if t[0].endswith(shared) and "attn" not in t[0])
+    yield from mixer("output_hc")
+    for i in range(g["layers"]):
+        blk = f"blk.{i}."
+        for name in (blk + "hc_attn", blk + "hc_ffn"):
+            yield from mixer(name)
+            yield normal(f"{name}_inject", STREAMS, wide)
+        yield from recurrence(blk) if (i + 1) % ATTENTION_INTERVAL else attention(blk)
+        yield normal(blk + "ffn_gate_inp_shexp", embd)
+        yield from (quantized(f"{blk}ffn_{n}_shexp", ff, embd) for n in ("gate", "up"))
+        yield quantized(blk + "ffn_down_shexp", embd, ff)
+    yield quantized("blk.0.ple_key", wide, embd)
+    yield quantized("blk.0.ple_value", embd, embd)
+    yield from (filled(f"blk.0.ple_norm_{n}.weight", wide) for n in ("key", "query", "conv"))
+    yield normal("blk.0.ple_conv1d", wide, KERNEL)
+    table = table_of(embd, table_bytes, rng)
+    yield TABLE, (table.rows, table.width), Type.IQ4_NL, lambda: table
+
+
+def write(
+    path: str | Path, g: dict[str, int], table_bytes: int, routes: np.ndarray | None = None, seed: int = 0
+) -> None:
+    if g["layers"] < ATTENTION_INTERVAL:
+        raise InputError(f"a hybrid model needs at least {ATTENTION_INTERVAL} layers, not {g['layers']}")
+    rng, routes = np.random.default_rng(seed), synthetic.fit_routes(g, routes)
+    table = table_of(g["embd"], table_bytes, rng)
+    w = synthetic.start(path, "qwen4exp", g, routes)
+    for key, number in {
+        "expert_shared_feed_forward_length": g["ff"],
+        "full_attention_interval": ATTENTION_INTERVAL,
+        "ssm.conv_kernel": KERNEL,
+        "ssm.inner_size": g["heads"] * HEAD,
+        "ssm.state_size": HEAD,
+        "ssm.time_step_rank": g["heads"],
+        "ssm.group_count": g["kv_heads"],
+        "hyper_connection.count": STREAMS,
+        "hyper_connection.low_rank": LOW_RANK,
+        "attention.indexer.head_count": INDEXER_HEADS,
+        "attention.indexer.key_length": HEAD,
+        "attention.indexer.top_k": INDEXER_BUDGET,
+        "embedding_length_per_layer_input": table.width,
+        "ple.ngram_size": NGRAM,
+        "ple.heads_per_ngram": table.heads // (NGRAM - 1),
+        "ple.conv_kernel": KERNEL,
+        "ple.eos_token_id": 2,
+    }.items():
+        w.add_uint32(f"qwen4exp.{key}", number)
+    share = table.rows // table.heads
+    pools = [0 if (i + 1) % ATTENTION_INTERVAL else INDEXER_POOL for i in range(g["layers"])]
+    for key, kind, numbers in (
+        ("rope.dimension_sections", Value.INT32, [24, 20, 20, 0]),
+        ("attention.compress_ratios", Value.UINT32, pools),
+        ("ple.layers", Value.UINT32, [0]),
+        ("ple.layer_multipliers", Value.UINT64, (rng.integers(2**44, 2**45, NGRAM) | 1).tolist()),
+        ("ple.head_offsets", Value.UINT64, [head * share for head in range(table.heads)]),
+        ("ple.head_vocab_sizes", Value.UINT64, [share - head for head in range(table.heads)]),  # unlike moduli
+    ):
+        w.add_key_value(f"qwen4exp.{key}", numbers, Value.ARRAY, kind)
+    synthetic.finish(w, list(tensors(g, table_bytes, routes, rng)))
