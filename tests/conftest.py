@@ -14,6 +14,7 @@ from support import TINY, Faults, build_fault_shim  # noqa: E402
 from pymoe import programs  # noqa: E402
 from pymoe.folders import cache_folder  # noqa: E402
 from pymoe.samples import granite as granite_source  # noqa: E402
+from pymoe.samples import hybrid as hybrid_source  # noqa: E402
 from pymoe.samples import synthetic  # noqa: E402
 
 USER_CACHE = cache_folder().parent
@@ -44,6 +45,21 @@ def tiny(tmp_path_factory):
 def other_tiny(tiny):
     path = tiny.with_name("other.gguf")
     synthetic.write(path, TINY, seed=1)
+    return path
+
+
+@pytest.fixture(scope="session")
+def hybrid(tiny):
+    """qwen4exp: recurrent layers, hyper-connections and per-layer embeddings."""
+    path = tiny.with_name("hybrid.gguf")
+    hybrid_source.write(path, TINY, table_bytes=32 << 20)
+    return path
+
+
+@pytest.fixture(scope="session")
+def windowed(tiny):
+    path = tiny.with_name("windowed.gguf")
+    synthetic.write(path, TINY, window=32)
     return path
 
 

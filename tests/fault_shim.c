@@ -1,6 +1,7 @@
 // Preloaded into a server under test. Forbids io_uring, as a container does, so that experts are read with
 // pread; then gives reads the fault that the file FAULT_FILE names at that moment, as "NAME READS [PATH]".
 // READS is direct, buffered or any. A stalled read adds a + to the file FAULT_LOG, and a - as it goes on.
+// PATH is a file or a folder. The faults "full" and "stall-write" meet writes instead, and need a PATH.
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -14,6 +15,7 @@
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 __attribute__((constructor)) static void forbid_io_uring(void) {
@@ -33,6 +35,13 @@ static int is_file(int file, const char* path) {
            opened.st_ino == named.st_ino;
 }
 
+static int is_under(int file, const char* folder) {
+    char link[32], path[1024] = {0};
+    snprintf(link, sizeof link, "/proc/self/fd/%d", file);
+    const size_t length = strlen(folder);
+    return readlink(link, path, sizeof path - 1) > 0 && strncmp(path, folder, length) == 0 && path[length] == '/';
+}
+
 static int fault_is(const char* name, int file, int flags) {
     char text[1024] = {0}, fault[16], reads[16], path[1024] = "";
     const int source = syscall(SYS_openat, AT_FDCWD, getenv("FAULT_FILE"), O_RDONLY);
@@ -40,19 +49,26 @@ static int fault_is(const char* name, int file, int flags) {
     const int whole =
         read(source, text, sizeof text - 1) > 0 && sscanf(text, "%15s %15s %[^\n]", fault, reads, path) > 1;
     close(source);
-    return whole && strcmp(fault, name) == 0 && (!*path || is_file(file, path)) &&
+    return whole && strcmp(fault, name) == 0 && (!*path || is_file(file, path) || is_under(file, path)) &&
            (strcmp(reads, "any") == 0 || strcmp(reads, flags & O_DIRECT ? "direct" : "buffered") == 0);
 }
 
 static void mark(char sign) {
     const int log = syscall(SYS_openat, AT_FDCWD, getenv("FAULT_LOG"), O_WRONLY | O_APPEND);
-    if (log < 0 || write(log, &sign, 1) != 1) abort();
+    if (log < 0 || syscall(SYS_write, log, &sign, 1) != 1) abort();
     close(log);
 }
 
 static int fail(int error) {
     errno = error;
     return -1;
+}
+
+static void stall(const char* name, int file, int flags) {
+    if (!fault_is(name, file, flags)) return;
+    mark('+');
+    for (int tenths = 0; tenths < 150 && fault_is(name, file, flags); ++tenths) usleep(100000);
+    mark('-');
 }
 
 int open(const char* path, int flags, ...) {
@@ -74,10 +90,26 @@ ssize_t pread(int file, void* into, size_t size, off_t offset) {
         if (turn == 0) return fail(EINTR);
         if (turn == 1 && size > 4096) size = size / 8192 * 4096;
     }
-    if (fault_is("stall", file, flags)) {
-        mark('+');
-        for (int tenths = 0; tenths < 150 && fault_is("stall", file, flags); ++tenths) usleep(100000);
-        mark('-');
-    }
+    stall("stall", file, flags);
     return syscall(SYS_pread64, file, into, size, offset);
+}
+
+static int has_room(int file) {
+    const int before = errno, flags = fcntl(file, F_GETFL);
+    stall("stall-write", file, flags);
+    const int full = fault_is("full", file, flags);
+    errno = full ? ENOSPC : before;  // signal handlers write too
+    return !full;
+}
+
+ssize_t write(int file, const void* from, size_t size) {
+    return has_room(file) ? syscall(SYS_write, file, from, size) : -1;
+}
+
+ssize_t pwrite(int file, const void* from, size_t size, off_t offset) {
+    return has_room(file) ? syscall(SYS_pwrite64, file, from, size, offset) : -1;
+}
+
+ssize_t writev(int file, const struct iovec* pieces, int count) {
+    return has_room(file) ? syscall(SYS_writev, file, pieces, count) : -1;
 }

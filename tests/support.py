@@ -1,13 +1,16 @@
+import http.client
 import io
 import json
 import os
 import resource
+import string
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 import gguf
@@ -44,6 +47,58 @@ def write_hollow(path, geometry):
 
 def server_flags(model, device="CPU"):
     return ["-m", model, "-c", 1024, "-t", 2, "--no-repack", "--metrics", "-dev", "none" if device == "CPU" else device]
+
+
+def light_flags(model):
+    """One thread and one slot, and no prompt cache in RAM."""
+    flags = ["-m", model, "-c", 2048, "-t", 1, "-np", 1, "--cache-ram", 0, "-fit", "off"]
+    return [*flags, "--no-repack", "--metrics", "-dev", "none"]
+
+
+# A synthetic model's messages are found in its prompt only if their delimiters gain no leading space.
+CHAT_FLAGS = ["--chat-template", "chatml", "--override-kv", "tokenizer.ggml.add_space_prefix=bool:false"]
+
+
+class Reply(NamedTuple):
+    reused: int
+    tokens: list
+    probabilities: list
+
+
+def ask(server, prompt, count=4, **options):
+    # The server reports no probabilities for a byte that starts a UTF-8 sequence.
+    whole_characters = [[token, False] for token in range(synthetic.FIRST - 128, synthetic.FIRST)]
+    reply = server.complete(prompt, count, n_probs=5, logit_bias=whole_characters, **options)
+    steps = [[(top["id"], top["logprob"]) for top in s["top_logprobs"]] for s in reply["completion_probabilities"]]
+    assert len(steps) == count and len({logprob for _, logprob in steps[0]}) > 1  # not NaN, and not flat
+    return Reply(reply["timings"]["cache_n"], reply["tokens"], steps)
+
+
+def letters(count, seed=0):
+    """A token each, to a synthetic model."""
+    return "".join(np.random.default_rng(seed).choice(list(string.ascii_lowercase), count))
+
+
+def ask_chat(server, system, *turns, count=4):
+    """`turns` are the user's and the assistant's in turn. The server needs CHAT_FLAGS."""
+    messages = [{"role": "system", "content": system}]
+    messages += [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
+    options = {"temperature": 0, "grammar": "root ::= [a-z]{99}", "logprobs": True, "top_logprobs": 5}
+    reply = server.post("/v1/chat/completions", messages=messages, max_tokens=count, **options)
+    steps = reply["choices"][0]["logprobs"]["content"]
+    tops = [[(top["id"], top["logprob"]) for top in step["top_logprobs"]] for step in steps]
+    return Reply(reply["timings"]["cache_n"], [step["id"] for step in steps], tops)
+
+
+@contextmanager
+def progress_of(server, prompt):
+    """Yields the `prompt_progress` of a streamed request's events. Leaving the block hangs up."""
+    body = {"prompt": prompt, "n_predict": 1, "stream": True, "return_progress": True}
+    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
+        connection.request("POST", "/completion", json.dumps(body))
+        with connection.getresponse() as response:
+            events = (json.loads(line[5:]) for line in response if line.startswith(b"data:"))
+            yield (event["prompt_progress"] for event in events if "prompt_progress" in event)
 
 
 def assert_used(stats, path):

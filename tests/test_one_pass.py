@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from adapters import add_mtp_head, write_lora
-from support import TINY, Faults, assert_streamed, server_flags, tokens_for, wait_until
+from projector import IMAGE_TOKENS, image, projector_flags, with_image, write_projector
+from support import TINY, Faults, ask, assert_streamed, letters, light_flags, server_flags, tokens_for, wait_until
 
 import pymoe
 from pymoe import hub
@@ -100,6 +101,21 @@ def test_with_an_adapter_or_a_draft_head(tiny, architectures, tmp_path, kind):
             counters = server.counters()
     assert replies[0] == replies[1]
     assert counters["one_pass_tokens"] > 0 and counters["evictions"] > 0
+
+
+@pytest.mark.parametrize("model", ["tiny", "hybrid"])
+def test_an_image_takes_one_pass(request, tmp_path, model):
+    """The text around it is shorter than a micro-batch."""
+    flags = [*light_flags(request.getfixturevalue(model)), "-ub", 16]
+    flags += projector_flags(write_projector(tmp_path / "projector.gguf"))
+    replies = []
+    for variables in ({}, {"ONEBIT_MOE_SLOTS": "50%"}):
+        with Server(flags, variables) as server:
+            prompts = [with_image(server, letters(4), image(seed), letters(4)) for seed in range(2)]
+            replies.append([ask(server, prompt, cache_prompt=False) for prompt in prompts])
+            counters = server.counters()
+    assert replies[0] == replies[1] and replies[0][0] != replies[0][1]
+    assert counters["one_pass_tokens"] >= 2 * IMAGE_TOKENS and counters["evictions"] > 0
 
 
 def test_embeddings(tiny):
