@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from importlib import import_module
 from importlib.metadata import version
 
@@ -33,24 +33,31 @@ COMMANDS = {
     "guard": "end a command if available memory falls below a floor",
     "sample": "fetch the small real model, or write a synthetic one",
     "fork": "materialise the llama.cpp fork, export its patches, or check them",
+    "completion": "print the script that completes these commands in a shell",
 }
 
 
-def parse(argv: Sequence[str]) -> argparse.Namespace:
+def make_parser(detailed: Container[str | None]) -> argparse.ArgumentParser:
+    """Only the `detailed` commands get their arguments: the others' imports would slow them down."""
     parser = argparse.ArgumentParser(prog="pymoe", description="Run MoE models that do not fit in memory.")
-    if "--version" in argv[:1]:
-        print(f"pymoe {version('pymoe-stream')}")
-        parser.exit()
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND", dest="name")
-    chosen = next((word for word in argv if not word.startswith("-")), None)
     for name, summary in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name == chosen:  # the others' imports would only slow this one down
+        if name in detailed:
             module = import_module(f"pymoe.commands.{name.replace('-', '_')}")
             import_module("pymoe.commands").add_json_flag(subparser)
             module.add_arguments(subparser)
             subparser.set_defaults(module=module)
+    return parser
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    if "--version" in argv[:1]:
+        print(f"pymoe {version('pymoe-stream')}")
+        sys.exit(0)
+    chosen = next((word for word in argv if not word.startswith("-")), None)
+    parser = make_parser([chosen])
     if chosen == "serve":
         return import_module("pymoe.commands.serve").parse(parser, argv)
     return parser.parse_args(argv)
