@@ -1,12 +1,11 @@
 """A model and one context on it."""
 
-import codecs
 import ctypes
 import json
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import takewhile
 from typing import Any
@@ -15,8 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pymoe import hub, limits, native, processes
+from pymoe.chat_template import ChatTemplate, Messages
 from pymoe.errors import Error, InputError
 from pymoe.native import lib
+from pymoe.sampling import Sampler, stop_strings, text_until
 from pymoe.stream import Stats, Stream
 
 
@@ -87,6 +88,7 @@ class Model:
             cleanup.callback(lib.llama_batch_free, self._batch)
             self._free = weakref.finalize(self, _free_in, self._process, cleanup.pop_all())
         self._vocabulary = lib.llama_model_get_vocab(self._model)
+        self._template = ChatTemplate(self._model)
         self._sequences = sequences
         self.vocabulary_size: int = lib.llama_vocab_n_tokens(self._vocabulary)
         self.context_size: int = lib.llama_n_ctx(self._context)
@@ -146,24 +148,10 @@ class Model:
             count = lib.llama_tokenize(self._vocabulary, data, len(data), tokens, len(tokens), True, True)
         return tokens[:count]
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, str]]) -> str:
+    def chat_prompt(self, messages: Messages) -> str:
         """Messages with a "role" and a "content", in the model's chat format, up to where its reply starts."""
-        texts = [
-            ctypes.create_string_buffer(m[key].encode(errors="replace"))
-            for m in messages
-            for key in ("role", "content")
-        ]
-        chat = (lib.llama_chat_message * len(messages))()
-        for message, role, content in zip(chat, texts[::2], texts[1::2], strict=True):
-            message.role, message.content = lib.String(role), lib.String(content)
         with self._open():
-            template = os.fsencode(native.text_of(lib.llama_model_chat_template(self._model, None)) or "chatml")
-        size = lib.llama_chat_apply_template(template, chat, len(chat), True, None, 0)
-        if size < 0:
-            raise InputError("only llama-server can apply this model's chat template")
-        out = ctypes.create_string_buffer(size + 1)
-        lib.llama_chat_apply_template(template, chat, len(chat), True, out, len(out))
-        return out.raw[:size].decode(errors="replace")
+            return self._template.apply(messages)
 
     def logits(self, tokens: Sequence[int], batch: int | None = None, skip: int = 0) -> NDArray[np.float32]:
         """[tokens, vocabulary], from an empty context, `batch` tokens at a time.
@@ -200,13 +188,17 @@ class Model:
         prompt: str | Sequence[int],
         max_tokens: int = 128,
         temperature: float = 0,
-        seed: int = 0,
+        seed: int | None = 0,
         reuse: bool = False,
+        *,
+        stop: str | Sequence[str] | None = None,
+        top_p: float = 1,
     ) -> Iterator[str]:
-        """Yields one piece of text for each token. Greedy at temperature 0.
+        """Yields one piece of text for each token, and ends before the first `stop` string. Greedy at temperature 0.
 
         With `reuse`, what the prompt shares with the previous generation is not run again, as in a chat.
         """
+        sampler, stops = Sampler(temperature, top_p, seed), stop_strings(stop)
         tokens = self.tokenize(prompt) if isinstance(prompt, str) else list(prompt)
         if not tokens:
             raise InputError("the prompt is empty")
@@ -214,16 +206,17 @@ class Model:
             pairs = zip(self._generated if reuse else [], tokens[:-1], strict=False)
             shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
             turn = self._reset(tokens, shared)
-        return self._generate(
-            tokens[len(self._generated) :],
-            min(max_tokens, self.context_size - len(tokens) + 1),
-            temperature,
-            seed,
-            turn,
-        )
+        count = min(max_tokens, self.context_size - len(tokens) + 1)
+        return text_until(stops, self._generate(tokens[len(self._generated) :], count, sampler, turn))
 
-    def _generate(self, pending: list[int], count: int, temperature: float, seed: int, turn: int) -> Iterator[str]:
-        random, decoder = np.random.default_rng(seed), codecs.getincrementaldecoder("utf-8")("replace")
+    def chat(self, messages: Messages, max_tokens: int | None = None, **options: Any) -> Iterator[str]:
+        """Yields the reply, by default until it ends or the context is full. The options are `generate`'s."""
+        prompt = self.chat_prompt(messages)
+        if not messages:
+            raise InputError("there are no messages")
+        return self.generate(prompt, self.context_size if max_tokens is None else max_tokens, **options)
+
+    def _generate(self, pending: list[int], count: int, sampler: Sampler, turn: int) -> Iterator[bytes]:
         piece = ctypes.create_string_buffer(1024)
         for _ in range(count):
             with self._open():
@@ -235,15 +228,12 @@ class Model:
                 for start in range(0, len(entries), self.batch_size):
                     self._decode(entries[start : start + self.batch_size])
                 self._generated += pending
-                scores = np.ctypeslib.as_array(lib.llama_get_logits_ith(self._context, -1), (self.vocabulary_size,))
-                token = int(
-                    np.argmax(scores + temperature * random.gumbel(size=len(scores)) if temperature else scores)
-                )
+                token = sampler.pick(self._context)
                 if lib.llama_vocab_is_eog(self._vocabulary, token):
                     return
                 size = lib.llama_token_to_piece(self._vocabulary, token, piece, len(piece), 0, False)
             pending = [token]
-            yield decoder.decode(piece.raw[: max(size, 0)])
+            yield piece.raw[: max(size, 0)]
 
     def _reset(self, tokens: Sequence[int], keep: int = 0) -> int:
         if len(tokens) > self.context_size:
