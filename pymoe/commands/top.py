@@ -6,16 +6,24 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from collections import deque
+from datetime import timedelta
 from typing import Any
 
 from pymoe.commands import Result, number
 from pymoe.display import printable, size
 from pymoe.errors import Error, InputError
+from pymoe.keyboard import quit_key
 
 SHADES = " ▁▂▃▄▅▆▇█"
 SAMPLE = re.compile(r'^pymoe_(\w+?)(?:_total)?(?:\{layer="(\d+)"\})? (\d+)$', re.MULTILINE)
+REQUESTS = re.compile(r"^llamacpp:requests_processing (\d+)$", re.MULTILINE)
 
-OPTIONAL = ("ram_slots", "ram_resident", "ram_filled", "mirror_bytes", "copy_wait_ms")  # an older server lacks them
+PROGRESS = ("prompt_tokens_done", "prompt_tokens_left")
+# An older server lacks them.
+OPTIONAL = ("ram_slots", "ram_resident", "ram_filled", "mirror_bytes", "copy_wait_ms", "requests", *PROGRESS)
+# A prompt advances a layer at a time, so one interval says little about its rate.
+PROMPT_WINDOW_S = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,14 +49,25 @@ def scrape(url: str, key: str | None) -> dict[str, Any]:
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise Error(f"no server answers at {address}: {getattr(error, 'reason', error)}") from error
     samples = SAMPLE.findall(text)
-    if not samples:
-        raise Error(f"the server at {address} is not streaming: its model is resident or asleep")
     figures: dict[str, Any] = {name: int(value) for name, layer, value in samples if not layer}
-    return figures | {"layers": {layer: int(value) for _, layer, value in samples if layer}, "time": time.monotonic()}
+    if "slots" not in figures:
+        raise Error(f"the server at {address} is not streaming: its model is resident or asleep")
+    return figures | {
+        "requests": sum(map(int, REQUESTS.findall(text))),
+        "layers": {layer: int(value) for _, layer, value in samples if layer},
+        "time": time.monotonic(),
+    }
+
+
+def in_one_prompt(before: dict[str, Any], now: dict[str, Any]) -> bool:
+    done, left = PROGRESS
+    return bool(before.get(left) and now.get(left)) and now[done] >= before[done]
 
 
 def name_limit(view: dict[str, Any]) -> str:
-    if not view["used"] and (view.get("filled") or not view["drive_bytes_per_s"]):
+    prompting = view.get("prompt_tokens_left") or view["prompt_tok_s"] > view["decode_tok_s"]
+    working = prompting or view["used"] or view.get("requests")
+    if not working and (view.get("filled") or not view["drive_bytes_per_s"]):
         return "nothing: the server is idle"
     if view["read_errors"]:
         return "read errors: check the drive, and the server's log"
@@ -58,7 +77,7 @@ def name_limit(view: dict[str, Any]) -> str:
         return "uploads from the RAM tier: more slots or a smaller quant would help"
     if not view["direct_io"]:
         return "buffered reads: move the model to a filesystem that allows O_DIRECT"
-    if view["prompt_tok_s"] > view["decode_tok_s"]:
+    if prompting:
         return "the drive, in prompts: a larger --batch-size reads each expert for more tokens"
     return "the drive: more slots, a smaller quant or a faster drive would help"
 
@@ -69,23 +88,41 @@ def difference(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     change = {name: max(0, now[name] - before[name]) for name in now if name not in ("layers", "time")}
     # Compute is added up when a batch ends, so in the middle of a long one take it from the clock.
     batches = change["decode_tokens"] + change["prompt_tokens"]
-    busy = max(1, change["remap_ms"] + change["between_ms"] if batches else 1000 * seconds)
+    counted = batches and not in_one_prompt(before, now)
+    busy = max(1, change["remap_ms"] + change["between_ms"] if counted else 1000 * seconds)
+    # So is a wait. If nothing has moved but the drive, the prompt is in the middle of one.
+    only_reads = now["prompt_tokens_left"] and not (change["used"] or change["between_ms"] or change["wait_ms"])
+    drive_share = min(1, change["drive_ms"] / (1000 * seconds))
+    prompt_rate = change["prompt_tokens"] / seconds
     view = {
         "decode_tok_s": change["decode_tokens"] / seconds,
-        "prompt_tok_s": change["prompt_tokens"] / seconds,
+        "prompt_tok_s": prompt_rate,
+        "prompt_seconds_left": now["prompt_tokens_left"] / prompt_rate
+        if now["prompt_tokens_left"] and prompt_rate
+        else None,
         "hit_rate": 1 - max(0, change["misses"] - change["ram_hits"]) / change["used"] if change["used"] else None,
         "ram_hit_rate": change["ram_hits"] / change["used"] if change["used"] else None,
         "drive_bytes_per_s": change["bytes_read"] / seconds,
+        "drive_busy_share": drive_share,
         "mirror_share": change["mirror_bytes"] / max(1, change["bytes_read"]) if now["mirror_bytes"] else None,
         "filled": change["refilled"] + change["ram_filled"],
-        "waiting_share": min(1, change["wait_ms"] / busy),
+        "waiting_share": drive_share if only_reads and drive_share > 0.9 else min(1, change["wait_ms"] / busy),
         "uploading_share": min(1, change["copy_wait_ms"] / busy),
-        "bookkeeping_share": max(0, change["remap_ms"] - change["wait_ms"]) / busy,
+        "bookkeeping_share": min(1, max(0, change["remap_ms"] - change["wait_ms"]) / busy),
         **{name: change[name] for name in ("used", "read_errors")},
         **{name: now[name] for name in ("slots", "slot_bytes", "direct_io", "experts_per_layer", "layers")},
-        **{name: now[name] for name in ("ram_slots", "ram_resident")},
+        **{name: now[name] for name in ("ram_slots", "ram_resident", "requests", *PROGRESS)},
     }
     return view | {"limit": name_limit(view)}
+
+
+def render_prompt(view: dict[str, Any]) -> str:
+    done, left = (view.get(name, 0) for name in PROGRESS)
+    if not left:
+        return ""
+    seconds = view["prompt_seconds_left"]
+    estimate = "" if seconds is None else f", {timedelta(seconds=round(seconds))} left"
+    return f"prompt    {done:,} of {done + left:,} tokens ({100 * done // (done + left)}%){estimate}\n"
 
 
 def render(url: str, view: dict[str, Any]) -> str:
@@ -103,21 +140,35 @@ def render(url: str, view: dict[str, Any]) -> str:
         mirrors = f", {view['mirror_share']:.0%} of it from mirrors"
     return (
         f"{printable(url)}: {view['slots']} slots, {size(view['slot_bytes'])}\n\n"
+        f"{render_prompt(view)}"
         f"speed     {view['decode_tok_s']:.1f} tok/s decode, {view['prompt_tok_s']:.1f} tok/s prompt\n"
         f"hit rate  {'-' if view['hit_rate'] is None else format(view['hit_rate'], '.1%')}\n"
         f"{tier}drive     {view['drive_bytes_per_s'] / 1e9:.2f} GB/s{mirrors}\n"
-        f"time      {split if view['used'] else '-'}\n"
+        f"time      {split if view['used'] or view.get('prompt_tokens_left') else '-'}\n"
         f"layers    |{shades}|  share of each in slots\n\n"
         f"limited by {view['limit']}"
     )
 
 
+def remember(samples: deque[dict[str, Any]], now: dict[str, Any]) -> None:
+    """Keeps the previous sample, and the recent ones of a running prompt."""
+    while len(samples) > 1 and not (
+        in_one_prompt(samples[0], samples[1])
+        and in_one_prompt(samples[-1], now)
+        and now["time"] - samples[0]["time"] <= PROMPT_WINDOW_S
+    ):
+        samples.popleft()
+    samples.append(now)
+
+
 def run(args: argparse.Namespace) -> Result:
-    now = scrape(args.url, args.api_key)
-    while True:
-        time.sleep(args.interval)
-        before, now = now, scrape(args.url, args.api_key)
-        view = difference(before, now)
-        if args.once or args.json or not sys.stdout.isatty():
-            return Result(view, render(args.url, view))
-        print(f"\033[H\033[J{render(args.url, view)}", flush=True)
+    live = sys.stdout.isatty() and not (args.once or args.json)
+    samples = deque([scrape(args.url, args.api_key)])
+    with quit_key(live) as quit_within:
+        while not quit_within(args.interval):
+            remember(samples, scrape(args.url, args.api_key))
+            view = difference(samples[0], samples[-1])
+            if not live:
+                return Result(view, render(args.url, view))
+            print(f"\033[H\033[J{render(args.url, view)}\n\nq quits", flush=True)
+    return Result({}, "")
