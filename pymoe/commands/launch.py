@@ -1,0 +1,86 @@
+import argparse
+import http.client
+import json
+import os
+import shlex
+import shutil
+import signal
+import sys
+import urllib.error
+import urllib.request
+
+from pymoe.agents import AGENTS, KEY_VARIABLE, Endpoint
+from pymoe.commands import Result, add_json_flag
+from pymoe.display import printable
+from pymoe.errors import Error, InputError
+
+ROOMY_CONTEXT = 32768
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    agents = parser.add_subparsers(required=True, dest="agent")
+    for name, agent in AGENTS.items():
+        own = agents.add_parser(name, help=f"start {agent.title}", allow_abbrev=False)
+        add_json_flag(own)
+        own.add_argument("--url", default="http://127.0.0.1:9931", help="the server; default: %(default)s")
+        own.add_argument("--api-key", default=os.environ.get(KEY_VARIABLE), help=f"default: ${KEY_VARIABLE}")
+        own.add_argument("--print", action="store_true", help="show the settings and stop, as --json does")
+        own.add_argument("passed", nargs=argparse.REMAINDER, metavar="-- ARGS", help=f"go to {name}")
+
+
+def ask_server(url: str, key: str | None) -> Endpoint:
+    address = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    if not address.startswith(("http://", "https://")):
+        raise InputError(f"{url} is not an HTTP address")
+    if key and not (key.isascii() and key.isprintable()):
+        raise InputError("the API key has a character that HTTP cannot carry")
+    try:
+        request = urllib.request.Request(f"{address}/props", headers={"Authorization": f"Bearer {key}"} if key else {})
+        with urllib.request.urlopen(request, timeout=10) as reply:
+            body = reply.read(1 << 22)
+    except urllib.error.HTTPError as error:
+        hints = {401: "it refuses that API key" if key else "give --api-key", 503: "it is still loading"}
+        raise Error(f"{address} answered {error.code}: {hints.get(error.code, 'is it pymoe serve?')}") from error
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        reason = getattr(error, "reason", error)
+        raise Error(f"no server answers at {address}: {reason}. Start pymoe serve, or give --url") from error
+    try:
+        props = json.loads(body)
+        model, context = str(props["model_alias"]), int(props["default_generation_settings"]["n_ctx"])
+        vision = bool(props.get("modalities", {}).get("vision"))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise Error(f"{address} does not name its model and context: is it pymoe serve?") from error
+    if context <= 0:
+        raise Error(f"{address} routes to several models: give the --url of a server that runs one")
+    return Endpoint(address, model, context, bool(key), vision)
+
+
+def run(args: argparse.Namespace) -> Result:
+    agent, showing = AGENTS[args.agent], args.print or args.json
+    if not showing and not shutil.which(args.agent):
+        raise InputError(f"{args.agent} is not on the PATH: npm install -g {agent.package}")
+    server = ask_server(args.url, args.api_key)
+    settings = agent.settings(server)
+    command = [args.agent, *settings.arguments, *(args.passed[1:] if args.passed[:1] == ["--"] else args.passed)]
+    if server.context < ROOMY_CONTEXT:
+        advice = f"serve with -c {ROOMY_CONTEXT} or more"
+        print(f"pymoe: an agent's own prompt takes much of {server.context} tokens: {advice}", file=sys.stderr)
+    if showing:
+        lines = [f"{name}={shlex.quote(value)}" for name, value in settings.variables.items()]
+        lines += [f'{settings.key_variable}="${KEY_VARIABLE}"'] if server.keyed else []
+        data = {
+            "url": server.url,
+            "model": server.model,
+            "context": server.context,
+            "variables": settings.variables,
+            "key_variable": settings.key_variable if server.keyed else None,
+            "command": command,
+        }
+        return Result(data, " \\\n".join([*lines, shlex.join(command)]))
+
+    summary = f"{agent.title} on {server.model} at {server.url}, with a context of {server.context} tokens"
+    print(f"pymoe: {printable(summary)}", file=sys.stderr, flush=True)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    key = {settings.key_variable: args.api_key} if server.keyed else {}
+    os.execvpe(args.agent, command, os.environ | settings.variables | key)
