@@ -1,13 +1,22 @@
+import getpass
+import json
 import os
+import platform
+import re
 from unittest import mock
 
 import pytest
-from support import call_json, pymoe_json
+from support import TINY, call, call_json, pymoe_json
 
-from pymoe import hub
-from pymoe.doctor import gpu, storage
+from pymoe import hub, native
+from pymoe.doctor import amd, gpu, report, storage, trial
 
 EVERY_CHECK = {"drive", "O_DIRECT", "io_uring", "memory", "memlock", "huge pages", "Vulkan", "heaps"}
+GIB = 1 << 30
+HALO = gpu.Gpu("halo", gpu.INTEGRATED, [64 * GIB], 64 * GIB, 64 * GIB, amd.VENDOR, 0x1586)
+RADEON = gpu.Gpu("radeon", gpu.DISCRETE, [16 * GIB], 16 * GIB, 16 * GIB, amd.VENDOR, 0x7550)
+INTEL = gpu.Gpu("intel", gpu.INTEGRATED, [8 * GIB], 8 * GIB, 8 * GIB, 0x8086, 0x7D55)
+GEFORCE = gpu.Gpu("geforce", gpu.DISCRETE, [12 * GIB], 12 * GIB, 12 * GIB, 0x10DE, 0x2786)
 
 
 def by_name(result):
@@ -56,3 +65,156 @@ def test_buffering_is_looked_for_among_the_experts_of_every_shard(shards):
             assert shard.name in storage.check_direct(places, accepted=True).detail
     with buffering(shards[1], range(4096, 1 << 40)):
         assert by_name(call_json("doctor", shards[0]))["O_DIRECT"]["status"] == "warn"
+
+
+@pytest.fixture
+def examine(tmp_path, monkeypatch):
+    """The GPU checks of a machine with 128 GiB. `gtt` and `meminfo` are in GiB, and `files` go over the usual ones."""
+    monkeypatch.delenv("GGML_VK_VISIBLE_DEVICES")
+
+    def examine(gpus, gtt=64, meminfo=None, files=None, listed=None):
+        figures = {"MemTotal": 128, "MemFree": 100, "Cached": 20, "AnonPages": 7} | (meminfo or {})
+        tree = {
+            "proc/meminfo": "".join(f"{name}:   {gib << 20} kB\n" for name, gib in figures.items()),
+            "proc/sys/kernel/osrelease": "7.0.0-31-generic",
+        }
+        for i, card in enumerate(each for each in gpus if each.vendor == amd.VENDOR):
+            values = {"device": hex(card.device_id), "mem_info_gtt_total": gtt * GIB, "mem_info_gtt_used": 0}
+            tree |= {f"sys/class/drm/card{i}/device/{name}": value for name, value in values.items()}
+        for name, content in (tree | (files or {})).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{content}\n")
+        monkeypatch.setattr(gpu, "list_gpus", lambda: gpus if listed is None else listed)
+        return {each.name: each for each in gpu.checks(tmp_path)}
+
+    return examine
+
+
+@pytest.mark.parametrize(
+    ("gpus", "gtt", "detail", "pages"),
+    [
+        ([HALO], 64, "use 64.0 GiB of 128.0 GiB", 30198988),
+        ([HALO], 115, "use 115.0 GiB", None),
+        ([RADEON], 64, "pin 64.0 GiB", None),
+        ([RADEON], 16, "pin 16.0 GiB", 16777216),
+        ([INTEL, RADEON], 64, "pin", None),
+        ([HALO, RADEON], 64, "pin", None),
+    ],
+)
+def test_the_gtt_of_the_gpu_that_computes(examine, gpus, gtt, detail, pages):
+    found = examine(gpus, gtt)["GTT"]
+    assert detail in found.detail
+    assert found.fix == (f"add ttm.pages_limit={pages} to the kernel's command line" if pages else "")
+
+
+def test_the_advice_names_the_parameter_that_counts(examine):
+    files = {"sys/module/amdttm/version": 1, "proc/cmdline": "quiet ttm.pages_limit=30000000 amdgpu.gttsize=65536"}
+    found = examine([HALO], meminfo={"MemFree": 40}, files=files)
+    assert re.search("add amdttm.pages_limit=.*ignores ttm.pages_limit.*remove amdgpu.gttsize", found["GTT"].fix)
+    assert "amdttm.page_pool_size" in found["GPU pool"].fix
+
+
+@pytest.mark.parametrize(
+    ("meminfo", "in_use", "status", "detail"),
+    [
+        ({}, 0, "ok", "1.0 GiB"),
+        ({"MemFree": 40}, 0, "warn", "61.0 GiB"),
+        ({"MemFree": 40}, 60, "ok", "1.0 GiB"),  # a model is loaded
+        ({"MemFree": 40, "GPUReclaim": 60}, 0, "ok", "60.0 GiB"),
+    ],
+)
+def test_the_pool_that_an_earlier_run_left(examine, meminfo, in_use, status, detail):
+    files = {"sys/class/drm/card0/device/mem_info_gtt_used": in_use * GIB}
+    found = examine([HALO], meminfo=meminfo, files=files)["GPU pool"]
+    assert found.status == status and re.search(rf"\b{detail}", found.detail)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "value", "status", "detail"),
+    [
+        ("7.0.0-31-generic", "", "warn", " 2 s"),
+        ("7.0.0-31-generic", "0", "warn", " 2 s"),
+        ("6.12.48+deb13-amd64", "", "ok", " 10 s"),
+        ("6.12.48+deb13-amd64", "60000,500", "warn", " 0.5 s"),
+        ("7.1.4", "20000", "ok", " 20 s"),
+        ("7.1.4", "10000,60000,2000,2000", "ok", " 10 s"),
+        ("7.1.4", "-1,0", "warn", " 2 s"),
+        ("7.1.4", "-1", "ok", " off"),
+    ],
+)
+def test_the_lockup_timeout(examine, kernel, value, status, detail):
+    files = {"proc/sys/kernel/osrelease": kernel, "sys/module/amdgpu/parameters/lockup_timeout": value}
+    found = examine([RADEON], files=files)["GPU timeout"]
+    assert found.status == status and found.detail.startswith("amdgpu.lockup_timeout") and found.detail.endswith(detail)
+
+
+def test_an_integrated_gpu_listed_first(examine, monkeypatch):
+    assert "GGML_VK_VISIBLE_DEVICES=1," in examine([HALO, GEFORCE])["device order"].fix
+    assert examine([RADEON, INTEL])["device order"].status == "ok"
+    assert "device order" not in examine([INTEL, GEFORCE])  # both import host memory
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "1")
+    assert not {"device order", "GTT"} & set(examine([HALO, GEFORCE]))
+
+
+def test_a_card_that_mesa_does_not_know(examine):
+    assert "AMD driver" not in examine([RADEON])
+    assert "1002:7550" in examine([RADEON], listed=[])["AMD driver"].detail
+
+
+def test_other_machines_hear_nothing_of_amdgpu(examine):
+    assert set(examine([GEFORCE], meminfo={"MemFree": 10})) == {"Vulkan", "heaps", "resizable BAR"}
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    """A report of a tiny model on the CPU, without the drive's timing."""
+    for name, value in {"GEOMETRY": TINY, "PROMPT": 8, "DECODE": 4}.items():
+        monkeypatch.setattr(report, name, value)
+    monkeypatch.setattr(native, "devices", lambda: {"CPU": None})
+    monkeypatch.setattr(storage, "checks", lambda *_: [])
+
+
+def test_a_report_has_results_and_no_names(brief, tiny, tmp_path):
+    private = {"XDG_CACHE_HOME": f"{tiny}/Ada Lovelace", "ONEBIT_MOE_SUBST": "1"}  # not writable; not to be honoured
+    printed = call_json("doctor", "--report", tmp_path / "report.json", env=private)
+    text = (tmp_path / "report.json").read_text()
+    written = json.loads(text)
+    (result,) = written["trials"]
+    assert written["format"] == 1 and written["exact"] and result["stats"]["evictions"] > 0
+    assert min(*result["resident"].values(), *result["streamed"].values()) > 0
+    assert "llvmpipe Mesa" in text
+    assert "Lovelace" in by_name(printed)["cache folder"]["detail"] and "cache folder" in by_name(written)
+    assert "Lovelace" not in text and not re.search(r"(?<!\w)/", text)
+
+
+def test_a_crash_is_a_result(brief, tiny, tmp_path, monkeypatch):
+    driver = tmp_path / "python"
+    driver.write_text('#!/bin/sh\necho "device lost in $3" >&2\nkill -SEGV $$\n')
+    driver.chmod(0o755)
+    monkeypatch.setattr(trial.sys, "executable", str(driver))
+    done = call("doctor", tiny, "--report", tmp_path / "report.json")
+    written = json.loads((tmp_path / "report.json").read_text())
+    assert done.returncode == 1 and "FAILED" in done.stdout and not written["exact"]
+    assert written["trials"][0]["error"] == "Segmentation fault\ndevice lost in <path>"
+    assert list((tmp_path / "cache/pymoe").iterdir()) == []
+
+
+def test_a_trial_sees_different_logits(tiny, other_tiny, monkeypatch):
+    def stream_another(path, stream, *rest, usual=trial.Model, **options):
+        return usual(other_tiny if stream else path, stream, *rest, **options)
+
+    monkeypatch.setattr(trial, "Model", stream_another)
+    assert not trial.compare(str(tiny), "CPU", 8, 4).exact
+
+
+def test_messages_lose_their_paths_and_names(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/Ada Lovelace")
+    said = f"no /home/Ada Lovelace\nradv/amdgpu: '/mnt/my disk/a.gguf' lost\n{getpass.getuser()}@{platform.node()}"
+    assert report.anonymous(said) == "no <path>\nradv/amdgpu: '<path> lost\n<name>@<name>"
+
+
+@pytest.mark.parametrize("name", ["model.gguf", "missing/report.json", "."])
+def test_a_report_needs_a_file_of_its_own(brief, tiny, tmp_path, name):
+    (tmp_path / "model.gguf").write_text("GGUF")
+    assert call("doctor", tiny, "--report", tmp_path / name).returncode == 2
+    assert (tmp_path / "model.gguf").read_text() == "GGUF"

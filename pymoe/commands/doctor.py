@@ -1,20 +1,25 @@
 import argparse
+import json
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 
 from pymoe import hub, programs
 from pymoe.bench import drive
 from pymoe.commands import Result
 from pymoe.display import table
-from pymoe.doctor import Check, gpu, storage
-from pymoe.errors import Error
+from pymoe.doctor import Check, gpu, report, storage
+from pymoe.doctor.trial import Trial
+from pymoe.errors import Error, InputError
+from pymoe.files import drafting
 from pymoe.folders import cache_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", nargs="?", help="a GGUF file whose drive to check; default: the drive that downloads go to"
+    )
+    parser.add_argument(
+        "--report", type=Path, metavar="FILE", help="also test exactness and speed, and write it all for a bug report"
     )
 
 
@@ -25,20 +30,53 @@ def check_download_drive() -> list[Check]:
         except Error as error:  # nothing else need be writable either, so read a file that is there
             probe = max(programs.folder().glob("*.so*"), key=lambda path: path.stat().st_size)
             detail = f"{error}, so the drive checked is that of {probe.parent}"
-            found = [Check("cache folder", "warn", detail, "set XDG_CACHE_HOME to a folder on your fastest drive")]
+            fix = "set XDG_CACHE_HOME to a folder on your fastest drive"
+            found = [Check("cache folder", "warn", detail, fix, public="it cannot be written")]
         return [*found, *storage.checks(probe)]
 
 
-def run(args: argparse.Namespace) -> Result:
-    if args.model and not hub.parse(args.model):
-        facts = hub.inspect(hub.resolve(args.model))
-        checks = list(storage.checks(Path(facts.shards[-1]), storage.expert_places(facts)))
-    else:
-        checks = check_download_drive()
-    checks += gpu.checks()
+def check_machine(model: str | None) -> list[Check]:
+    if model and not hub.parse(model):
+        facts = hub.inspect(hub.resolve(model))
+        return [*storage.checks(Path(facts.shards[-1]), storage.expert_places(facts)), *gpu.checks()]
+    return [*check_download_drive(), *gpu.checks()]
+
+
+def show_checks(checks: list[Check]) -> str:
     rows = [
         row
         for each in checks
         for row in [(each.name, each.status, each.detail), *([("", "", f"fix: {each.fix}")] if each.fix else [])]
     ]
-    return Result({"checks": [asdict(each) for each in checks]}, table(("check", "", ""), rows))
+    return table(("check", "", ""), rows)
+
+
+def show_trials(trials: list[Trial]) -> str:
+    rows = [
+        (
+            each.device,
+            "FAILED" if each.error else "exact" if each.exact else "NOT EXACT",
+            *(f"{s.prompt_tok_s:.0f}, {s.decode_tok_s:.0f}" if s else "" for s in (each.resident, each.streamed)),
+        )
+        for each in trials
+    ]
+    errors = [f"{each.device}: {each.error}" for each in trials if each.error]
+    return "\n".join([table(("device", "", "resident prompt, decode tok/s", "streamed"), rows), *errors])
+
+
+def run(args: argparse.Namespace) -> Result:
+    if args.report and args.report.suffix.lower() == ".gguf":  # as in doctor --report MODEL
+        raise InputError(f"--report names the file to write, and {args.report} looks like a model")
+    checks = check_machine(args.model)
+    data = {"checks": [{key: getattr(each, key) for key in ("name", "status", "detail", "fix")} for each in checks]}
+    if not args.report:
+        return Result(data, show_checks(checks))
+    with drafting(args.report) as draft:
+        trials = report.run_trials()
+        written = report.describe(checks, trials)
+        draft.write_text(json.dumps(written, indent=2) + "\n")
+    return Result(
+        written | data | {"report": str(args.report)},
+        f"{show_checks(checks)}\n\n{show_trials(trials)}\n\nwrote {args.report}",
+        0 if written["exact"] else 1,
+    )

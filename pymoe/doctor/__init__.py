@@ -10,7 +10,8 @@ class Check:
     status: Literal["ok", "warn"]
     detail: str
     fix: str = ""
+    public: str = ""  # stands for `detail` in a report, if that names the user's files
 
 
-def check(name: str, good: bool, detail: str, fix: str) -> Check:
-    return Check(name, "ok" if good else "warn", detail, "" if good else fix)
+def check(name: str, good: bool, detail: str, fix: str, public: str = "") -> Check:
+    return Check(name, "ok" if good else "warn", detail, "" if good else fix, public)

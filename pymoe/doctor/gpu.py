@@ -1,18 +1,22 @@
-"""Vulkan devices, their heaps, resizable BAR and the GTT."""
+"""Vulkan devices, their heaps and their order, and resizable BAR."""
 
 import ctypes
+import os
+import re
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from pymoe import native
 from pymoe.display import size
-from pymoe.doctor import Check, check
+from pymoe.doctor import Check, amd, check
 
 INTEGRATED, DISCRETE, SOFTWARE = 1, 2, 4  # VkPhysicalDeviceType
 DEVICE_LOCAL, HOST_VISIBLE = 1, 2
+VULKAN_1_2 = 1 << 22 | 2 << 12
+PROPERTIES_2, DRIVER_PROPERTIES = 1000059001, 1000196000  # VkStructureType
 MEMORY_PROPERTIES = np.dtype(
     [
         ("type_count", "u4"),
@@ -30,6 +34,19 @@ class Gpu:
     heaps: list[int]
     device_local: int
     mappable: int  # the largest device-local heap that the host can write to
+    vendor: int = 0
+    device_id: int = 0
+    driver: str = ""
+
+
+def text_at(data: bytes, offset: int) -> str:
+    return data[offset : offset + 256].split(b"\0")[0].decode(errors="replace")
+
+
+def name_driver(vulkan: ctypes.CDLL, device: ctypes.c_void_p) -> str:
+    driver = (ctypes.c_uint64 * 128)(DRIVER_PROPERTIES)
+    vulkan.vkGetPhysicalDeviceProperties2(device, (ctypes.c_uint64 * 512)(PROPERTIES_2, ctypes.addressof(driver)))
+    return f"{text_at(bytes(driver), 20)} {text_at(bytes(driver), 276)}"
 
 
 def describe(vulkan: ctypes.CDLL, device: ctypes.c_void_p) -> Gpu:
@@ -42,8 +59,10 @@ def describe(vulkan: ctypes.CDLL, device: ctypes.c_void_p) -> Gpu:
         types = memory[0]["types"][: memory[0]["type_count"]]
         return max((heaps[each["heap"]] for each in types if each["flags"] & flags == flags), default=0)
 
-    name = properties.raw[20:276].split(b"\0")[0].decode(errors="replace")
-    return Gpu(name, properties.raw[16], heaps, largest(DEVICE_LOCAL), largest(DEVICE_LOCAL | HOST_VISIBLE))
+    version, _, vendor, device_id, kind = struct.unpack_from("5I", properties.raw)
+    driver = name_driver(vulkan, device) if version >= VULKAN_1_2 else ""
+    local, mappable = largest(DEVICE_LOCAL), largest(DEVICE_LOCAL | HOST_VISIBLE)
+    return Gpu(text_at(properties.raw, 20), kind, heaps, local, mappable, vendor, device_id, driver)
 
 
 def list_gpus() -> list[Gpu]:
@@ -53,7 +72,8 @@ def list_gpus() -> list[Gpu]:
     except OSError:
         return []
     instance, count, devices = ctypes.c_void_p(), ctypes.c_uint32(16), (ctypes.c_void_p * 16)()
-    create_info = (ctypes.c_uint64 * 8)(1)  # its type, and nothing else
+    application = (ctypes.c_uint32 * 12)(*[0] * 11, VULKAN_1_2)
+    create_info = (ctypes.c_uint64 * 8)(1, 0, 0, ctypes.addressof(application))
     if vulkan.vkCreateInstance(create_info, None, ctypes.byref(instance)) != 0:
         return []
     try:
@@ -63,7 +83,29 @@ def list_gpus() -> list[Gpu]:
         vulkan.vkDestroyInstance(instance, None)
 
 
+def in_use(gpus: list[Gpu]) -> list[Gpu]:
+    """In ggml's order."""
+    chosen = os.environ.get("GGML_VK_VISIBLE_DEVICES")
+    if chosen is None:
+        return [gpu for gpu in gpus if gpu.kind in (INTEGRATED, DISCRETE)]
+    return [gpus[index] for index in map(int, re.findall(r"\d+", chosen)) if index < len(gpus)]
+
+
+def check_order(gpus: list[Gpu]) -> Iterator[Check]:
+    """Upstream pins host memory for the first device alone, unless it can import it, which it never does on AMD."""
+    used = in_use(gpus)
+    if {gpu.kind for gpu in used} >= {INTEGRATED, DISCRETE} and any(gpu.vendor == amd.VENDOR for gpu in used):
+        cards = [str(index) for index, gpu in enumerate(gpus) if gpu.kind == DISCRETE and gpu in used]
+        yield check(
+            "device order",
+            used[0].kind == DISCRETE,
+            f"host memory is pinned for the first device, {used[0].name}",
+            f"set GGML_VK_VISIBLE_DEVICES={','.join(cards)}, so that copies to the discrete card need no staging",
+        )
+
+
 def check_gpus(gpus: list[Gpu], gtt_bytes: int | None, ram: int) -> Iterator[Check]:
+    """`gtt_bytes` is for a caller that has no /sys to pass to `checks`."""
     real = [gpu for gpu in gpus if gpu.kind != SOFTWARE]
     found = (
         ", ".join(gpu.name for gpu in real)
@@ -85,14 +127,17 @@ def check_gpus(gpus: list[Gpu], gtt_bytes: int | None, ram: int) -> Iterator[Che
                 "turn on Above 4G Decoding and Resizable BAR in the firmware, to spare each miss a staging copy",
             )
     if gtt_bytes is not None and any(gpu.kind == INTEGRATED for gpu in gpus):
-        yield check(
-            "GTT",
-            gtt_bytes >= 0.75 * ram,
-            f"the GPU may use {size(gtt_bytes)} of {size(ram)} of RAM",
-            f"add ttm.pages_limit={int(0.9 * ram) // 4096} to the kernel's command line",
-        )
+        yield amd.check_gtt(amd.Driver(), gtt_bytes, ram, integrated=True)
 
 
-def checks() -> Iterator[Check]:
-    gtt = [int(path.read_text()) for path in Path("/sys/class/drm").glob("card*/device/mem_info_gtt_total")]
-    return check_gpus(list_gpus(), max(gtt, default=None), native.call("host_memory")["total"])
+def checks(root: Path = Path("/")) -> Iterator[Check]:
+    """`root` holds /sys and /proc."""
+    gpus, driver, meminfo = list_gpus(), amd.read_driver(root), amd.read_meminfo(root)
+    yield from check_gpus(gpus, None, meminfo["MemTotal"])
+    yield from check_order(gpus)
+    # llama.cpp computes on an integrated GPU only where there is no discrete one.
+    computing = [gpu for gpu in in_use(gpus) if gpu.kind == DISCRETE] or in_use(gpus)
+    gtts = {(amd.VENDOR, card.device_id): card.gtt for card in driver.cards}
+    if first := next((gpu for gpu in computing if (gpu.vendor, gpu.device_id) in gtts), None):
+        yield amd.check_gtt(driver, gtts[first.vendor, first.device_id], meminfo["MemTotal"], first.kind == INTEGRATED)
+    yield from amd.checks(driver, meminfo, {gpu.device_id for gpu in gpus if gpu.vendor == amd.VENDOR})

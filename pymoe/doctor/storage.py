@@ -35,7 +35,7 @@ def filesystem_of(path: Path) -> str:
         for order, (_, point, kind, *_) in enumerate(mounts)
         if path.resolve().is_relative_to(point.replace("\\040", " "))
     ]
-    return max(above)[2]
+    return max(above)[2] if above else "an unknown filesystem"  # a chroot need not be a mount
 
 
 def cached_bytes(path: Path) -> int:
@@ -85,9 +85,11 @@ def check_direct(places: Sequence[Place], accepted: bool) -> Check:
     buffered = [path for path, offset in places if not (accepted and reaches_the_drive(path, offset))]
     kind = filesystem_of(buffered[0] if buffered else places[0][0])
     detail = f"reads on {kind} {'are buffered' if buffered else 'reach the drive'}"
+    where = ""
     if 0 < len(buffered) < len(places):
-        detail += f" at {len(buffered)} of the {len(places)} places tried, first in {buffered[0].name}"
-    return check("O_DIRECT", not buffered, detail, FILESYSTEM_FIXES.get(kind, MOVE))
+        detail += f" at {len(buffered)} of the {len(places)} places tried"
+        where = f", first in {buffered[0].name}"
+    return check("O_DIRECT", not buffered, detail + where, FILESYSTEM_FIXES.get(kind, MOVE), public=detail)
 
 
 def checks(path: Path, places: Sequence[Place] = ()) -> Iterator[Check]:

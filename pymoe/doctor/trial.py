@@ -1,0 +1,83 @@
+"""One model on one device, resident and then streamed: are the logits equal, and how fast does each run?
+
+Each trial has a process of its own, so that a driver that crashes or hangs is a result too.
+"""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pymoe import native, quality
+from pymoe.errors import Error
+from pymoe.model import Model
+from pymoe.stream import Stream, without_settings
+
+SLOTS = "25%"
+TIMEOUT_S = 300
+
+
+@dataclass(frozen=True)
+class Speed:
+    prompt_tok_s: float
+    decode_tok_s: float
+
+
+@dataclass(frozen=True)
+class Trial:
+    device: str
+    exact: bool = False
+    error: str = ""
+    hardware: str = ""
+    resident: Speed | None = None
+    streamed: Speed | None = None
+    stats: dict[str, object] | None = None
+
+
+def measure(model: Model, prompt: int, decode: int) -> tuple[np.ndarray, Speed]:
+    tokens = np.random.default_rng(0).integers(model.vocabulary_size, size=prompt).tolist()
+    warm_up = [model.logits(tokens), model.logits(tokens[:2], 1)]  # a GPU compiles its shaders
+    start = time.perf_counter()
+    whole = model.logits(tokens)
+    middle = time.perf_counter()
+    singly = model.logits(tokens[:decode], 1)
+    speed = Speed(prompt / (middle - start), decode / (time.perf_counter() - middle))
+    return np.concatenate([*warm_up, whole, singly]), speed
+
+
+def compare(path: str, device: str, prompt: int, decode: int) -> Trial:
+    with Model(path, None, device, context=prompt) as model:
+        expected, resident = measure(model, prompt, decode)
+    if not (np.isfinite(expected).all() and expected.std() > 0):
+        raise Error("the resident model's logits are constant or not finite")
+    with Model(path, Stream(slots=SLOTS, warm=False), device, context=prompt) as model:
+        logits, streamed = measure(model, prompt, decode)
+    hardware = native.text_of(native.lib.ggml_backend_dev_description(native.devices()[device])).strip()
+    return Trial(device, quality.identical(logits, expected), "", hardware, resident, streamed, asdict(model.stats))
+
+
+def run(path: Path, device: str, prompt: int, decode: int) -> Trial:
+    command = [sys.executable, "-m", __name__, str(path), device, str(prompt), str(decode)]
+    try:
+        done = subprocess.run(command, env=without_settings(), capture_output=True, errors="replace", timeout=TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        return Trial(device, error=f"no result after {TIMEOUT_S} s")
+    if done.returncode:
+        cause = signal.strsignal(-done.returncode) if done.returncode < 0 else f"exit {done.returncode}"
+        lines = done.stderr.strip().splitlines()
+        # ggml prints its reason first, and then a backtrace.
+        return Trial(device, error="\n".join([str(cause), *lines[:20], *lines[20:][-5:]]))
+    result = json.loads(done.stdout.splitlines()[-1])
+    return Trial(**result | {key: Speed(**result[key]) for key in ("resident", "streamed")})
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(asdict(compare(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])))))
+    except Error as error:
+        sys.exit(str(error))
