@@ -1,5 +1,5 @@
 # llama-server's chat page, built from the pinned source. It needs a newer Node.js than most distributions have.
-option(PYMOE_CHAT_PAGE "Build llama-server's chat page" ON)
+set(PYMOE_CHAT_PAGE ON CACHE STRING "Build llama-server's chat page: ON, OFF, or REQUIRED to fail without it")
 set(LLAMA_BUILD_UI OFF CACHE BOOL "" FORCE)
 if(NOT PYMOE_CHAT_PAGE)
     return()
@@ -20,6 +20,8 @@ if(NOT EXISTS ${page}/dist/index.html)
 endif()
 if(EXISTS ${page}/dist/index.html)
     set(LLAMA_BUILD_UI ON CACHE BOOL "" FORCE)  # upstream's own step now finds it up to date, and embeds it
+elseif(PYMOE_CHAT_PAGE STREQUAL "REQUIRED")
+    message(FATAL_ERROR "The chat page could not be built. It needs Node.js 22.17, and npm's packages.")
 else()
     message(WARNING "The chat page could not be built, so llama-server will have its API alone. It needs Node.js 22.17.")
 endif()

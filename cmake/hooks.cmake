@@ -30,7 +30,8 @@ file(GLOB in_llama CONFIGURE_DEPENDS ${moe}/llama/*.cpp ${moe}/api/*.cpp)
 add_library(moe-llama OBJECT ${in_llama})
 target_compile_definitions(moe-llama PRIVATE LLAMA_SHARED)
 target_include_directories(moe-llama SYSTEM PRIVATE ${PYMOE_LLAMA_DIR}/src ${PYMOE_LLAMA_DIR}/include ${PYMOE_LLAMA_DIR}/vendor)
-set_property(SOURCE ${moe}/llama/memory_mark.cpp PROPERTY COMPILE_OPTIONS -fno-access-control)
+set_property(SOURCE ${moe}/llama/memory_mark.cpp ${moe}/llama/sequence_state.cpp
+             PROPERTY COMPILE_OPTIONS -fno-access-control)
 target_link_libraries(moe-llama PRIVATE moe-ggml)
 target_link_libraries(llama PRIVATE moe-llama moe-ggml)
 
@@ -41,7 +42,21 @@ foreach(target moe-ggml moe-llama)
 endforeach()
 
 see_moe(llama ${PYMOE_LLAMA_DIR}/src/llama.cpp ${PYMOE_LLAMA_DIR}/src/llama-model.cpp ${PYMOE_LLAMA_DIR}/src/llama-graph.cpp
-        ${PYMOE_LLAMA_DIR}/src/llama-context.cpp)
+        ${PYMOE_LLAMA_DIR}/src/llama-context.cpp ${PYMOE_LLAMA_DIR}/src/llama-batch.cpp)
 see_moe(llama-common ${PYMOE_LLAMA_DIR}/common/common.cpp)
 set(server ${PYMOE_LLAMA_DIR}/tools/server)
-see_moe(server-context ${server}/server.cpp ${server}/server-context.cpp)
+see_moe(server-context ${server}/server.cpp ${server}/server-context.cpp ${server}/server-chat.cpp
+        ${server}/server-common.cpp)
+
+file(GLOB in_server CONFIGURE_DEPENDS ${moe}/server/*.cpp)
+add_library(moe-server STATIC ${in_server})
+target_compile_options(moe-server PRIVATE ${MOE_WARNINGS})
+target_include_directories(moe-server SYSTEM PRIVATE ${server} ${PYMOE_LLAMA_DIR}/tools/mtmd ${PYMOE_LLAMA_DIR}/common
+                           ${PYMOE_LLAMA_DIR}/vendor ${PYMOE_LLAMA_DIR}/vendor/hash/xxhash)
+target_link_libraries(moe-server PRIVATE moe-core llama-common mtmd server-context)
+target_link_libraries(server-context PRIVATE $<LINK_ONLY:moe-server>)
+
+add_executable(pymoe-download ${moe}/programs/download.cpp)
+target_compile_options(pymoe-download PRIVATE ${MOE_WARNINGS})
+target_include_directories(pymoe-download SYSTEM PRIVATE ${PYMOE_LLAMA_DIR}/common ${PYMOE_LLAMA_DIR}/vendor)
+target_link_libraries(pymoe-download PRIVATE llama-common)

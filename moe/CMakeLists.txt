@@ -29,7 +29,8 @@ elseif(MOE_SANITIZE)
     endif()
 endif()
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.cpp os/*.cpp io/*.cpp cache/*.cpp predict/*.cpp stream/*.cpp lab/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.cpp os/*.cpp io/*.cpp cache/*.cpp predict/*.cpp stream/*.cpp plan/*.cpp
+     lab/*.cpp)
 add_library(moe-core STATIC ${sources})
 set_target_properties(moe-core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_compile_features(moe-core PUBLIC cxx_std_17)

@@ -3,6 +3,10 @@
 #include "io/mirror_writer.h"
 #include "lab/drive_speed.h"
 #include "llama/budget.h"
+#include "llama/load_options.h"
+#include "llama/plan_json.h"
+#include "ggml/machines.h"
+#include "os/cores.h"
 #include "llama/header.h"
 #include "llama/json.h"
 #include "llama/model_stream.h"
@@ -68,26 +72,6 @@ Json inspect(const Header& header) {
             {"replay_tokens", header.replay_tokens}};
 }
 
-Json describe(const Plan& plan) {
-    const Json memory = {{"dense", plan.dense},
-                         {"kv", plan.kv},
-                         {"compute", plan.compute},
-                         {"prompt_cache", plan.prompt_cache},
-                         {"checkpoints", plan.checkpoint_bytes},
-                         {"companions", plan.companions},
-                         {"overhead", plan.overhead},
-                         {"slots", plan.slot_bytes}};
-    return {{"resident", plan.resident},
-            {"slots", plan.slots},
-            {"experts", plan.experts},
-            {"context", plan.context},
-            {"device", plan.device},
-            {"budget_bytes", plan.budget},
-            {"memory_bytes", plan.total()},
-            {"spare_ram_bytes", plan.spare_ram},
-            {"memory", memory}};
-}
-
 }  // namespace
 
 const char* pymoe_check_variables(const char* const* variables) {
@@ -109,7 +93,7 @@ const char* pymoe_host_memory(void) {
         return text_of({{"total", memory.total},
                         {"available", memory.available},
                         {"limited", memory.limited},
-                        {"usable", usable_host_memory()}});
+                        {"usable", memory.usable()}});
     });
 }
 
@@ -132,12 +116,21 @@ const char* pymoe_size_slots(const char* path, const char* slots) {
     });
 }
 
+const char* pymoe_machine(const char* name) {
+    return guarded([&] { return text_of(describe(name ? read_machine(name) : describe_machine(default_gpus()))); });
+}
+
+int32_t pymoe_cores(void) {
+    return usable_cores();
+}
+
 const char* pymoe_plan(const char* path, const char* const* variables, const llama_model_params* model,
                        uint64_t memory) {
     return guarded([&] {
-        LoadOptions options = load_options();
-        options.given = streaming_settings(variables);
-        return text_of(describe(make_plan({shard_paths(path)[0]}, *model, options, memory)));
+        LoadRequest request = expected_load({shard_paths(path)[0]}, *model);
+        request.memory = memory;
+        request.only_describe = true;
+        return plan_load(request, streaming_settings(variables)).json;
     });
 }
 

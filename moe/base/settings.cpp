@@ -141,6 +141,7 @@ Settings parse_settings(const Variables& variables) {
     const Parser parser(variables);
     Settings s;
     parser.read("SLOTS", s.slots, parse_budget, "a count (1536), a share (25%), a size (24G) or auto");
+    parser.read("PROMPT_STORE", s.prompt_store_bytes, parse_size, "a size with a unit (32G), or 0");
     if (!s.slots) return s;
 
     const std::map<std::string, bool> switches = {{"0", false},  {"1", true},      {"off", false}, {"on", true},
@@ -152,6 +153,8 @@ Settings parse_settings(const Variables& variables) {
     uint32_t chunk_kb = s.chunk_bytes >> 10;
 
     parser.read("RAM", s.ram_bytes, parse_size, "a size with a unit (16G), or 0");
+    s.elastic = s.slots->unit == Budget::Unit::Auto;
+    parser.read("ELASTIC", s.elastic, one_of(switches), "0 or 1");
     parser.read("PER_LAYER", s.per_layer, one_of(switches), "0 or 1");
     parser.read("IO", s.reads_in_flight, integer(1, 1024), "a number of reads from 1 to 1024");
     parser.read("CHUNK_KB", chunk_kb, integer(0, 1 << 20), "KiB per read, up to 1048576, or 0 for whole parts");
@@ -175,6 +178,7 @@ Settings parse_settings(const Variables& variables) {
 
     s.chunk_bytes = chunk_kb << 10;
     s.per_layer |= s.policy.per_layer;
+    s.machine = parser.path("MACHINE");
     s.file = parser.path("FILE");
     s.device = parser.word("DEVICE");
     const std::string mirrors = parser.path("MIRRORS");

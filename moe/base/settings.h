@@ -9,7 +9,7 @@
 namespace moe {
 
 struct Budget {
-    enum class Unit { Count, Share, Bytes, Auto };
+    enum class Unit { Count, Share, Bytes, Auto, ByDevice };  // the last is a plan's
     Unit unit = Unit::Auto;
     double amount = 0;
 };
@@ -24,7 +24,11 @@ struct Settings {
     static constexpr size_t kMaxMirrors = 8;
 
     std::optional<Budget> slots;  // unset: streaming is off
-    uint64_t ram_bytes = 0;
+    uint64_t prompt_store_bytes = 0;
+    std::optional<uint64_t> ram_bytes;
+    bool elastic = false;
+    uint64_t reserve_bytes = 0;  // no variable: what the planner has left to the desktop
+    std::string machine;
     bool per_layer = false;
     std::string file;
     std::string device;  // lower case
@@ -51,7 +55,7 @@ struct Settings {
 // Gives a variable's value from its full name, or null.
 using Variables = std::function<const char*(const std::string& name)>;
 
-// Throws an Error that names the variable and what it takes. Without SLOTS, nothing else is read.
+// Throws an Error that names the variable and what it takes. Without SLOTS, only PROMPT_STORE is read.
 Settings parse_settings(const Variables& variables);
 
 Variables process_variables();

@@ -41,24 +41,27 @@ std::string Report::summary() const {
                   counter("remap_ms"), counter("wait_ms"), counter("between_ms"));
 }
 
+static std::string describe_metric(const std::string& name, const char* help) {
+    const bool counter = name.size() > 6 && name.substr(name.size() - 6) == "_total";
+    return format("# HELP pymoe_%s %s\n# TYPE pymoe_%s %s\n", name.c_str(), help, name.c_str(),
+                  counter ? "counter" : "gauge");
+}
+
+std::string metric(const std::string& name, const char* help, double value) {
+    return describe_metric(name, help) + format("pymoe_%s %.0f\n", name.c_str(), value);
+}
+
 std::string Report::prometheus() const {
     std::string out;
-    const auto describe = [&](const std::string& name, const char* type, const char* help) {
-        out += format("# HELP %s %s\n# TYPE %s %s\n", name.c_str(), help, name.c_str(), type);
-    };
-    const auto sample = [&](const std::string& name, const char* type, const char* help, double value) {
-        describe(name, type, help);
-        out += format("%s %.0f\n", name.c_str(), value);
-    };
-    for (const Figure& figure : counters)
-        sample(format("pymoe_%s_total", figure.name), "counter", figure.help, figure.value);
-    sample("pymoe_slots", "gauge", "Experts that fit in memory", slots);
-    sample("pymoe_slot_bytes", "gauge", "Memory taken by all slots", double(slot_bytes));
-    sample("pymoe_ram_slots", "gauge", "Experts that fit in the RAM tier", ram_slots);
-    sample("pymoe_ram_resident", "gauge", "Experts in the RAM tier", ram_resident);
-    sample("pymoe_direct_io", "gauge", "1 if reads bypass the page cache", direct_io);
-    sample("pymoe_experts_per_layer", "gauge", "Experts in a layer", experts_per_layer);
-    describe("pymoe_resident_experts", "gauge", "A layer's experts that are in slots");
+    for (const Figure& figure : counters) out += metric(format("%s_total", figure.name), figure.help, figure.value);
+    out += metric("slots", "Experts that fit in memory", slots);
+    out += metric("slot_bytes", "Memory taken by all slots", double(slot_bytes));
+    out += metric("lent_bytes", "Memory of the slots and the RAM tier that the machine has for now", double(lent_bytes));
+    out += metric("ram_slots", "Experts that fit in the RAM tier", ram_slots);
+    out += metric("ram_resident", "Experts in the RAM tier", ram_resident);
+    out += metric("direct_io", "1 if reads bypass the page cache", direct_io);
+    out += metric("experts_per_layer", "Experts in a layer", experts_per_layer);
+    out += describe_metric("resident_experts", "A layer's experts that are in slots");
     for (size_t i = 0; i < blocks.size(); ++i)
         out += format("pymoe_resident_experts{layer=\"%d\"} %d\n", blocks[i], resident[i]);
     return out;

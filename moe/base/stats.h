@@ -50,6 +50,7 @@ public:
     Counter bytes_read{this, "bytes_read", "Expert bytes read from the drives"};
     Counter mirror_bytes{this, "mirror_bytes", "The part of bytes_read that came from mirrors"};
     Counter needed_bytes{this, "needed_bytes", "Bytes of experts that batches used and only a drive had"};
+    Counter table_bytes{this, "table_bytes", "Bytes of per-layer embeddings read from the drive"};
     Counter read_errors{this, "read_errors", "Reads that failed, retries included"};
 
     Counter decode_tokens{this, "decode_tokens", "Tokens in decode batches"};
@@ -69,13 +70,17 @@ public:
 
     std::vector<std::atomic<int>> resident;  // experts in slots, by layer
     std::atomic<int> ram_resident{0};
+    std::atomic<uint64_t> lent_bytes{0};
 };
+
+// In Prometheus' text format. It is a counter if its name ends in _total, and else a gauge.
+std::string metric(const std::string& name, const char* help, double value);
 
 // The stats at one moment, with the facts that give them meaning.
 struct Report {
     std::string device, engine, policy;
     int slots = 0, ram_slots = 0, ram_resident = 0;
-    uint64_t slot_bytes = 0;
+    uint64_t slot_bytes = 0, lent_bytes = 0;
     bool direct_io = false;
     int experts_per_layer = 0;
     std::vector<int> blocks, resident;

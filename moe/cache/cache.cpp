@@ -121,7 +121,7 @@ bool Cache::catch_up() {
 int Cache::missing_headroom() const {
     const int bank = shape_.bank_of_layer[layer_];
     if (prompt_ || exclusive_ || routed_.empty() || !supply_.writes_back(bank)) return 0;
-    const int headroom = std::min(2 * shape_.top_k, shape_.capacity[bank] / 32);
+    const int headroom = std::min(2 * shape_.top_k, directory_.capacity(bank) / 32);
     return std::min(headroom, directory_.unpinned_slots(bank)) - directory_.free_slots(bank);
 }
 

@@ -61,6 +61,20 @@ public:
     // Frees a few slots whose experts the RAM tier has no copy of.
     void write_back();
 
+    // Lending: cache_lending.cpp. The coldest experts go.
+    int lendable(int bank);
+    int lent(int bank);
+    // With the slots that are not lent.
+    Shape live_shape();
+    // Returns how many it could. The others are in use for now.
+    int lend_host_slots(int bank, int slots);
+    void take_back_host_slots(int bank, int slots);
+    // Only between batches. Throws an Error.
+    void resize_device_bank(int bank, int slots);
+    // Both return the bytes: about that many, and at most that many.
+    uint64_t lend_tier(uint64_t bytes);
+    uint64_t take_back_tier(uint64_t bytes);
+
     enum class Whereabouts : uint8_t { Drive, Ram, Slot };  // the last: or on its way there
     struct Prospect {
         Whereabouts whereabouts;
@@ -106,6 +120,7 @@ private:
     void make_room(int bank, int slots, Lock& lock, const Impatience& impatient);
     Slot admit(Key key, bool may_drop_from_ram);
     void note_eviction(Key key);
+    void vacate(int bank, int slots);
     void fetch(Key key, int part, Urgency urgency);
     void note_loading(Key key);
     void retire_loads();

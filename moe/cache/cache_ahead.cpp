@@ -11,7 +11,7 @@ bool Cache::prefetch(int layer, const std::vector<int32_t>& experts, Reason reas
     const auto is_absent = [&](Key key) { return directory_.slot_of(key) == kNoSlot; };
     for (const int32_t expert : experts) {
         const Key key = shape_.key(layer, expert);
-        const bool room = directory_.unpinned_slots(bank) > shape_.capacity[bank] / 2 + shape_.top_k;
+        const bool room = directory_.unpinned_slots(bank) > directory_.capacity(bank) / 2 + shape_.top_k;
         if (reason == Reason::Guess && room) keep(key);
     }
     const Priority priority = reason == Reason::Sweep                           ? Priority::Sweep

@@ -1,5 +1,6 @@
 #include "cache/directory.h"
 
+#include <numeric>
 #include <stdexcept>
 #include <utility>
 
@@ -10,9 +11,11 @@ Directory::Directory(const Shape& shape, std::unique_ptr<Policy> policy)
       policy_(std::move(policy)),
       slot_of_(shape.keys(), kNoSlot),
       pins_(shape.keys()),
+      lent_(shape.capacity.size()),
       pinned_slots_(shape.capacity.size()),
       used_slots_(shape.capacity.size()),
-      home_(shape.layers(), kNoSlot) {
+      home_(shape.layers()) {
+    std::fill(home_.begin(), home_.end(), kNoSlot);
     for (int bank = 0; bank < int(shape.capacity.size()); ++bank) {
         Slot next = slots();
         key_in_.resize(next + shape.capacity[bank], kNoKey);
@@ -63,6 +66,43 @@ Directory::Admission Directory::evict(Key like) {
 void Directory::remove(Key key) {
     policy_->remove(key);
     vacate(key);
+}
+
+Slot Directory::first_slot(int bank) const {
+    return std::accumulate(shape_.capacity.begin(), shape_.capacity.begin() + bank, 0);
+}
+
+void Directory::drop_homes(int bank) {
+    bool had_homes = false;
+    for (int layer = 0; layer < shape_.layers(); ++layer)
+        had_homes |= shape_.bank_of_layer[layer] == bank && home_[layer].exchange(kNoSlot) != kNoSlot;
+    for (Slot slot = first_slot(bank), end = first_slot(bank + 1); had_homes && slot < end; ++slot) {
+        if (key_in_[slot] == kNoKey) free_[bank].push_back(slot);
+    }
+}
+
+Slot Directory::lend(int bank) {
+    lent_[bank].push_back(free_[bank].back());
+    free_[bank].pop_back();
+    return lent_[bank].back();
+}
+
+void Directory::pack(int bank, int slots, const std::function<void(Key, Slot, Slot)>& move) {
+    const Slot end = first_slot(bank) + slots;
+    std::vector<Slot>& free = free_[bank];
+    for (Slot slot = first_slot(bank) + capacity(bank); slot-- > end; lent_[bank].push_back(slot)) {
+        const Key key = key_in_[slot];
+        const auto taken = std::find_if(free.begin(), free.end(), [&](Slot s) { return key == kNoKey ? s == slot : s < end; });
+        if (key != kNoKey) {
+            move(key, slot, *taken);
+            key_in_[slot_of_[key] = *taken] = std::exchange(key_in_[slot], kNoKey);
+        }
+        free.erase(taken);
+    }
+}
+
+void Directory::take_back(int bank, int slots) {
+    for (; slots > 0; --slots, lent_[bank].pop_back()) free_[bank].push_back(lent_[bank].back());
 }
 
 void Directory::vacate(Key key) {

@@ -1,6 +1,9 @@
 // Which expert is in which slot, and which slots are pinned.
 #pragma once
 
+#include <atomic>
+#include <functional>
+
 #include "cache/policy/policy.h"
 
 namespace moe {
@@ -17,8 +20,9 @@ public:
     Slot slot_of(Key key) const { return slot_of_[key]; }
     Key key_in(Slot slot) const { return key_in_[slot]; }
     int slots() const { return int(key_in_.size()); }
-    int free_slots(int bank) const { return shape_.capacity[bank] - used_slots_[bank]; }
-    int unpinned_slots(int bank) const { return shape_.capacity[bank] - pinned_slots_[bank]; }
+    int capacity(int bank) const { return shape_.capacity[bank] - int(lent_[bank].size()); }
+    int free_slots(int bank) const { return capacity(bank) - used_slots_[bank]; }
+    int unpinned_slots(int bank) const { return capacity(bank) - pinned_slots_[bank]; }
 
     // In a bank with room for all its experts each has a slot of its own, and a layer's lie in order from this one.
     Slot home_of(int layer) const { return home_[layer]; }
@@ -40,7 +44,17 @@ public:
     // Frees the slot of an unpinned expert.
     void remove(Key key);
 
+    // A bank that lends has to share its slots first.
+    void drop_homes(int bank);
+    // Takes a free slot out of use.
+    Slot lend(int bank);
+    // Lends all but the bank's first slots, which must suffice for its experts. Those move.
+    void pack(int bank, int slots, const std::function<void(Key, Slot from, Slot to)>& move);
+    // The last lent first.
+    void take_back(int bank, int slots);
+
 private:
+    Slot first_slot(int bank) const;
     void vacate(Key key);
 
     const Shape shape_;
@@ -48,9 +62,9 @@ private:
     std::vector<Slot> slot_of_;
     std::vector<Key> key_in_;
     Pins pins_;
-    std::vector<std::vector<Slot>> free_;
+    std::vector<std::vector<Slot>> free_, lent_;
     std::vector<int> pinned_slots_, used_slots_;
-    std::vector<Slot> home_;
+    std::vector<std::atomic<Slot>> home_;
 };
 
 }  // namespace moe

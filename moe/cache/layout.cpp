@@ -35,7 +35,7 @@ int experts_in(const Index& index, const std::vector<int>& layers) {
     return sum;
 }
 
-std::vector<Bank> group(const Index& index, const std::vector<Placement>& placements, double share, bool per_layer) {
+std::vector<Bank> group(const Index& index, const std::vector<Placement>& placements, std::optional<double> share, bool per_layer) {
     std::map<std::pair<int, int>, std::vector<int>> alike;
     for (int layer = 0; layer < int(index.layers.size()); ++layer) {
         alike[{placements[layer].device, per_layer ? layer : index.layers[layer].size_class}].push_back(layer);
@@ -43,7 +43,7 @@ std::vector<Bank> group(const Index& index, const std::vector<Placement>& placem
     std::vector<Bank> banks;
     for (const auto& [key, layers] : alike) {
         const Placement& placement = placements[layers[0]];
-        const double fitting = most_slots(index.layers[layers[0]], placement) / (share * index.experts + 1e-9);
+        const double fitting = most_slots(index.layers[layers[0]], placement) / (share.value_or(placement.share) * index.experts + 1e-9);
         const size_t per_bank =
             placement.host ? layers.size() : size_t(std::clamp<double>(fitting + 1e-6, 1, kMaxBlocks));
         const size_t count = (layers.size() + per_bank - 1) / per_bank, first = banks.size();
@@ -107,9 +107,14 @@ Layout lay_out(const Index& index, const std::vector<Placement>& placements, Bud
     const double room = budget.unit == Budget::Unit::Share ? std::floor(budget.amount * whole + 1e-6) : budget.amount;
 
     Layout layout;
-    layout.banks = group(index, placements, std::min(1.0, room / whole), per_layer);
+    const bool by_device = budget.unit == Budget::Unit::ByDevice;
+    layout.banks = group(index, placements, by_device ? std::nullopt : std::optional(std::min(1.0, room / whole)), per_layer);
     const double least = in_bytes ? layout.bytes() : layout.banks.size();
-    if (budget.unit != Budget::Unit::Auto) {  // `auto` that nobody has sized yet takes the least
+    if (by_device) {
+        for (Bank& bank : layout.banks)
+            bank.slots = std::clamp(int(bank.placement.share * experts_in(index, bank.layers) + 1e-6), 1,
+                                    most_slots(index.layers[bank.layers[0]], bank.placement));
+    } else if (budget.unit != Budget::Unit::Auto) {  // `auto` that nobody has sized yet takes the least
         if (room < least) {
             throw Error(
                 format("ONEBIT_MOE_SLOTS is too small for this model: the smallest value that works is %zu (%s)",

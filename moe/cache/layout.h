@@ -15,6 +15,7 @@ struct Placement {
     int device = 0;
     bool host = true;
     uint64_t max_tensor_bytes = UINT64_MAX;  // the most that one GPU binding can hold
+    double share = 0;                        // of the device's experts, under Budget::Unit::ByDevice
 };
 
 struct Bank {
@@ -35,7 +36,7 @@ struct Layout {
     Shape shape(const Index& index) const;
 };
 
-// Every bank gets the same share of its experts, and at least one slot.
+// Every bank gets the same share of its experts, or its device's, and at least one slot.
 // A budget that is too small for that throws, naming the smallest that works.
 Layout lay_out(const Index& index, const std::vector<Placement>& placements, Budget budget, bool per_layer);
 

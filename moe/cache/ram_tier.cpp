@@ -5,6 +5,8 @@
 namespace moe {
 namespace {
 
+constexpr uint64_t kPieceBytes = 256 * MiB;
+constexpr int kFewestPieces = 4;
 constexpr int kCandidates = 64;  // the coldest of these is nearly as cold as the coldest of all
 
 // The driver's pinned memory may refuse a direct read, and must not be a late one's target.
@@ -45,25 +47,25 @@ RamTier::RamTier(const Index& index, const Layout& layout, const Stores& stores,
       in_slot_(shape_.keys()),
       links_(shape_.keys()) {
     for (const int count : count_places(index, layout, bytes)) {
-        Bus* const bus = stores[pools_.size()].bus.get();
-        const Layer& like = index.layers[layout.banks[pools_.size()].layers[0]];
+        const size_t bank = pools_.size();
         Pool& pool = pools_.emplace_back(links_);
+        pool.bus = stores[bank].bus.get();
+        pool.like = &index.layers[layout.banks[bank].layers[0]];
         pool.first = places();
-        pool.count = count;
-        // In pieces, as drivers limit the size of one pinned allocation.
-        const int per_piece = int(std::clamp<uint64_t>(GiB / like.expert_bytes(), 1, kMaxExperts));
-        uint8_t* memory = nullptr;
+        const uint64_t each = pool.like->expert_bytes();
+        const int per_piece = int(std::clamp<uint64_t>(kPieceBytes / each, 1, count / kFewestPieces + 1));
+        for (int left = count; left > 0; left -= per_piece)
+            pool.pieces.push_back({std::min(left, per_piece), std::min(left, per_piece) * each});
         for (int i = 0; i < count; ++i) {
-            if (i % per_piece == 0) memory = bus->allocate(std::min(per_piece, count - i) * like.expert_bytes());
-            Place& place = *pool.free.emplace_back(&places_.emplace_back());
-            place.bus = bus;
-            for (size_t part = 0; part < like.parts.size(); memory += like.parts[part++].bytes) {
-                place.parts[part].place = &place;
-                place.parts[part].memory = memory;
-                place.parts[part].handler = &land_;
+            Place& place = places_.emplace_back();
+            place.bus = pool.bus;
+            for (PartRead& part : place.parts) {
+                part.place = &place;
+                part.handler = &land_;
             }
         }
     }
+    take_back(UINT64_MAX);
 }
 
 int RamTier::count(const Place& place, Read::State state) const {
@@ -122,6 +124,7 @@ void RamTier::pin(Place& place) {
 
 void RamTier::unpin(Place& place) {
     if (--place.pins > 0) return;
+    if (place.lent) return clear(place);
     if (whole(place)) return set_in_slot(place.key, in_slot(place.key));
     pool_of(place.key).free.push_back(&place);
     clear(place);

@@ -25,6 +25,7 @@ public:
     struct Place {
         Key key = kNoKey;
         int pins = 0;
+        bool lent = false;  // it goes once it is unpinned
         Bus* bus = nullptr;
         std::atomic<Bus::Ticket> last_move{0};
         PartRead parts[kMaxParts];
@@ -57,10 +58,23 @@ public:
     // The last pin must outlast the reads. A place that they did not fill becomes free.
     void unpin(Place& place);
 
+    // ram_tier_lending.cpp. Memory that is still pinned is freed by a later call of the first.
+    uint64_t lend(uint64_t bytes, const Policy& policy);
+    uint64_t take_back(uint64_t bytes);
+
 private:
+    struct Piece {
+        int count;
+        uint64_t bytes;
+        uint8_t* memory = nullptr;
+        bool lent = true;
+    };
     struct Pool {
         explicit Pool(KeyLinks& links) : duplicates(links) {}
 
+        Bus* bus = nullptr;
+        const Layer* like = nullptr;
+        std::vector<Piece> pieces;
         int first = 0, count = 0, hand = 0;
         std::vector<Place*> free;
         KeyList duplicates;  // the unpinned ones
@@ -69,6 +83,8 @@ private:
     Pool& pool_of(Key key) { return pools_[shape_.bank_of(key)]; }
     Place* give(Place& place, Key key);
     void clear(Place& place);
+    void rescue(Key key, const Place& from, const Policy& policy);
+    void free_lent_pieces();
 
     const Index& index_;
     const Shape shape_;

@@ -1,5 +1,7 @@
 #include "cache/store.h"
 
+#include <utility>
+
 namespace moe {
 
 HostStore::HostStore(const Index& index, const Bank& bank)
@@ -12,10 +14,25 @@ HostStore::HostStore(const Index& index, const Bank& bank)
 
 bool HostStore::prepare_some() {
     constexpr uint64_t kStep = 16 * MiB;
-    if (populated_ >= pages_->size()) return false;
+    const std::lock_guard lock(mutex_);
+    if (has_holes_ || populated_ >= pages_->size()) return false;
     pages_->populate(populated_, kStep);
     populated_ += kStep;
     return true;
+}
+
+void HostStore::release(int slot) {
+    const std::lock_guard lock(mutex_);
+    if (!std::exchange(has_holes_, true)) pages_->allow_holes(true);
+    pages_->release(slot * slot_bytes_, slot_bytes_);
+}
+
+void HostStore::take_back_all() {
+    const std::lock_guard lock(mutex_);
+    has_holes_ = false;
+    populated_ = 0;
+    pages_->allow_holes(false);
+    pages_->lock();
 }
 
 Stores make_host_stores(const Index& index, const Layout& layout, uint64_t available, bool lock, const Log& log) {

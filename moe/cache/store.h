@@ -1,6 +1,8 @@
 // The memory behind the slots. Each store serves one bank, and numbers its slots from 0.
 #pragma once
 
+#include <mutex>
+
 #include "cache/layout.h"
 #include "os/pages.h"
 
@@ -16,6 +18,9 @@ public:
     uint8_t* blocks(int slot, int part) const { return pages_->data() + slot * slot_bytes_ + part_offsets_[part]; }
     // Faults in a few milliseconds' worth of pages, which would otherwise delay a read. False when none is left.
     bool prepare_some();
+    // Gives a slot's memory back to the machine. It returns when the slot is next written.
+    void release(int slot);
+    void take_back_all();
 
     // Has this part of every expert rewritten in place, once for each time that it is read.
     void on_arrival(int part, std::function<void(uint8_t*)> rewrite) { rewrites_[part] = std::move(rewrite); }
@@ -26,7 +31,9 @@ private:
     uint64_t part_offsets_[kMaxParts + 1] = {};
     std::function<void(uint8_t*)> rewrites_[kMaxParts];
     const std::shared_ptr<Pages> pages_;
+    std::mutex mutex_;
     uint64_t populated_ = 0;
+    bool has_holes_ = false;
 };
 
 // Slots that a drive cannot write to.
@@ -38,6 +45,11 @@ public:
     virtual void write(int slot, int part, uint64_t at, const uint8_t* data, size_t size) = 0;
     // Returns once the writes so far have landed.
     virtual void flush() = 0;
+
+    // Only between batches. Both wait for all earlier writes and moves, and may throw.
+    virtual void copy(int from, int to) = 0;
+    // Keeps the contents of the slots that remain.
+    virtual void resize(int slots) = 0;
 };
 
 // Copies between a device store and RAM, in the background. One call's moves are done before the next call's begin.
@@ -51,8 +63,9 @@ public:
     };
 
     virtual ~Bus() = default;
-    // The only RAM that moves may name. It lives as long as the bus.
+    // The only RAM that moves may name. It lives until it is released, or as long as the bus.
     virtual uint8_t* allocate(uint64_t bytes) = 0;
+    virtual void release(uint8_t* ram) = 0;
     virtual Ticket upload(const std::vector<Move>& moves) = 0;
     virtual Ticket download(const std::vector<Move>& moves) = 0;
     // From any thread.
@@ -64,6 +77,7 @@ struct BankStore {
     std::shared_ptr<HostStore> host;
     std::shared_ptr<DeviceStore> device;
     std::shared_ptr<Bus> bus;
+    bool unified = false;  // the device's memory comes out of RAM
 };
 using Stores = std::vector<BankStore>;
 

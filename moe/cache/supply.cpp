@@ -34,8 +34,8 @@ Supply::Supply(Environment& environment, const Index& index, const Layout& layou
             }
         }
     }
-    if (settings.ram_bytes) {
-        tier_ = std::make_unique<RamTier>(index, layout, stores_, settings.ram_bytes);
+    if (settings.ram_bytes.value_or(0)) {
+        tier_ = std::make_unique<RamTier>(index, layout, stores_, *settings.ram_bytes);
         traffic_.resize(stores_.size());
     }
     reader_ = Reader::open(environment, index.shards, std::move(options), stats, std::move(log));
@@ -62,6 +62,15 @@ void Supply::replace(Slot slot, Key evicted, Key key, const Policy* ranking) {
     for (int i = 0; i < parts(layer); ++i) read_of(slot, i).aim(*index_, layer, shape_.expert_of(key), i);
     if (tier_) tier_->set_in_slot(key, true);
     if (place) attach(slot, *place);
+}
+
+void Supply::move(Key key, Slot from, Slot to) {
+    stores_[slots_[from].bank].device->copy(slots_[from].local, slots_[to].local);
+    const int layer = shape_.layer_of(key);
+    for (int i = 0; i < parts(layer); ++i) {
+        read_of(to, i).aim(*index_, layer, shape_.expert_of(key), i);
+        if (arrived(from, i)) read_of(to, i).state = Read::State::Ready;
+    }
 }
 
 bool Supply::sourced(Slot slot, int part) const {

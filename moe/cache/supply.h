@@ -43,6 +43,13 @@ public:
     // Starts reading a few more experts into the RAM tier. False when it has nothing to do for now.
     bool fill_tier();
 
+    // For a host slot that no read is using.
+    void release(Slot slot) { stores_[slots_[slot].bank].host->release(slots_[slot].local); }
+    // Between two such slots of a GPU's bank.
+    void move(Key key, Slot from, Slot to);
+    uint64_t lend_tier(uint64_t bytes, const Policy& policy);
+    uint64_t take_back_tier(uint64_t bytes) { return tier_ ? tier_->take_back(bytes) : 0; }
+
     // These need no lock.
     bool arrived(Slot slot, int part) const { return read_of(slot, part).state == Read::State::Ready; }
     // Returns once what was Ready of these slots, which share a GPU bank, has landed.

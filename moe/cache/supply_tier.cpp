@@ -110,6 +110,14 @@ void Supply::flush(const std::vector<Slot>& slots) {
     store.bus->wait(last);
 }
 
+uint64_t Supply::lend_tier(uint64_t bytes, const Policy& policy) {
+    if (!tier_) return 0;
+    commit();
+    const uint64_t lent = tier_->lend(bytes, policy);
+    stats_.ram_resident = tier_->occupied();
+    return lent;
+}
+
 // Expert by expert across the layers, so that a tier that cannot hold all serves every layer alike.
 bool Supply::fill_tier() {
     if (!tier_) return false;

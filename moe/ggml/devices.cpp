@@ -9,6 +9,23 @@
 namespace moe {
 namespace {
 
+constexpr uint64_t kGttMargin = 2 * GiB;
+
+bool is_integrated(ggml_backend_dev_t device) {
+    return ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_IGPU;
+}
+
+// Nothing under another driver.
+std::optional<uint64_t> amdgpu_free(ggml_backend_dev_t device, const char* pool) {
+    ggml_backend_dev_props properties;
+    ggml_backend_dev_get_props(device, &properties);
+    if (!properties.device_id) return {};
+    uint64_t total = 0, used = 0;
+    std::ifstream(format("/sys/bus/pci/devices/%s/mem_info_%s_total", properties.device_id, pool)) >> total;
+    std::ifstream(format("/sys/bus/pci/devices/%s/mem_info_%s_used", properties.device_id, pool)) >> used;
+    return total ? std::optional(minus(total, used)) : std::nullopt;
+}
+
 ggml_backend_dev_t cpu() {
     return ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
 }
@@ -58,8 +75,7 @@ bool is_cpu(ggml_backend_dev_t device) {
 }
 
 bool shares_host_memory(ggml_backend_dev_t device) {
-    return is_cpu(device) || ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_IGPU ||
-           strstr(ggml_backend_dev_description(device), "llvmpipe");
+    return is_cpu(device) || is_integrated(device) || strstr(ggml_backend_dev_description(device), "llvmpipe");
 }
 
 uint64_t free_memory(ggml_backend_dev_t device) {
@@ -70,13 +86,17 @@ uint64_t free_memory(ggml_backend_dev_t device) {
 }
 
 uint64_t carve_out(ggml_backend_dev_t device) {
-    ggml_backend_dev_props properties;
-    ggml_backend_dev_get_props(device, &properties);
-    if (properties.type != GGML_BACKEND_DEVICE_TYPE_IGPU || !properties.device_id) return 0;
-    uint64_t total = 0, used = 0;
-    std::ifstream(format("/sys/bus/pci/devices/%s/mem_info_vram_total", properties.device_id)) >> total;
-    std::ifstream(format("/sys/bus/pci/devices/%s/mem_info_vram_used", properties.device_id)) >> used;
-    return minus(total, used);
+    return is_integrated(device) ? amdgpu_free(device, "vram").value_or(0) : 0;
+}
+
+// Pinned memory is GTT, which the driver hands out past its end and then loses the device. An APU's slots need it all.
+uint64_t pinnable_memory(ggml_backend_dev_t device) {
+    const auto gtt = amdgpu_free(device, "gtt");
+    return !gtt ? UINT64_MAX : is_integrated(device) ? 0 : minus(*gtt, kGttMargin);
+}
+
+bool is_amdgpu(ggml_backend_dev_t device) {
+    return amdgpu_free(device, "gtt").has_value();
 }
 
 const ggml_copy_calls* copy_calls(ggml_backend_dev_t device) {
@@ -101,7 +121,8 @@ std::vector<Placement> place_layers(const Index& index, const DeviceChoice& choi
         if (position == devices.size()) {
             devices.push_back(device);
             by_device.push_back(
-                {int(position), is_cpu(device), is_cpu(device) ? UINT64_MAX : largest_bank_tensor(device)});
+                {int(position), is_cpu(device), is_cpu(device) ? UINT64_MAX : largest_bank_tensor(device),
+                 choice.shares.count(device) ? choice.shares.at(device) : 0});
         }
         placements.push_back(by_device[position]);
     }

@@ -1,6 +1,8 @@
 // What streaming needs to know about ggml's devices.
 #pragma once
 
+#include <map>
+
 #include "cache/layout.h"
 #include "include/copy_queue.h"
 
@@ -12,6 +14,9 @@ bool shares_host_memory(ggml_backend_dev_t device);
 uint64_t free_memory(ggml_backend_dev_t device);
 // The free part of what the firmware has set aside for an integrated GPU. Linux does not count it as RAM.
 uint64_t carve_out(ggml_backend_dev_t device);
+// The RAM that the tier may pin for it.
+uint64_t pinnable_memory(ggml_backend_dev_t device);
+bool is_amdgpu(ggml_backend_dev_t device);
 
 // Null for a device that cannot stream.
 const ggml_copy_calls* copy_calls(ggml_backend_dev_t device);
@@ -19,6 +24,7 @@ const ggml_copy_calls* copy_calls(ggml_backend_dev_t device);
 struct DeviceChoice {
     std::function<ggml_backend_dev_t(int block)> usual;
     std::vector<ggml_backend_dev_t> gpus;  // that may be named instead
+    std::map<ggml_backend_dev_t, double> shares = {};
 };
 
 // Puts each layer on the device that ONEBIT_MOE_DEVICE names, or else on its own. Lists those used in `devices`.

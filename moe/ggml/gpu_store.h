@@ -16,16 +16,21 @@ public:
 
     void write(int slot, int part, uint64_t at, const uint8_t* data, size_t size) override;
     void flush() override { transfers_->flush(); }
+    void copy(int from, int to) override;
+    void resize(int slots) override;
 
     uint8_t* allocate(uint64_t bytes) override { return transfers_->allocate(bytes); }
+    void release(uint8_t* ram) override { transfers_->release(ram); }
     Ticket upload(const std::vector<Move>& moves) override { return move(moves, true); }
     Ticket download(const std::vector<Move>& moves) override { return move(moves, false); }
     void wait(Ticket ticket) override { transfers_->wait(ticket); }
 
 private:
+    void give_memory(size_t part, int slots);
     Ticket move(const std::vector<Move>& moves, bool to_device);
 
     const std::shared_ptr<Transfers> transfers_;
+    const bool force_staging_;
     ggml_context_ptr context_;
     std::vector<ggml_backend_buffer_ptr> buffers_;
     ggml_tensor* tensors_[kMaxParts] = {};

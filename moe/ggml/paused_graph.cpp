@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "ggml-impl.h"
 #include "include/graph_range.h"
@@ -67,7 +66,7 @@ std::map<int, const ggml_tensor*> find_cuts(ggml_backend_sched_t scheduler) {
     std::unordered_map<const ggml_tensor*, Use> state;
     for (size_t i = 0; i < nodes.size(); ++i) {
         const auto note = [&](const ggml_tensor* tensor, bool written) {
-            const ggml_tensor* root = tensor && tensor->view_src ? tensor->view_src : tensor;
+            const ggml_tensor* root = tensor ? root_of(tensor) : nullptr;
             if (!root || is_transient(root)) return;
             Use& use = state.try_emplace(root, Use{i, i, false}).first->second;
             use = {use.first, i, use.written || written};
@@ -87,6 +86,17 @@ std::map<int, const ggml_tensor*> find_cuts(ggml_backend_sched_t scheduler) {
         if (block && (cuts.empty() || *block > cuts.rbegin()->first)) cuts[*block] = spanned[i] ? nullptr : nodes[i];
     }
     return cuts;
+}
+
+std::unordered_set<const ggml_tensor*> written_between(ggml_backend_sched_t scheduler, const ggml_tensor* from,
+                                                       const ggml_tensor* to) {
+    const Tensors nodes = nodes_of(scheduler);
+    std::unordered_set<const ggml_tensor*> written;
+    for (auto node = from ? std::find(nodes.begin(), nodes.end(), from) : nodes.begin();
+         node != nodes.end() && *node != to; ++node) {
+        if (!ggml_op_is_empty((*node)->op)) written.insert(root_of(*node));
+    }
+    return written;
 }
 
 uint64_t live_bytes(ggml_backend_sched_t scheduler, const ggml_tensor* cut) {

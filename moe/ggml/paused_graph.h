@@ -3,17 +3,25 @@
 
 #include <functional>
 #include <map>
+#include <unordered_set>
 #include <vector>
 
 #include "ggml-backend.h"
 
 namespace moe {
 
+inline const ggml_tensor* root_of(const ggml_tensor* tensor) {
+    return tensor->view_src ? tensor->view_src : tensor;
+}
+
 // By block, the first matmul on its routed experts, unless state that outlives the graph is used on both sides of it.
 // Then another graph could not safely run in between, and the cut is null.
 std::map<int, const ggml_tensor*> find_cuts(ggml_backend_sched_t scheduler);
 
 uint64_t live_bytes(ggml_backend_sched_t scheduler, const ggml_tensor* cut);
+// The roots of what the nodes [from, to) write. Null is the graph's start or end.
+std::unordered_set<const ggml_tensor*> written_between(ggml_backend_sched_t scheduler, const ggml_tensor* from,
+                                                       const ggml_tensor* to);
 
 class PausedGraph {
 public:

@@ -7,12 +7,9 @@
 namespace moe {
 namespace {
 
-// While --fit sizes the context, `auto` holds half of each GPU for the slots.
-Budget provisional_budget(const std::vector<ggml_backend_dev_t>& devices, const Index& index) {
-    uint64_t bytes = 0;
-    for (ggml_backend_dev_t device : devices) bytes += is_cpu(device) ? 0 : free_memory(device) / 2;
-    const uint64_t least = 2 * index.layers.size() * kMaxParts * block_span(index.largest_part(), index.alignment());
-    return {Budget::Unit::Bytes, double(std::max(bytes, least))};
+// While --fit places the layers, `auto` holds two layers' experts.
+Budget provisional_budget(const Index& index) {
+    return {Budget::Unit::Count, double(std::max(2 * index.experts, int(index.layers.size())))};
 }
 
 uint64_t tier_bytes(const Index& index, const Layout& layout, uint64_t asked) {
@@ -30,7 +27,7 @@ StreamedWeights::StreamedWeights(Environment& environment, Index index, const Pl
     const Settings& settings = options.settings;
     const std::vector<Placement> placements = place_layers(index_, options.choice, settings.device, devices_);
     const bool provisional = settings.slots->unit == Budget::Unit::Auto;
-    layout_ = lay_out(index_, placements, provisional ? provisional_budget(devices_, index_) : *settings.slots,
+    layout_ = lay_out(index_, placements, provisional ? provisional_budget(index_) : *settings.slots,
                       settings.per_layer);
     Banks banks(layout_.banks.size());
     Stores stores = options.dry ? Stores() : make_stores(options, banks);
@@ -50,7 +47,7 @@ StreamedWeights::StreamedWeights(Environment& environment, Index index, const Pl
 }
 
 Stores StreamedWeights::make_stores(Options& options, Banks& banks) const {
-    uint64_t& asked = options.settings.ram_bytes;
+    uint64_t& asked = options.settings.ram_bytes.emplace(options.settings.ram_bytes.value_or(0));
     if (asked && std::all_of(devices_.begin(), devices_.end(), is_cpu)) {
         options.log("ONEBIT_MOE_RAM is ignored: the slots are in RAM themselves");
         asked = 0;
@@ -72,12 +69,12 @@ Stores StreamedWeights::make_stores(Options& options, Banks& banks) const {
         const uint64_t room = shares_host_memory(device) ? available + carve_out(device) : UINT64_MAX;
         require_room(layout_, bytes, std::min(room, free_memory(device)), ggml_backend_dev_name(device));
 
-        const auto transfers = std::make_shared<Transfers>(device, *copy_calls(device));
+        const auto transfers = std::make_shared<Transfers>(device, *copy_calls(device), options.pinnable.value_or(pinnable_memory(device)));
         for (size_t i = 0; i < stores.size(); ++i) {
             if (device_of(layout_.banks[i]) != device) continue;
             const auto store =
                 std::make_shared<GpuStore>(index_, layout_.banks[i], transfers, options.settings.staging);
-            stores[i] = {nullptr, store, store};
+            stores[i] = {nullptr, store, store, shares_host_memory(device)};
             for (int part = 0; part < kMaxParts; ++part) banks[i][part] = store->tensor(part);
         }
     }

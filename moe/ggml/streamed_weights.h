@@ -19,6 +19,7 @@ public:
         DeviceChoice choice;
         std::vector<std::string> shard_names;  // as the user knows them, for finding mirrors
         uint64_t available_ram = UINT64_MAX;
+        std::optional<uint64_t> pinnable;  // unset: what the device says
         bool may_repack = false;
         bool dry = false;  // only lay the slots out, for measuring
         Log log;

@@ -1,12 +1,14 @@
 #include "ggml/transfers.h"
 
 #include <cstring>
+#include <utility>
 
 namespace moe {
 namespace {
 
 constexpr int kPieces = 64;
 constexpr uint64_t kPieceBytes = 256 * KiB;
+constexpr uint64_t kFetchBytes = 2 * MiB;
 constexpr size_t kPiecesAtOnce = 8;  // a submission takes longer than one piece's copy
 
 }  // namespace
@@ -19,14 +21,59 @@ uint8_t* Transfers::add(const ggml_tensor* tensor, bool force_staging) {
     if (!queue_) queue_ = calls_.open(tensor);
     if (!queue_) throw Error(format("cannot open %s for uploads", ggml_backend_dev_name(device_)));
     auto* const mapped = static_cast<uint8_t*>(force_staging ? nullptr : calls_.mapped_data(tensor));
-    if (!mapped && pieces_.empty()) {
-        uint8_t* const memory = allocate(kPieces * kPieceBytes);
+    const std::lock_guard lock(mutex_);
+    if (!mapped && !std::exchange(stages_, true)) {
+        uint8_t* const memory = pin(kPieces * kPieceBytes);
         for (int i = 0; i < kPieces; ++i) pieces_.emplace_back(memory + i * kPieceBytes, 0);
     }
     return mapped;
 }
 
 uint8_t* Transfers::allocate(uint64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    auto pageable = bytes > pinnable_ ? std::make_unique<Pages>(bytes) : nullptr;
+    uint8_t* const memory = pageable ? pageable->data() : pin(bytes);
+    if (pageable) pageable->lock();
+    if (pageable && !fetched_) fetched_ = pin(2 * kFetchBytes);
+    if (!pageable) pinnable_ -= bytes;
+    allocations_[memory] = {bytes, std::move(pageable)};
+    return memory;
+}
+
+void Transfers::release(uint8_t* memory) {
+    const std::lock_guard lock(mutex_);
+    const auto allocation = allocations_.extract(memory);
+    if (allocation.mapped().pageable) return;
+    pinnable_ += allocation.mapped().bytes;
+    calls_.release(queue_, memory);
+}
+
+bool Transfers::is_pinned(const uint8_t* memory) {
+    const std::lock_guard lock(mutex_);
+    return !std::prev(allocations_.upper_bound(memory))->second.pageable;
+}
+
+// Mapped device memory is not cached, so the CPU reads it far too slowly.
+void Transfers::fetch(const ggml_tensor* tensor, uint64_t offset, uint8_t* data, size_t size) {
+    const auto piece = [&](size_t at) {
+        return ggml_copy{tensor, offset + at, std::min(size - at, kFetchBytes), fetched_ + at % (2 * kFetchBytes)};
+    };
+    Bus::Ticket ticket = submit({piece(0)}, false);
+    for (size_t at = 0; at < size; at += kFetchBytes) {
+        wait(std::exchange(ticket, at + kFetchBytes < size ? submit({piece(at + kFetchBytes)}, false) : 0));
+        memcpy(data + at, piece(at).host, piece(at).bytes);
+    }
+}
+
+void Transfers::settle() {
+    std::unique_lock lock(mutex_);
+    send_staged();
+    const Bus::Ticket ticket = last_;
+    lock.unlock();
+    wait(ticket);
+}
+
+uint8_t* Transfers::pin(uint64_t bytes) {
     if (void* memory = calls_.allocate(queue_, bytes)) return static_cast<uint8_t*>(memory);
     throw Error(format("%s cannot pin another %s of RAM: lower ONEBIT_MOE_RAM", ggml_backend_dev_name(device_),
                        format_size(bytes).c_str()));

@@ -27,6 +27,11 @@ public:
         return buffer->ptr;
     }
 
+    void release(void* memory) {
+        const std::lock_guard lock(mutex_);
+        pinned_.erase(static_cast<uint8_t*>(memory));
+    }
+
     uint64_t submit(const ggml_copy* copies, size_t count, bool to_device) {
         using Access = vk::AccessFlagBits;
         const std::lock_guard lock(mutex_);
@@ -110,6 +115,7 @@ const ggml_copy_calls ggml_vk_copy_calls = {
         return or_nothing([&] { return new ggml_copy_queue(ggml_vk_memory_of(on)->device); });
     },
     [](ggml_copy_queue* queue, size_t bytes) { return or_nothing([&] { return queue->allocate(bytes); }); },
+    [](ggml_copy_queue* queue, void* memory) { queue->release(memory); },
     [](ggml_copy_queue* queue, const ggml_copy* copies, size_t count, bool to_device) {
         return or_nothing([&] { return queue->submit(copies, count, to_device); });
     },

@@ -18,8 +18,9 @@ struct ggml_copy_calls {
 
     // On this tensor's device. These return null, 0 or false on failure.
     struct ggml_copy_queue* (*open)(const struct ggml_tensor*);
-    // Pinned RAM, which lives as long as the queue.
+    // Pinned RAM, which lives until it is released, or as long as the queue.
     void* (*allocate)(struct ggml_copy_queue*, size_t bytes);
+    void (*release)(struct ggml_copy_queue*, void* memory);
     // Returns a ticket to wait for.
     uint64_t (*submit)(struct ggml_copy_queue*, const struct ggml_copy*, size_t count, bool to_device);
     bool (*wait)(struct ggml_copy_queue*, uint64_t ticket);

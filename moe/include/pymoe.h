@@ -55,7 +55,7 @@ PYMOE_API const char* pymoe_metrics(void);
 PYMOE_API void pymoe_interrupt_model(const struct llama_model* model);
 // The same for every model. Safe in a signal handler, as is the next.
 PYMOE_API void pymoe_interrupt(void);
-// The process is ending: every streamed batch from now on fails at its next layer.
+// The process is ending: every streamed prompt batch from now on fails at its next layer.
 PYMOE_API void pymoe_end(void);
 
 // Tools.
@@ -63,11 +63,16 @@ PYMOE_API void pymoe_end(void);
 // A shard's path, byte for byte, from that of any other.
 PYMOE_API const char* pymoe_shard_path(const char* path, int32_t shard);
 
+// Those that the process's affinity and CPU quota allow.
+PYMOE_API int32_t pymoe_cores(void);
+
 // The rest return a JSON object, in which bytes that are not UTF-8 have become U+FFFD.
 
 PYMOE_API const char* pymoe_check_variables(const char* const* variables);
 PYMOE_API const char* pymoe_parse_size(const char* text);
 PYMOE_API const char* pymoe_host_memory(void);
+// A built-in machine, one that a file describes, or with NULL this one.
+PYMOE_API const char* pymoe_machine(const char* name);
 PYMOE_API const char* pymoe_inspect(const char* path);
 // The slots and bytes that a count, a share or a size comes to in RAM.
 PYMOE_API const char* pymoe_size_slots(const char* path, const char* slots);

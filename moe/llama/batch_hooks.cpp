@@ -6,6 +6,7 @@
 #include "llama-context.h"
 #include "llama-impl.h"
 #include "llama-model.h"
+#include "llama/batch_watch.h"
 #include "llama/one_pass.h"
 
 namespace moe {
@@ -80,8 +81,14 @@ ggml_status hook::run_batch(llama_context& context, const llama_ubatch& batch, g
             ggml_backend_sched_synchronize(context.get_sched());
             return computed;
         };
-        own.batch_error =
-            stream_batch(*stream->weights, streamed, [&] { status = own.pass ? own.pass->compute(whole) : whole(); });
+        own.batch_error = stream_batch(*stream->weights, streamed, [&] {
+            status = own.pass ? own.pass->compute(whole) : whole();
+            if (BatchWatch* watch = BatchWatch::current()) {
+                watch->passed(context, batch, own.pass ? own.pass->from() : nullptr,
+                              own.pass ? own.pass->to() : nullptr,
+                              streamed.stage ? streamed.stage->tokens : streamed.tokens);
+            }
+        });
         const std::lock_guard lock(stream->error_mutex);
         stream->batch_error = own.batch_error;
     }

@@ -1,142 +1,116 @@
+// Puts a load to the planner, and has the loader follow the plan.
 #include "llama/budget.h"
 
 #include <algorithm>
 
-#include "ggml/devices.h"
-#include "llama-ext.h"
+#include "ggml/machines.h"
 #include "llama-model.h"
 #include "llama/dry_model.h"
-#include "llama/one_pass.h"
-#include "os/memory.h"
+#include "llama/header.h"
+#include "llama/model_stream.h"
+#include "llama/plan_json.h"
 
 namespace moe {
 namespace {
 
-constexpr uint64_t kProgramBytes = 48 * MiB;        // code, stacks and the HTTP server
-constexpr uint64_t kBytesPerVocabularyEntry = 600;  // the tokenizer's tables, logits and samplers
-constexpr uint64_t kDriverBytes = 256 * MiB;
-constexpr uint64_t kGpuMargin = 768 * MiB;  // the desktop, and scratch that the backend allocates as it goes
-constexpr uint64_t kCacheDivisor = 16;  // the prompt cache and the checkpoints may each take this part of the budget
-constexpr int kFewestCheckpoints = 2;   // upstream makes two near the end of a prompt
+constexpr uint32_t kAssumedContext = 32768;
 
-struct Pool {
-    double room = 0, experts = 0;
-
-    double share() const { return experts > 0 ? room / experts : room >= 0 ? 1 : 0; }
-};
-
-void size_server_caches(const pymoe_server& server, const DryModel& model, Plan& plan) {
-    const uint64_t share = plan.budget / kCacheDivisor, asked = uint32_t(server.prompt_cache_mib) * MiB;
-    plan.prompt_cache =
-        server.prompt_cache_chosen && server.prompt_cache_mib >= 0 ? asked : std::min(asked, share / MiB * MiB);
-
-    plan.checkpoints = std::max(0, server.checkpoints);
-    const uint64_t one_each = plan.checkpoints ? model.checkpoint_bytes() * llama_n_seq_max(model.context()) : 0;
-    if (one_each && !server.checkpoints_chosen)
-        plan.checkpoints =
-            int(std::min<uint64_t>(plan.checkpoints, std::max<uint64_t>(kFewestCheckpoints, share / one_each)));
-    plan.checkpoint_bytes = plan.checkpoints * one_each;
+// A described machine's GPUs stand for this one's, in order.
+Machine machine_for(const LoadRequest& request, const Settings& settings, std::vector<ggml_backend_dev_t> devices) {
+    devices.erase(devices.begin());
+    const Machine own = describe_machine(devices);
+    Machine machine = settings.machine.empty() ? own : read_machine(settings.machine);
+    machine.gpus.resize(std::min(machine.gpus.size(), own.gpus.size()));
+    machine.gpus.insert(machine.gpus.end(), own.gpus.begin() + machine.gpus.size(), own.gpus.end());
+    if (request.memory) machine.usable_bytes = request.memory;
+    if (!settings.pace.empty()) machine.drive_rate = settings.pace[0] * 1e9;
+    machine.drive_rate *= 1 + settings.mirrors.size();
+    if (settings.machine.empty()) machine.threads = std::max(1, request.target.context.n_threads_batch);
+    return machine;
 }
 
-ggml_backend_dev_t device_of(ggml_backend_buffer_type_t type) {
-    return ggml_backend_buft_is_host(type) ? nullptr : ggml_backend_buft_get_device(type);
+// Throws if they are too few.
+double given_share(const llama_model& model, const Settings& settings) {
+    const StreamedWeights& weights = *model.moe_stream->weights;
+    std::vector<Placement> placements;
+    for (const int bank : weights.layout().bank_of_layer) placements.push_back(weights.layout().banks[bank].placement);
+    return double(lay_out(weights.index(), placements, *settings.slots, settings.per_layer).bytes()) /
+           weights.layout().bytes();
+}
+
+Wishes wishes_of(const LoadRequest& request, const Settings& settings, const llama_model& model) {
+    const llama_context_params& context = request.target.context;
+    const bool automatic = settings.slots->unit == Budget::Unit::Auto;
+    Wishes wishes;
+    wishes.longest_context = std::max(1, llama_model_n_ctx_train(&model));
+    wishes.contexts = context.kv_unified ? 1 : context.n_seq_max;
+    if (!request.choose_context) wishes.context = context.n_ctx ? context.n_ctx : wishes.longest_context;
+    if (!request.choose_batch) wishes.batch = context.n_batch;
+    if (!request.choose_micro_batch)
+        wishes.micro_batch = std::min(context.n_ubatch ? context.n_ubatch : context.n_batch, wishes.batch.value_or(UINT32_MAX));
+    wishes.may_move_layers = request.choose_layers;
+    wishes.may_move_experts = automatic && settings.device.empty();
+    if (!automatic && model.moe_stream) wishes.share = given_share(model, settings);
+    wishes.most_tier_bytes = settings.ram_bytes.value_or(request.choose_tier && automatic ? UINT64_MAX : 0);
+
+    const pymoe_server& server = request.server;
+    wishes.prompt_cache_bytes = uint32_t(server.prompt_cache_mib) * MiB;
+    wishes.prompt_cache_chosen = server.prompt_cache_chosen && server.prompt_cache_mib >= 0;
+    wishes.checkpoints = std::max(0, server.checkpoints);
+    wishes.checkpoints_chosen = server.checkpoints_chosen;
+    wishes.prompt_store = request.prompt_store;
+    return wishes;
+}
+
+void have_loader_follow(const Plan& plan, const Machine& machine, DryModel& dry, const std::string& path) {
+    LoadOptions::Planned planned{path, plan.resident, plan.tier_bytes, plan.pinnable_bytes, machine.reserve_bytes};
+    for (size_t i = 0; i < plan.pools.size(); ++i) planned.shares[dry.devices()[i]] = plan.pools[i].share;
+    const std::vector<Layer>& layers = dry.model().moe_stream->weights->index().layers;
+    for (size_t i = 0; i < layers.size(); ++i) {
+        if (plan.footprint.layers[i].pool == kHostPool) planned.cpu_blocks.insert(layers[i].block);
+    }
+    load_options().planned = std::move(planned);
 }
 
 }  // namespace
 
-uint64_t usable_host_memory() {
-    const HostMemory memory = read_host_memory();
-    // A cgroup's limit has already left the rest of the machine its room.
-    return minus(memory.available, memory.limited ? std::max(64 * MiB, memory.total / 25)
-                                                  : std::clamp(memory.available / 10, 256 * MiB, 6 * GiB));
+LoadRequest expected_load(std::vector<std::string> paths, const llama_model_params& params) {
+    const LoadOptions& options = load_options();
+    LoadRequest request{{std::move(paths), params, options.context.value_or(llama_context_default_params())}};
+    if (!options.context) request.target.context.n_ctx = kAssumedContext;
+    if (!options.server) return request;
+    request.server = *options.server;
+    if (!request.server.draft && !request.server.mtp) return request;
+    request.draft = request.target;
+    request.draft->paths = request.server.draft ? shard_paths(request.server.draft) : std::vector<std::string>();
+    if (request.server.mtp) request.draft->context.ctx_type = LLAMA_CONTEXT_TYPE_MTP;
+    return request;
 }
 
-Plan make_plan(const std::vector<std::string>& paths, llama_model_params params, const LoadOptions& options,
-               uint64_t memory) {
-    const Settings settings = options.settings();
-    const DryModel measured(paths, params, settings.device, options.context);
-    const llama_model& model = measured.model();
-    const ModelStream* stream = model.moe_stream.get();
-    const pymoe_server server = options.server ? *options.server : pymoe_server{};
-    Plan plan;
-    plan.budget = memory ? memory : usable_host_memory();
-    plan.context = llama_n_ctx(measured.context());
-    size_server_caches(server, measured, plan);
-    plan.overhead =
-        kProgramBytes + kBytesPerVocabularyEntry * model.vocab.n_tokens() +
-        (model.devices.empty() ? 0 : kDriverBytes + uint64_t(settings.reads_in_flight) * settings.chunk_bytes);
-
-    // Unified memory is charged to the GPU's own limit and to RAM, and counted once in the total.
-    Pool host{double(plan.budget) - plan.prompt_cache - plan.checkpoint_bytes - plan.overhead, 0};
-    std::map<ggml_backend_dev_t, Pool> gpus;
-    const auto charge = [&](ggml_backend_dev_t device, double bytes, double experts) {
-        if (device && !is_cpu(device)) {
-            const auto [pool, first] =
-                gpus.try_emplace(device, Pool{double(minus(free_memory(device), kGpuMargin)), 0});
-            pool->second = {pool->second.room - bytes, pool->second.experts + experts};
-            if (first) host.room += carve_out(device);
-        }
-        if (!device || shares_host_memory(device)) host = {host.room - bytes, host.experts + experts};
-    };
-    for (const auto& [type, sizes] : llama_get_memory_breakdown(measured.context())) {
-        charge(device_of(type), sizes.total(), 0);
-        plan.dense += sizes.model;
-        plan.kv += sizes.context;
-        plan.compute += sizes.compute;
-    }
-    for (const auto& [type, bytes] : measured.draft_bytes(server.draft, server.mtp)) {
-        charge(device_of(type), bytes, 0);
-        plan.companions += bytes;
-    }
-    charge(model.devices.empty() ? nullptr : model.devices[0].dev, server.projector_bytes, 0);
-    plan.companions += server.projector_bytes;
-
-    const bool staged = stream && settings.one_pass != OnePassMode::Off &&
-                        llama_n_batch(measured.context()) > llama_n_ubatch(measured.context());
-    const uint64_t kept = staged ? most_kept_bytes(model, llama_n_batch(measured.context())) : 0;
-    charge(nullptr, kept, 0);
-    plan.compute += kept;
-
-    double expert_bytes = 0;
-    if (stream) {
-        charge(nullptr, -double(stream->lazy_bytes), 0);
-        plan.dense = minus(plan.dense, stream->lazy_bytes + stream->weights->layout().bytes());
-        plan.experts = stream->weights->index().total_experts();
-        for (const Bank& bank : stream->weights->layout().banks) {
-            double bytes = 0;
-            for (int layer : bank.layers)
-                bytes += double(stream->weights->index().layers[layer].experts) * bank.slot_bytes;
-            charge(stream->weights->device_of(bank), -double(bank.slots * bank.slot_bytes), bytes);
-            expert_bytes += bytes;
-        }
-    }
-    plan.device = ggml_backend_dev_name(stream ? stream->weights->devices().back() : model.dev_output());
-
-    const double tier = gpus.empty() ? 0 : settings.ram_bytes;
-    plan.share = std::min(1.0, host.share());
-    for (const auto& gpu : gpus) plan.share = std::min(plan.share, gpu.second.share());
-    plan.resident = plan.share >= 1;
-    if (!plan.resident && host.experts > 0) plan.share = std::min(plan.share, (host.room - tier) / host.experts);
-    plan.slots = int(std::max(0.0, plan.share) * plan.experts);
-    plan.slot_bytes = uint64_t(expert_bytes * plan.slots / std::max(1, plan.experts));
-    // With a copy of what is in the slots too, the tier never has to write back.
-    const double under_gpus = plan.share < 1 ? expert_bytes - host.experts : 0;
-    plan.spare_ram = uint64_t(std::max(0.0, std::min(host.room - plan.share * host.experts, under_gpus)));
-    return plan;
+LoadPlan plan_load(LoadRequest request) {
+    return plan_load(std::move(request), load_options().settings());
 }
 
-std::vector<std::string> Plan::explain() const {
-    const auto size = [](uint64_t bytes) { return format_size(bytes); };
-    return {
-        "auto: " + size(budget) + " of RAM may be used; dense weights " + size(dense) + ", KV cache " + size(kv) +
-            format(" (%u tokens), compute ", context) + size(compute) + ", prompt cache " + size(prompt_cache) +
-            (checkpoint_bytes ? ", checkpoints " + size(checkpoint_bytes) + format(" (%d a sequence)", checkpoints)
-                              : "") +
-            (companions ? ", draft and projector " + size(companions) : "") + ", program " + size(overhead),
-        resident ? "auto: all experts fit (" + size(slot_bytes) + "), so the model runs resident on " + device
-                 : "auto: that leaves " + size(slot_bytes) + " on " + device +
-                       format(" for %d of %d experts", slots, experts),
-    };
+LoadPlan plan_load(LoadRequest request, const Settings& settings) {
+    std::vector<ggml_backend_dev_t> pretended;
+    if (request.pretend && !(request.target.model.devices && !request.target.model.devices[0])) {
+        pretended = pretend_devices(read_machine(settings.machine));
+        request.target.model.devices = pretended.data();
+        if (request.draft) request.draft->model.devices = pretended.data();
+    }
+    DryModel dry(request, settings);
+    const Machine machine = machine_for(request, settings, dry.devices());
+    const Wishes wishes = wishes_of(request, settings, dry.model());
+    const Plan plan = make_plan(machine, wishes, [&](const Trial& trial) { return dry.measure(trial); });
+
+    std::vector<std::string> names;
+    for (ggml_backend_dev_t device : dry.devices()) names.push_back(ggml_backend_dev_name(device));
+    const Json described = describe(plan, machine, names);
+    const bool follows = dry.model().moe_stream && !wishes.share && plan.fit != Plan::Fit::No;
+    if (follows && !request.only_describe) have_loader_follow(plan, machine, dry, request.target.paths[0]);
+    return {plan.fit != Plan::Fit::No, !plan.footprint.layers.empty(), plan.trial.context, plan.batch,
+            plan.trial.micro_batch, plan.trial.gpu_layers, int32_t(plan.prompt_cache_bytes / MiB), plan.checkpoints,
+            text_of(described), explain(described)};
 }
 
 }  // namespace moe

@@ -1,37 +1,41 @@
-// A model and its context, loaded without allocating them, to see what memory they would take.
+// Measures what a load would take, by loading the model and its context without allocating them.
 #pragma once
 
 #include <map>
-#include <optional>
-#include <string>
-#include <vector>
 
+#include "include/server_calls.h"
 #include "llama-cpp.h"
+#include "llama/load_options.h"
+#include "plan/plan.h"
 
 namespace moe {
 
+// Every call throws an Error.
 class DryModel {
 public:
-    // With a slot for every expert on `device`, and this context or else a usual one. Throws an Error.
-    DryModel(const std::vector<std::string>& paths, const llama_model_params& params, const std::string& device,
-             const std::optional<llama_context_params>& context);
+    DryModel(LoadRequest request, const Settings& settings);
 
-    const llama_model& model() const { return *model_; }
-    llama_context* context() const { return context_.get(); }
-
-    // One sequence's recurrent state and sliding window, which the server copies into each checkpoint.
-    uint64_t checkpoint_bytes() const;
-    // What drafting takes, with the model at `path` if that is not null, or else with this one's MTP head.
-    std::map<ggml_backend_buffer_type_t, uint64_t> draft_bytes(const char* path, bool mtp) const;
+    // As the user's flags place it.
+    const llama_model& model() { return *load({}); }
+    // Those of the pools, from the CPU on.
+    const std::vector<ggml_backend_dev_t>& devices() const { return devices_; }
+    Footprint measure(const Trial& trial);
 
 private:
-    llama_model_ptr load(const std::vector<std::string>& paths) const;
+    llama_model* load(const Trial& trial);
+    int pool_of(ggml_backend_dev_t device) const;
+    int pool_of(ggml_backend_buffer_type_t type) const;
+    uint64_t checkpoint_bytes(llama_model& model);
+    void add_draft(llama_model& target, llama_context& context, Footprint& footprint);
 
-    llama_model_params params_;
-    const std::string device_;
-    llama_context_params wanted_;
-    llama_model_ptr model_;
-    llama_context_ptr context_;
+    const LoadRequest request_;
+    const Settings settings_;
+    std::vector<ggml_backend_dev_t> devices_;
+    // Each has a vocabulary, so only the first two and the last are kept.
+    std::vector<std::pair<std::pair<std::optional<int>, bool>, llama_model_ptr>> models_;
+    llama_model_ptr draft_;
+    std::map<std::tuple<uint32_t, uint32_t, std::optional<int>, bool>, Footprint> measured_;
+    std::optional<uint64_t> checkpoint_bytes_;
 };
 
 }  // namespace moe

@@ -45,16 +45,18 @@ struct Routing {
 ggml_tensor* route(const llm_graph_context& graph, const Routing& routing);
 // Gives a matmul the extra source that predicting from hyper-connections needs.
 void tap(const llama_model& model, ggml_tensor* matmul);
-void run_shared_experts_early(const llama_model& model, ggml_cgraph* graph);
+void graph_built(const llama_model& model, ggml_cgraph* graph);
 
 // Running it.
+
+// The size for the next micro-batch, after that many of the batch's tokens.
+uint32_t until_break(uint32_t most, uint32_t taken);
 
 // Builds and computes one micro-batch.
 using Process = std::function<ggml_status(const llama_ubatch&)>;
 // Takes a batch of several micro-batches through all but its last layers. Keep the result until they are done too.
-// `tokens` is 0 with backend samplers, which draw a number each time that a graph's inputs are set.
 std::shared_ptr<void> start_pass(llama_context& context, llama_memory_context_i& memory, uint32_t tokens,
-                                 const Process& process);
+                                 bool has_samplers, const Process& process);
 // Before the graph's inputs are set.
 void graph_allocated(llama_context& context);
 // Calls `compute`, waits for its graph, releases its slots, and fails if any read did.

@@ -18,6 +18,7 @@ inline void to_json(Json& json, const Report& report) {
     json = {{"device", report.device},
             {"slots", report.slots},
             {"slot_bytes", report.slot_bytes},
+            {"lent_bytes", report.lent_bytes},
             {"ram_slots", report.ram_slots},
             {"ram_resident", report.ram_resident},
             {"direct_io", report.direct_io},

@@ -9,6 +9,7 @@
 #include "llama-model.h"
 #include "llama/budget.h"
 #include "llama/header.h"
+#include "llama/load_options.h"
 #include "llama/routers.h"
 #include "os/system.h"
 
@@ -28,23 +29,31 @@ bool is_named_file(const std::string& named, const llama_model_loader& loader, c
     throw Error("ONEBIT_MOE_FILE names " + named + ", another model than " + path + ": name that one, or unset it");
 }
 
-// False if the model is to run resident.
-bool size_budget(Settings& settings, const llama_model_params& params, const std::string& path,
-                 const std::vector<std::string>& splits) {
+LoadOptions::Planned take_plan(const llama_model_params& params, const std::string& path,
+                               const std::vector<std::string>& splits) {
     if (path.empty()) throw Error("ONEBIT_MOE_SLOTS=auto needs the model's path: give a count, a share or a size");
-    const Plan plan = make_plan(splits.empty() ? std::vector{path} : splits, params, load_options(), 0);
-    for (const std::string& line : plan.explain()) log_line(line);
-    if (plan.slots == 0) {
-        throw Error(
-            "ONEBIT_MOE_SLOTS=auto finds no memory left for experts: lower --ctx-size, --ubatch-size or --cache-ram, "
-            "or use a smaller quant");
+    std::optional<LoadOptions::Planned>& planned = load_options().planned;
+    if (!planned || planned->path != path) {
+        const LoadPlan plan = plan_load(expected_load(splits.empty() ? std::vector{path} : splits, params));
+        for (const std::string& line : plan.lines) log_line(line);
+        if (!plan.fits) throw Error(kNoMemoryLeft);
+        if (pymoe_server* server = load_options().server) {
+            server->prompt_cache_mib = plan.prompt_cache_mib;
+            server->checkpoints = plan.checkpoints;
+        }
+        if (!plan.has_experts) return {path, true, 0, 0, 0};
     }
-    if (pymoe_server* server = load_options().server) {
-        server->prompt_cache_mib = int32_t(plan.prompt_cache / MiB);
-        server->checkpoints = plan.checkpoints;
-    }
-    settings.slots = Budget{Budget::Unit::Count, double(plan.slots)};
-    return !plan.resident || !settings.trace.empty();  // only the streamer sees the routes
+    return *std::exchange(planned, std::nullopt);
+}
+
+void follow(const LoadOptions::Planned& plan, ModelStream& stream) {
+    StreamedWeights::Options& options = stream.options;
+    options.settings.slots = Budget{Budget::Unit::ByDevice};
+    options.settings.ram_bytes = plan.tier_bytes;
+    options.settings.reserve_bytes = plan.reserve_bytes;
+    options.pinnable = plan.pinnable_bytes;
+    options.choice.shares = plan.shares;
+    stream.on_cpu = [blocks = plan.cpu_blocks](int block) { return blocks.count(block); };
 }
 
 void note_overrides(const llama_model_tensor_buft_override* overrides, const ModelStream& stream) {
@@ -52,7 +61,7 @@ void note_overrides(const llama_model_tensor_buft_override* overrides, const Mod
         const std::regex pattern(overrides->pattern);
         for (const auto& entry : stream.placeholders) {
             if (!std::regex_search(entry.first, pattern)) continue;
-            return log_line("-ot and --n-cpu-moe do not move streamed experts; ONEBIT_MOE_DEVICE does");
+            return log_line("-ot and --n-cpu-moe do not move streamed experts unless SLOTS is auto; ONEBIT_MOE_DEVICE does");
         }
     }
 }
@@ -75,10 +84,11 @@ void open(llama_model& model, llama_model_loader& loader, const llama_model_para
     }
     if (!settings.file.empty() && !is_named_file(settings.file, loader, path)) return;
 
-    // Upstream would map a large per-layer embedding table on some devices only.
+    // Upstream would leave a large per-layer embedding table on the drive for some devices only.
     if (loader.lazy.mode == LLAMA_LAZY_MODE_AUTO) loader.lazy.mode = LLAMA_LAZY_MODE_ON;
-    if (settings.slots->unit == Budget::Unit::Auto && !loader.no_alloc && !size_budget(settings, params, path, splits))
-        return;
+    std::optional<LoadOptions::Planned> plan;
+    if (settings.slots->unit == Budget::Unit::Auto && !loader.no_alloc) plan = take_plan(params, path, splits);
+    if (plan && plan->resident && settings.trace.empty()) return;  // only the streamer sees the routes
 
     // A mapping would page experts in, and raise SIGBUS if the file shrank.
     loader.use_mmap = false;
@@ -90,6 +100,8 @@ void open(llama_model& model, llama_model_loader& loader, const llama_model_para
     stream->check_tensors = loader.check_tensors;
     StreamedWeights::Options& options = stream->options;
     options.settings = settings;
+    stream->on_cpu = load_options().on_cpu;
+    if (plan) follow(*plan, *stream);
     if (!path.empty()) options.shard_names = splits.empty() ? shard_paths(path) : splits;
     options.dry = loader.no_alloc;
     options.log = log_line;
@@ -109,14 +121,15 @@ ggml_tensor* create_tensor(llama_model& model, llama_model_loader& loader, const
     ModelStream* stream = model.moe_stream.get();
     const std::string name = stream ? named.str() : "";
     if (!stream || !stream->tensors.count(name) || (flags & Loader::TENSOR_SKIP)) return nullptr;
-    if ((flags & Loader::TENSOR_READ_LAZY) && loader.lazy.mode == LLAMA_LAZY_MODE_ON)
-        stream->lazy_bytes += stream->tensors[name].bytes;
-    if (!expert_block(name) || shape.size() != 3 || (flags & Loader::TENSOR_ALLOW_RESHAPE)) return nullptr;
+    const bool is_table = (flags & Loader::TENSOR_READ_LAZY) && loader.lazy.mode == LLAMA_LAZY_MODE_ON;
+    if (!is_table && (!expert_block(name) || shape.size() != 3 || (flags & Loader::TENSOR_ALLOW_RESHAPE)))
+        return nullptr;
 
     const ggml_tensor* described = loader.check_tensor_dims(name, shape, true, false);
-    ggml_tensor*& tensor = stream->placeholders[name];
-    if (tensor) return tensor;
-    tensor = ggml_set_name(ggml_dup_tensor(stream->context.get(), described), name.c_str());
+    if (stream->placeholders.count(name)) return stream->placeholders[name];
+    ggml_tensor* tensor = ggml_set_name(ggml_dup_tensor(stream->context.get(), described), name.c_str());
+    if (is_table) stream->table = std::make_unique<StreamedTable>(tensor, stream->tensors[name]);
+    if (!is_table) stream->placeholders[name] = tensor;
     model.tensors_by_name.emplace_back(name, tensor);
     ++loader.n_created;
     loader.size_data -= ggml_nbytes(tensor);
@@ -124,12 +137,15 @@ ggml_tensor* create_tensor(llama_model& model, llama_model_loader& loader, const
 }
 
 void allocate(llama_model& model) {
-    if (model.moe_stream && model.moe_stream->placeholders.empty()) model.moe_stream.reset();  // all were skipped
+    if (model.moe_stream && model.moe_stream->placeholders.empty()) {  // all were skipped
+        if (model.moe_stream->table) throw Error("this model loads no experts: unset ONEBIT_MOE_SLOTS");
+        model.moe_stream.reset();
+    }
     if (!model.moe_stream) return;
     model.moe_stream->allocate(model);
     if (model.moe_stream->options.dry) return;
     for (const auto& [name, tensor] : model.tensors_by_name) {
-        if (!tensor->buffer || ggml_expert_stream_of(tensor)) continue;
+        if (!tensor->buffer || ggml_expert_stream_of(tensor) || tensor == model.per_layer_tok_embd) continue;
         ggml_backend_dev_t device = ggml_backend_buft_get_device(ggml_backend_buffer_get_type(tensor->buffer));
         const bool in_ram = !device || ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU;
         if (in_ram && tensor->data == ggml_backend_buffer_get_base(tensor->buffer))
@@ -141,7 +157,7 @@ void loaded(llama_model& model, const llama_model_loader& loader) {
     ModelStream* stream = model.moe_stream.get();
     if (!stream || stream->options.dry) return;
     describe_tables(*stream);
-    note_overrides(loader.tensor_buft_overrides, *stream);
+    if (!stream->on_cpu) note_overrides(loader.tensor_buft_overrides, *stream);
     for (const auto& [name, tensor] : stream->tensors) {  // the dense weights now have a copy of their own
         if (!stream->placeholders.count(name))
             stream->shards[tensor.shard]->drop_from_page_cache(tensor.offset, tensor.bytes);

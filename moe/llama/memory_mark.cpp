@@ -1,8 +1,6 @@
 // Compiled with -fno-access-control, which spares patching nine of upstream's headers.
 #include "llama/memory_mark.h"
 
-#include <typeinfo>
-
 #include "llama-kv-cache-dsa-iswa.h"
 #include "llama-kv-cache-dsa.h"
 #include "llama-kv-cache-iswa.h"
@@ -12,17 +10,9 @@
 #include "llama-memory-hybrid-iswa.h"
 #include "llama-memory-hybrid.h"
 #include "llama-memory-recurrent.h"
+#include "llama/exactly.h"
 
 namespace moe {
-namespace {
-
-// Not a subclass, which may have state of its own.
-template <class Kind>
-Kind* exactly(llama_memory_context_i* context) {
-    return typeid(*context) == typeid(Kind) ? static_cast<Kind*>(context) : nullptr;
-}
-
-}  // namespace
 
 MemoryMark::MemoryMark(llama_memory_context_i& context) {
     add(&context);

@@ -26,10 +26,10 @@ Registry& registry() {
     return *instance;
 }
 
-uint64_t available_ram(const ModelStream& stream, const llama_model& model) {
+uint64_t available_ram(const llama_model& model) {
     uint64_t available = read_host_memory().available;
     for (const auto& [type, bytes] : model.memory_breakdown()) {  // allocated, but not yet touched
-        if (type == ggml_backend_cpu_buffer_type()) available = minus(available, minus(bytes, stream.lazy_bytes));
+        if (type == ggml_backend_cpu_buffer_type()) available = minus(available, bytes);
     }
     return available;
 }
@@ -47,7 +47,7 @@ void for_each_stream(const std::function<void(ModelStream&)>& action) {
 }
 
 ModelStream::~ModelStream() {
-    if (inherited()) (void)weights.release();
+    if (inherited()) (void)weights.release(), (void)table.release();
     if (!streamer()) return;
     {
         const std::lock_guard lock(registry().mutex);
@@ -63,16 +63,19 @@ void ModelStream::allocate(const llama_model& model) {
     for (const auto& entry : placeholders) entries.push_back(tensors.at(entry.first));
     Index index(shards, entries, int(model.hparams.n_expert_used_max()));
     described.resize(index.layers.size());
-    options.choice.usual = [&model](int block) { return model.dev_layer(block); };
+    options.choice.usual = [&](int block) {
+        return on_cpu && on_cpu(block) ? ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU) : model.dev_layer(block);
+    };
     for (const llama_device& each : model.devices) options.choice.gpus.push_back(each.dev);
     if (!options.dry) {
         const std::string& stats_file = options.settings.stats_file;
         if (!stats_file.empty()) open_output(environment, "ONEBIT_MOE_STATS", stats_file);
         if (check_tensors) check_experts(environment, index);
-        options.available_ram = available_ram(*this, model);
+        options.available_ram = available_ram(model);
     }
     weights = std::make_unique<StreamedWeights>(environment, std::move(index), placeholders, options);
     if (options.dry) return;
+    if (table) table->connect(environment, *streamer(), options.log);
     const std::lock_guard lock(registry().mutex);
     registry().streams.push_back(this);
 }

@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include "ggml/streamed_table.h"
 #include "ggml/streamed_weights.h"
 
 struct llama_model;
@@ -29,10 +30,10 @@ struct ModelStream {
     Streamer* streamer() const { return weights && !inherited() ? weights->streamer() : nullptr; }
 
     StreamedWeights::Options options;
+    std::function<bool(int block)> on_cpu;  // may be empty
     Shards shards;
     bool check_tensors = false;
     std::map<std::string, TensorEntry> tensors;  // all of the file's
-    uint64_t lazy_bytes = 0;                     // of tables that stay on the drive
     ggml_context_ptr context;
     StreamedWeights::Placeholders placeholders;
     std::deque<std::atomic<bool>> described;  // by layer: whether a graph has shown its router
@@ -44,7 +45,8 @@ struct ModelStream {
     std::atomic<bool> fell_back{false};
     bool published = false;
 
-    std::unique_ptr<StreamedWeights> weights;  // last: its threads read the above
+    std::unique_ptr<StreamedWeights> weights;  // last: their threads read the above
+    std::unique_ptr<StreamedTable> table;      // of per-layer embeddings, or null
 };
 
 struct ContextStream {

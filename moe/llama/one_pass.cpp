@@ -1,16 +1,20 @@
 #include "llama/one_pass.h"
 
+#include "include/graph_range.h"
 #include "llama-context.h"
 #include "llama-memory.h"
 #include "llama-model.h"
+#include "llama/batch_watch.h"
 
 namespace moe {
 
-// The residual streams, the experts' input, a shared expert's result and the route.
-uint64_t most_kept_bytes(const llama_model& model, uint64_t tokens) {
+// The residual streams, the experts' input, a shared expert's result, the route and a table's rows.
+uint64_t kept_bytes_per_token(const llama_model& model) {
     const llama_hparams& hparams = model.hparams;
     const uint64_t width = hparams.n_embd_inp() + uint64_t(std::max(1u, hparams.dsv4_hc_mult) + 1) * hparams.n_embd;
-    return tokens * (width + 2 * hparams.n_expert) * sizeof(float) + 4 * MiB;
+    const StreamedTable* table = model.moe_stream->table.get();
+    return (width + 2 * hparams.n_expert) * sizeof(float) +
+           (table ? std::max(1u, hparams.ple_n_heads) * table->bytes_per_kept_row() : 0);
 }
 
 OnePass::OnePass(llama_context& context, llama_memory_context_i& memory)
@@ -35,22 +39,32 @@ void OnePass::run_ahead(const hook::Process& process) {
     graphs_.resize(count);
     mark_.set();
     ahead_ = true;
-    do {
-        for (position_ = 0; staged() && failure_ == GGML_STATUS_SUCCESS; memory_.next()) {
-            failure_ = process(memory_.get_ubatch());
-        }
-        mark_.rewind();
-        ++stage_;
-    } while (!in_last_stage() && !graphs_.empty() && failure_ == GGML_STATUS_SUCCESS);
+    if ((scouting_ = bool(stream_.table))) run_round(process);
+    scouting_ = false;
+    for (; (first_round_ || !in_last_stage()) && !graphs_.empty() && failure_ == GGML_STATUS_SUCCESS; ++stage_)
+        run_round(process);
     position_ = 0;
     ahead_ = false;
+}
+
+void OnePass::run_round(const hook::Process& process) {
+    for (position_ = 0; staged() && failure_ == GGML_STATUS_SUCCESS; memory_.next())
+        failure_ = process(memory_.get_ubatch());
+    mark_.rewind();
+    first_round_ = false;
+}
+
+int OnePass::tokens_from(size_t position) const {
+    int tokens = 0;
+    for (size_t i = position; i < graphs_.size(); ++i) tokens += int((*mark_.micro_batches())[i].n_tokens);
+    return tokens;
 }
 
 void OnePass::allocated() {
     if (!staged() || failure_ != GGML_STATUS_SUCCESS) return;
     cuts_ = find_cuts(context_.get_sched());
-    if (stage_ == 0 && position_ == 0) plan();
-    if (stage_ == 0 && !can_join()) graphs_.resize(position_);
+    if (first_round_ && position_ == 0) plan();
+    if (first_round_ && !can_join()) graphs_.resize(position_);
     if (staged()) graphs_[position_].keep_addresses(context_.get_sched());
 }
 
@@ -60,9 +74,7 @@ void OnePass::plan() {
     for (const auto& [block, cut] : cuts_) {
         if (index.layer_of_block(block) >= 0) stops.push_back({index.layer_of_block(block), cut != nullptr});
     }
-    int tokens = 0;
-    for (size_t i = 0; i < graphs_.size(); ++i) tokens += int((*mark_.micro_batches())[i].n_tokens);
-    stages_ = plan_stages(stream_.weights->layout().shape(index), stops, tokens, int(graphs_.size()),
+    stages_ = plan_stages(stream_.streamer()->live_shape(), stops, tokens_from(0), int(graphs_.size()),
                           stream_.options.settings.one_pass == OnePassMode::Always);
     if (stages_.empty())
         fall_back("the slots cannot hold a layer's experts, or those of layers that share their state");
@@ -76,7 +88,7 @@ bool OnePass::can_join() {
         if (stage == 1 || stage + 2 >= stages_.size())
             bytes = std::max(bytes, live_bytes(context_.get_sched(), cut_before(stage)));
     }
-    if ((kept_bytes_ += bytes) <= most_kept_bytes(context_.get_model(), context_.n_batch())) return stages_.size() > 1;
+    if ((kept_bytes_ += bytes) <= context_.n_batch() * kept_bytes_per_token(context_.get_model()) + 4 * MiB) return stages_.size() > 1;
     fall_back("this architecture keeps too much between layers for the whole of a batch");
     return false;
 }
@@ -94,14 +106,20 @@ void OnePass::fall_back(const std::string& reason) {
 bool OnePass::admit(Streamer::Batch& batch, ggml_status& status) {
     status = failure_;
     if (failure_ != GGML_STATUS_SUCCESS || !staged()) return failure_ == GGML_STATUS_SUCCESS && !ahead_;
+    if (scouting_) {
+        stream_.table->read_ahead(ggml_backend_sched_order(context_.get_sched()));
+        ++position_;
+        return false;
+    }
     const auto done = [&](size_t stages) { return int(batch.tokens * stages / stages_.size()); };
-    batch.stage = Streamer::Staging{stages_[stage_], done(stage_ + 1) - done(stage_)};
+    batch.stage = Streamer::Staging{stages_[stage_], done(stage_ + 1) - done(stage_), tokens_from(position_ + 1),
+                                    stage_ == 0 && position_ == 0 ? tokens_from(0) : 0};
     return true;
 }
 
 ggml_status OnePass::compute(const std::function<ggml_status()>& whole) {
     if (!staged()) return whole();
-    return graphs_[position_].run(context_.get_sched(), cut_before(stage_), cut_before(stage_ + 1), whole);
+    return graphs_[position_].run(context_.get_sched(), from(), to(), whole);
 }
 
 void OnePass::finish(ggml_status status) {
@@ -110,18 +128,34 @@ void OnePass::finish(ggml_status status) {
     ++position_;
 }
 
-std::shared_ptr<void> hook::start_pass(llama_context& context, llama_memory_context_i& memory, uint32_t tokens,
-                                       const Process& process) {
+bool passes_once(const llama_context& context) {
     const ModelStream* stream = context.get_model().moe_stream.get();
-    if (!stream || !stream->streamer() || tokens <= context.n_ubatch() || is_warming_up()) return nullptr;
+    if (!stream || !stream->streamer()) return false;
     const Settings& settings = stream->options.settings;
     const StreamedWeights& weights = *stream->weights;
-    const bool gains = weights.layout().slots() < weights.index().total_experts() &&
-                       int64_t(context.n_ubatch()) > settings.max_batch && !ContextStream::of(context).decoding;
-    if (settings.one_pass == OnePassMode::Off || (settings.one_pass == OnePassMode::On && !gains)) return nullptr;
+    const bool gains =
+        weights.layout().slots() < weights.index().total_experts() && int64_t(context.n_ubatch()) > settings.max_batch;
     // A trace and a callback see whole graphs, and a pipeline has several in flight.
     const llama_cparams& params = context.get_cparams();
-    if (!settings.trace.empty() || params.cb_eval || params.pipeline_parallel) return nullptr;
+    return (settings.one_pass == OnePassMode::Always || (settings.one_pass == OnePassMode::On && gains)) &&
+           settings.trace.empty() && !params.cb_eval && !params.pipeline_parallel;
+}
+
+std::shared_ptr<void> hook::start_pass(llama_context& context, llama_memory_context_i& memory, uint32_t tokens,
+                                       bool has_samplers, const Process& process) {
+    const ModelStream* stream = context.get_model().moe_stream.get();
+    if (!stream || !stream->streamer()) return nullptr;
+    if (stream->table) stream->table->forget_rows();
+    uint32_t first = context.n_ubatch();
+    if (BatchWatch* watch = BatchWatch::current()) {
+        watch->begin(tokens);
+        first = watch->until_break(first, 0);
+    }
+    const bool forced = stream->options.settings.one_pass == OnePassMode::Always;
+    // A backend sampler draws a number each time that a graph's inputs are set.
+    if (tokens <= first || has_samplers || is_warming_up() || !passes_once(context) ||
+        (ContextStream::of(context).decoding && !forced))
+        return nullptr;
     const auto pass = std::make_shared<OnePass>(context, memory);
     pass->run_ahead(process);
     return pass;

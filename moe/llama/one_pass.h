@@ -11,8 +11,8 @@
 
 namespace moe {
 
-// The most that a batch of this many tokens may keep between stages.
-uint64_t most_kept_bytes(const llama_model& model, uint64_t tokens);
+// The most that a batch may keep between stages, for each token.
+uint64_t kept_bytes_per_token(const llama_model& model);
 
 class OnePass {
 public:
@@ -28,6 +28,9 @@ public:
     void allocated();
     // False if this micro-batch is not to be computed now, with the status to report.
     bool admit(Streamer::Batch& batch, ggml_status& status);
+    // The nodes that it runs. Null is the graph's start or end.
+    const ggml_tensor* from() const { return staged() ? cut_before(stage_) : nullptr; }
+    const ggml_tensor* to() const { return staged() ? cut_before(stage_ + 1) : nullptr; }
     ggml_status compute(const std::function<ggml_status()>& whole);
     void finish(ggml_status status);
 
@@ -35,6 +38,8 @@ private:
     bool staged() const { return position_ < graphs_.size(); }
     bool in_last_stage() const { return stage_ + 1 >= stages_.size(); }
     const ggml_tensor* cut_before(size_t stage) const;
+    void run_round(const hook::Process& process);
+    int tokens_from(size_t position) const;
     void plan();
     bool can_join();
     void fall_back(const std::string& reason);
@@ -50,7 +55,8 @@ private:
     std::map<int, const ggml_tensor*> cuts_;  // of the graph that is allocated
     size_t stage_ = 0, position_ = 0;
     uint64_t kept_bytes_ = 0;
-    bool ahead_ = false;
+    bool ahead_ = false, first_round_ = true;
+    bool scouting_ = false;  // a round that computes nothing, to learn which rows of a table the batch needs
     ggml_status failure_ = GGML_STATUS_SUCCESS;
 };
 

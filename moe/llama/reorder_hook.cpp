@@ -39,8 +39,6 @@ void hoist(ggml_tensor** first, ggml_tensor** last) {
     std::stable_partition(first, last, [&](const ggml_tensor* node) { return early.count(node); });
 }
 
-}  // namespace
-
 void run_shared_experts_early(const llama_model& model, ggml_cgraph* graph) {
     // A GPU backend fuses by the order of the nodes, so there another order could round differently.
     if (!model.moe_stream || !model.moe_stream->options.settings.overlap || !model.devices.empty()) return;
@@ -52,6 +50,13 @@ void run_shared_experts_early(const llama_model& model, ggml_cgraph* graph) {
         const ggml_expert_stream* stream = ggml_expert_stream_of((*matmul)->src[0]);
         if (stream->part + 1 == stream->parts) hoist(matmul, next);
     }
+}
+
+}  // namespace
+
+void graph_built(const llama_model& model, ggml_cgraph* graph) {
+    if (model.moe_stream && model.moe_stream->table) model.moe_stream->table->replace_lookups(graph);
+    run_shared_experts_early(model, graph);
 }
 
 }  // namespace moe::hook

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "base/settings.h"
+#include "os/memory.h"
 
 namespace moe {
 
@@ -122,6 +123,7 @@ public:
     virtual uint64_t now_ns() = 0;
     virtual void sleep_until(uint64_t ns) = 0;
 
+    virtual HostMemory memory() = 0;
     virtual int cores() = 0;
     virtual std::unique_ptr<Signal> make_signal() = 0;
     // The step first runs at once.

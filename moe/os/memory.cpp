@@ -5,6 +5,8 @@
 #include <fstream>
 #include <optional>
 
+#include "os/cgroups.h"
+
 namespace moe {
 namespace {
 
@@ -41,26 +43,20 @@ void apply_cgroup(const fs::path& folder, bool v2, HostMemory& memory) {
 
 }  // namespace
 
+// A cgroup's limit has already left the rest of the machine its room.
+uint64_t HostMemory::reserve() const {
+    return limited ? std::max(64 * MiB, total / 25) : std::clamp(available / 10, 256 * MiB, 6 * GiB);
+}
+
 HostMemory read_host_memory(const std::string& root) {
     HostMemory memory;
     memory.total = read_field(root + "/proc/meminfo", "MemTotal:") << 10;
     memory.available = read_field(root + "/proc/meminfo", "MemAvailable:") << 10;
+    // Pages that a GPU's driver keeps for reuse after a program ends, and gives up on demand.
+    memory.available += read_field(root + "/proc/meminfo", "GPUReclaim:") << 10;
     if (memory.total == 0) throw Error("cannot read /proc/meminfo");
 
-    std::ifstream groups(root + "/proc/self/cgroup");
-    for (std::string line; std::getline(groups, line);) {
-        const auto fields = split(line, ':');
-        if (fields.size() < 3) continue;
-        const auto controllers = split(fields[1], ',');
-        const bool v2 = fields[1].empty();
-        if (!v2 && std::count(controllers.begin(), controllers.end(), "memory") == 0) continue;
-        // A container's mount starts at its own group, so the deeper folders may be absent.
-        fs::path folder = root + (v2 ? "/sys/fs/cgroup" : "/sys/fs/cgroup/memory");
-        apply_cgroup(folder, v2, memory);
-        for (const fs::path& step : fs::path(line.substr(fields[0].size() + fields[1].size() + 2)).relative_path()) {
-            apply_cgroup(folder /= step, v2, memory);
-        }
-    }
+    for (const Cgroup& group : cgroups(root, "memory")) apply_cgroup(group.folder, group.v2, memory);
     return memory;
 }
 

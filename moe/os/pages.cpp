@@ -41,6 +41,17 @@ bool Pages::lock() const {
     return mlock2(data_, size_, MLOCK_ONFAULT) == 0;
 }
 
+// The kernel would fill a hole in a huge page again.
+void Pages::allow_holes(bool allow) const {
+    if (allow) munlock(data_, size_);
+    allow ? void(madvise(data_, size_, MADV_NOHUGEPAGE)) : prefer_huge_pages(data_, size_);
+}
+
+void Pages::release(uint64_t offset, uint64_t bytes) const {
+    const uint64_t page = getpagesize(), first = round_up(offset, page);
+    madvise(data_ + first, minus(round_down(offset + bytes, page), first), MADV_DONTNEED);
+}
+
 void Pages::populate(uint64_t offset, uint64_t bytes) const {
     madvise(data_ + offset, std::min(bytes, minus(size_, offset)), kPopulateWrite);
 }

@@ -17,6 +17,9 @@ public:
     bool lock() const;
     // Faults a range in without changing it.
     void populate(uint64_t offset, uint64_t bytes) const;
+    // Until it is undone, ranges can be released, and stay so.
+    void allow_holes(bool allow) const;
+    void release(uint64_t offset, uint64_t bytes) const;
 
 private:
     uint64_t size_;

@@ -14,6 +14,8 @@
 #include <mutex>
 #include <thread>
 
+#include "os/cores.h"
+
 namespace moe {
 namespace {
 
@@ -155,10 +157,8 @@ public:
     uint64_t now_ns() override { return nanoseconds(Clock::now().time_since_epoch()).count(); }
     void sleep_until(uint64_t ns) override { std::this_thread::sleep_until(Clock::time_point(nanoseconds(ns))); }
 
-    int cores() override {
-        cpu_set_t allowed;
-        return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : CPU_SETSIZE;
-    }
+    HostMemory memory() override { return read_host_memory(); }
+    int cores() override { return usable_cores(); }
 
     std::unique_ptr<Signal> make_signal() override { return std::make_unique<SystemSignal>(); }
 

@@ -4,6 +4,7 @@ namespace moe {
 namespace {
 
 constexpr int kMicroBatchesPerLayer = 4;  // each builds its graph again for every stage
+constexpr int kFewestStages = 12;         // longer ones would save little, and evict more of the hot set
 constexpr int kShareOfSlots = 3;          // two stages at a time leave the hottest experts where they are
 constexpr int kPicksForAll = 16;          // with this many for each expert, nearly all are used
 
@@ -23,7 +24,7 @@ bool fits(const Shape& shape, int first, int end, int divisor) {
 std::vector<Stage> plan_stages(const Shape& shape, const std::vector<Stop>& stops, int tokens, int micro_batches,
                                bool everywhere) {
     if (stops.empty()) return {};
-    const int last = stops.back().layer, longest = std::max(1, micro_batches / kMicroBatchesPerLayer);
+    const int last = stops.back().layer, longest = std::min(micro_batches / kMicroBatchesPerLayer, last / kFewestStages + 1);
     std::vector<int> ends;
     for (const Stop& stop : stops) {
         if (stop.can_cut && (everywhere || stop.layer > stops[0].layer)) ends.push_back(stop.layer);

@@ -37,7 +37,11 @@ Streamer::Streamer(Environment& environment, Settings settings, Index index, Lay
       slot_of_expert_(index_.experts, kNoSlot),
       at_hand_(index_.experts),
       stalls_(index_.layers.size()),
-      caretaker_(environment, index_, settings_.warm, cache_, log) {}
+      caretaker_(environment, index_, settings_.warm, cache_, log) {
+    if (!settings_.elastic) return;
+    const uint64_t reserve = settings_.reserve_bytes ? settings_.reserve_bytes : environment.memory().reserve();
+    lender_.emplace(environment, layout_, cache_, turn_, reserve, stats_, log);
+}
 
 Prefetcher::Observer Streamer::tracing_observer() {
     static_assert(TraceWriter::kDepths == Prefetcher::kObservedDepths);
@@ -100,6 +104,7 @@ std::string Streamer::end_batch() {
         if (trace_) trace_->end_batch();
         caretaker_.after_batch();
     }
+    if (lender_) lender_->between_batches();
     return std::exchange(error_, "");
 }
 
@@ -143,12 +148,13 @@ void Streamer::choose(int layer, Substitution::Scores scores, int top_k, int tok
 
 void Streamer::take_route(int layer, int top_k, int tokens, Input input) {
     visit_ = {layer, ids_.data(), top_k, tokens, visit_.prompt};
+    if (batch_.stage) visit_.pass = Visit::Pass{std::exchange(batch_.stage->opens, 0), batch_.stage->later};
     lease_ = &no_lease_;
     passes_ = 1;
     looked_ahead_ = batch_.dry;
     if (batch_.dry) return;
     attempt([&] {
-        if (batch_.ending && *batch_.ending) throw Error("the program is ending");
+        if (visit_.prompt && batch_.ending && *batch_.ending) throw Error("the program is ending");
         ++stats_.handovers;
         stalls_[layer] <<= 1;
         passes_ = cache_.route(visit_, impatient_);
@@ -224,6 +230,12 @@ bool Streamer::remap(int pass, int part, int parts, int32_t* slots) {
     return all_there;
 }
 
+bool Streamer::wait_for(const std::function<void(const Impatience&)>& reads) {
+    const Stopwatch remapping(environment_, stats_.remap_ns), waiting(environment_, stats_.wait_ns);
+    if (!batch_.dry) attempt([&] { reads(impatient_); });
+    return !batch_.dry && !failed_;
+}
+
 // The pause lets whoever polls for health see it before the drive gets busy.
 void Streamer::ready() {
     caretaker_.allow_reads(kSecond);
@@ -245,6 +257,7 @@ Report describe(const Index& index, const Layout& layout, const Settings& settin
     report.policy = settings.policy.name;
     report.slots = layout.slots();
     report.slot_bytes = layout.bytes();
+    report.lent_bytes = stats.lent_bytes;
     report.ram_slots = supply.ram_slots();
     report.ram_resident = stats.ram_resident;
     report.direct_io = index.direct();

@@ -10,6 +10,7 @@
 #include "predict/substitution.h"
 #include "predict/sweep.h"
 #include "stream/caretaker.h"
+#include "stream/lender.h"
 #include "stream/stages.h"
 #include "stream/trace_writer.h"
 
@@ -21,6 +22,8 @@ public:
     struct Staging {
         Stage stage;
         int tokens;
+        int later = 0;  // the pass's tokens after this micro-batch's
+        int opens = 0;  // all of them, if this is its first micro-batch's first stage
     };
     struct Batch {
         int tokens = 0;
@@ -28,7 +31,7 @@ public:
         bool decode = false;                        // however many tokens it has, as when a draft is verified
         bool dry = false;                           // a warm-up: kernels run, and no expert is read
         Impatience cancelled;                       // may be empty. Only the thread that began the batch asks it
-        const std::atomic<bool>* ending = nullptr;  // once true, the batch fails at its next layer
+        const std::atomic<bool>* ending = nullptr;  // once true, a prompt fails at its next layer
         std::optional<Staging> stage = {};
     };
     // The predictor's input for one layer.
@@ -65,12 +68,16 @@ public:
     // Whether this layer has had to wait for a drive lately.
     bool stalls(int layer) const { return settings_.overlap && stalls_[layer] != 0; }
 
+    // Runs the batch's other reads, on its own thread. False if they threw, or if it has failed or is a warm-up.
+    bool wait_for(const std::function<void(const Impatience&)>& reads);
+
     // The server is healthy, so the drive may be kept busy.
     void ready();
 
     const Settings& settings() const { return settings_; }
     const Index& index() const { return index_; }
     Predictor& predictor() { return prefetcher_.predictor(); }
+    Shape live_shape() { return cache_.live_shape(); }
     Stats& stats() { return stats_; }
     // Everything but the device, which only the caller knows.
     Report report() const;
@@ -121,6 +128,7 @@ private:
     std::string error_;
 
     Caretaker caretaker_;
+    std::optional<Lender> lender_;
 };
 
 Report describe(const Index& index, const Layout& layout, const Settings& settings, const Supply& supply,

@@ -29,7 +29,21 @@ public:
         land_writes();
     }
 
+    void copy(int from, int to) override {
+        settle();
+        for (auto& slots : parts_) slots.at(to) = slots.at(from);
+    }
+
+    void resize(int slots) override {
+        settle();
+        for (auto& part : parts_) part.resize(slots, std::vector<uint8_t>(part[0].size()));
+    }
+
     uint8_t* allocate(uint64_t bytes) override { return ram_.emplace_back(bytes).data(); }
+    void release(uint8_t* ram) override {
+        ram_.erase(std::find_if(ram_.begin(), ram_.end(), [&](const auto& each) { return each.data() == ram; }));
+    }
+    size_t allocations() const { return ram_.size(); }
     Ticket upload(const std::vector<Move>& moves) override { return add(moves, true); }
     Ticket download(const std::vector<Move>& moves) override { return add(moves, false); }
 
@@ -44,6 +58,8 @@ public:
     }
 
 private:
+    void settle() { wait(add({}, false)); }
+
     void land_writes() {
         for (const auto& [into, bytes] : writes_) std::copy(bytes.begin(), bytes.end(), into);
         writes_.clear();

@@ -26,7 +26,7 @@ Rig::Rig(Environment& environment, const ToyModel& toy, Index installed, const S
     for (size_t i = 0; i < stores.size(); ++i) {
         if (slots == Slots::Gpu) {
             gpus.push_back(std::make_shared<FakeGpu>(index.layers[layout.banks[i].layers[0]], layout.banks[i].slots));
-            stores[i] = {nullptr, gpus.back(), gpus.back()};
+            stores[i] = {nullptr, gpus.back(), gpus.back(), true};
         } else {
             stores[i].host->on_arrival(kRewrittenPart, [this](uint8_t* data) { ++*data, ++rewrites; });
         }

@@ -16,7 +16,8 @@ Settings draw_settings(VirtualMachine& machine) {
                         "POLICY=" + pick({"default", "default", "default", "g-lru", "lru", "lfu", "slru", "g-lfu",
                                           "arc", "lru2", "w-tinylfu"}),
                         "PREFETCH=" + pick({"auto", "0", "1", "3"}), "OVERLAP=" + pick({"1", "1", "0"}),
-                        "RAM=" + pick({"0", "12K", "50K", "1M"}), "WARM=" + pick({"0", "0", "0", "1"})});
+                        "RAM=" + pick({"0", "12K", "50K", "1M"}), "WARM=" + pick({"0", "0", "0", "1"}),
+                        "ELASTIC=" + pick({"0", "1"})});
 }
 
 std::vector<Mirror> draw_mirrors(VirtualMachine& machine, const ToyModel& model, const Index& index) {
@@ -62,6 +63,11 @@ uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals) {
         faults.stall = batch == faulty && machine.draw(3) == 0;
         faults.fail = batch == faulty ? 50 : 0;
         if (batch == spoilt && !mirrors.empty()) spoil_mirror(machine);
+        if (rig.streamer->settings().elastic && !faults.stall && machine.draw(3) == 0) {
+            // The mark below which it lends is 0.6 of the reserve, and it may act in the batch as well as before it.
+            machine.available = machine.draw(2) ? GiB : 150 * MiB;
+            machine.pass(machine.available == GiB ? 6 * kSecond : machine.draw(100 * kMillisecond));
+        }
         const uint64_t before = rig.used();
         const int tokens = machine.draw(8) ? 1 + machine.draw(3) : 9 + machine.draw(16);
         Streamer::Batch kind;
@@ -78,6 +84,8 @@ uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals) {
         REQUIRE(resident <= rig.layout.slots());
     }
     REQUIRE(rig.count_lines("dropping the mirror") <= 1);
+    totals["lent"] += rig.count_lines("gave back");
+    totals["taken back"] += rig.count_lines("took back");
     totals["dropped"] += rig.count_lines("dropping the mirror");
     for (const Figure& figure : rig.stats().figures()) totals[figure.name] += figure.value;
     faults.stall = machine.draw(4) == 0;  // as it closes
@@ -94,7 +102,7 @@ TEST_CASE("every lease sees its own expert's bytes, whatever the drives do") {
         CAPTURE(seed);
         run_schedule(model, seed, totals);
     }
-    for (const std::string seen : {"failed", "dropped", "evictions", "prefetch_hits", "prefetch_wasted", "ram_hits",
+    for (const std::string seen : {"failed", "dropped", "lent", "taken back", "evictions", "prefetch_hits", "prefetch_wasted", "ram_hits",
                                    "ram_filled", "downloaded_bytes", "mirror_bytes", "refilled"}) {
         CAPTURE(seen);
         CHECK((count < 400 || totals[seen] > 0));

@@ -48,6 +48,8 @@ public:
     std::unique_ptr<ReadQueue> open_queue(const ReadQueue::Options& options, ReadQueue::Completion) override;
     uint64_t now_ns() override { return now_; }
     void sleep_until(uint64_t ns) override;
+    HostMemory memory() override { return {available, available, false}; }
+    uint64_t available = GiB;
     int cores() override { return 4; }
     std::unique_ptr<Signal> make_signal() override;
     std::unique_ptr<Worker> start_worker(const char* name, Worker::Step step) override;

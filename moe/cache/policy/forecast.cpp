@@ -64,7 +64,7 @@ public:
                 age_[first + ids[rank]] = std::min(age_[first + ids[rank]], back + 1.f);
             }
         }
-        behind_ = true;
+        behind_ = !visit.pass || visit.pass->later == 0;
     }
 
     void catch_up() override {

@@ -50,18 +50,19 @@ Lookalikes::Lookalikes(const Shape& shape)
       likeness_(kTokens) {}
 
 void Lookalikes::record(const Visit& visit) {
-    if (visit.layer <= layer_) {
-        batch_tokens_ = std::max(1, visit.tokens);
+    if (visit.pass ? visit.pass->opens : visit.layer <= layer_) {
+        batch_tokens_ = visit.pass ? visit.pass->opens : std::max(1, visit.tokens);
         tokens_ += batch_tokens_;
         // What resembled the previous token is followed by what should resemble this one.
         std::rotate(likeness_.begin(), likeness_.end() - batch_tokens_ % kTokens, likeness_.end());
     }
     layer_ = visit.layer;
     // A prompt's last layer sees only its final tokens.
-    for (int back = 0; back < std::min(batch_tokens_, kTokens); ++back) {
+    const int later = visit.pass ? visit.pass->later : 0, rows = visit.pass ? visit.tokens : batch_tokens_;
+    for (int back = 0; back < std::min(rows, kTokens - later); ++back) {
         for (int rank = 0; rank < top_k_; ++rank) {
             const bool given = back < visit.tokens && rank < visit.top_k;
-            row(layer_, rank)[(tokens_ - 1 - back) % kTokens] =
+            row(layer_, rank)[(tokens_ - 1 - later - back) % kTokens] =
                 given ? visit.ids[(visit.tokens - 1 - back) * visit.top_k + rank] : kNone;
         }
     }

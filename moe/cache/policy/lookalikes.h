@@ -10,7 +10,7 @@ class Lookalikes {
 public:
     explicit Lookalikes(const Shape& shape);
 
-    // Visits come in graph order. One that does not move on to a later layer starts a new batch.
+    // Visits come in graph order. One that does not move on to a later layer starts a new batch, except in a pass.
     void record(const Visit& visit);
     // Writes each expert's chance of use per token, for the layer last recorded.
     void guess(float* chances);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "base/policy_kind.h"
@@ -38,6 +39,13 @@ struct Visit {
     int top_k = 0;
     int tokens = 0;
     bool prompt = false;
+
+    // In one pass, a layer sees all of a batch's micro-batches before later layers see any.
+    struct Pass {
+        int opens;  // the batch's tokens, on its first visit
+        int later;  // those that follow this visit's
+    };
+    std::optional<Pass> pass = {};
 };
 
 class Policy {

@@ -1,0 +1,31 @@
+// What the planner knows of a machine. Rates are in bytes or operations a second, and need only be roughly right.
+#pragma once
+
+#include <map>
+
+#include "base/text.h"
+
+namespace moe {
+
+struct Gpu {
+    std::string name;
+    uint64_t free_bytes = 0;       // that it may allocate
+    bool integrated = false;       // so that comes out of RAM
+    uint64_t carve_out_bytes = 0;  // but for this part, which the firmware has set aside
+    bool amdgpu = false;           // whose watchdog ends a long dispatch
+    uint64_t pinnable_bytes = UINT64_MAX;
+    double memory_rate = 400e9, compute_rate = 25e12, bus_rate = 16e9;
+};
+
+struct Machine {
+    uint64_t usable_bytes = 0;   // of RAM
+    uint64_t reserve_bytes = 0;  // available besides, and left to the desktop
+    int threads = 1;
+    double memory_rate = 50e9, drive_rate = 3.5e9;
+    std::vector<Gpu> gpus = {};
+};
+
+// With a desktop running.
+const std::map<std::string, Machine>& built_in_machines();
+
+}  // namespace moe

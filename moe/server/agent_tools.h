@@ -1,0 +1,27 @@
+// Upstream knows only plain functions. Tools in a namespace, and custom ones that take free text, pass as such.
+#pragma once
+
+#include "json.h"
+
+namespace moe {
+
+// What the client called the tools that were changed, by the name that the model sees. It travels in the request.
+class AgentTools {
+public:
+    explicit AgentTools(const common_json& request);
+
+    bool empty() const { return tools_.empty(); }
+    bool is_custom(const std::string& name) const;
+    // Turns a Responses `function_call` item, or a chat completion's whole tool call, into the client's form.
+    void restore_item(common_json& item) const;
+    void restore_call(common_json& call) const;
+
+private:
+    const common_json tools_;
+};
+
+// Each gives a request that upstream accepts, and leaves one that it already does alone.
+common_json plain_responses_request(common_json request);
+void make_chat_request_plain(common_json& request);
+
+}  // namespace moe

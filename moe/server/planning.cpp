@@ -1,0 +1,148 @@
+#include "server/planning.h"
+
+#include <algorithm>
+#include <iostream>
+
+#include "arg.h"
+#include "base/settings.h"
+#include "include/server_calls.h"
+#include "json.h"
+#include "log.h"
+#include "mtmd.h"
+#include "os/system.h"
+#include "speculative.h"
+
+namespace moe {
+namespace {
+
+constexpr int32_t kOpen = INT32_MAX - 7;
+bool batch_is_open = false, micro_batch_is_open = false;
+
+std::string mode() {
+    const char* value = getenv("PYMOE_PLAN");
+    return value ? value : "";
+}
+
+Load load_of(common_params& params) {
+    return {params.model.get_paths(), common_model_params_to_llama(params), common_context_params_to_llama(params)};
+}
+
+uint64_t projector_bytes(const common_params& params) {
+    mtmd_context_params wanted = mtmd_context_params_default();
+    wanted.use_gpu = params.mmproj_use_gpu;
+    wanted.device = params.mmproj_device;
+    wanted.flash_attn_type = params.flash_attn_type;
+    wanted.image_min_tokens = params.image_min_tokens;
+    wanted.image_max_tokens = params.image_max_tokens;
+    wanted.batch_max_tokens = params.mtmd_batch_max_tokens;
+    uint64_t bytes = 0;
+    for (const auto& [device, size] : mtmd_get_memory_usage(params.mmproj.path.c_str(), wanted).backend_mem_usage)
+        bytes += size;
+    if (!bytes) throw Error("cannot load the projector " + params.mmproj.path);
+    return bytes;
+}
+
+// The RAM that the prompt cache gives up goes to the slots.
+void prefer_store(common_params& params, const Settings& settings) {
+    if (!settings.prompt_store_bytes) return;
+    if (system_environment().cache_folder().empty())
+        throw Error("ONEBIT_MOE_PROMPT_STORE needs a folder: set HOME or XDG_CACHE_HOME");
+    if (params.cache_ram_explicit) return;
+    params.cache_ram_mib = 0;
+    params.cache_idle_slots = false;
+}
+
+LoadPlan plan(common_params& params, const Settings& settings, bool only_describe) {
+    limit_outputs(params);
+    LoadRequest request{load_of(params)};
+    const auto& kinds = params.speculative.types;
+    const bool mtp = std::count(kinds.begin(), kinds.end(), COMMON_SPECULATIVE_TYPE_DRAFT_MTP);
+    common_params drafting = common_base_params_to_speculative(params);
+    if (mtp || params.speculative.has_dft()) {
+        request.draft = load_of(drafting);
+        if (!params.speculative.has_dft()) request.draft->paths.clear();
+        if (mtp) request.draft->context.ctx_type = LLAMA_CONTEXT_TYPE_MTP;
+    }
+    request.server.prompt_cache_mib = params.cache_ram_mib;
+    request.server.prompt_cache_chosen = params.cache_ram_explicit;
+    request.server.checkpoints = params.n_ctx_checkpoints;
+    request.server.checkpoints_chosen = params.n_ctx_checkpoints != common_params().n_ctx_checkpoints;
+    request.server.projector_bytes = params.mmproj.path.empty() ? 0 : projector_bytes(params);
+    request.projector_on_gpu = params.mmproj_use_gpu;
+    request.prompt_store = settings.prompt_store_bytes;
+
+    const bool context_is_open = params.n_ctx == 0 && uint32_t(params.fit_params_min_ctx) != UINT32_MAX;
+    request.choose_tier = !mode().empty();
+    request.choose_context = context_is_open && !mode().empty();
+    request.choose_batch = batch_is_open && !params.embedding;
+    request.choose_micro_batch = micro_batch_is_open && !params.embedding;
+    request.choose_layers = params.fit_params && params.n_gpu_layers == common_params().n_gpu_layers;
+    request.pretend = mode() == "pretend";
+    request.only_describe = only_describe;
+    if (const char* memory = getenv("PYMOE_PLAN_MEMORY")) request.memory = std::stoull(memory);
+    const LoadPlan planned = plan_load(request);
+    if (planned.fits || !context_is_open || request.choose_context || !params.fit_params) return planned;
+    request.choose_context = true;  // as upstream's --fit would
+    return plan_load(request);
+}
+
+}  // namespace
+
+bool parse_arguments(common_params& params, const std::function<bool()>& parse) {
+    if (mode().empty()) return parse();
+    const int32_t batch = std::exchange(params.n_batch, kOpen), micro_batch = std::exchange(params.n_ubatch, kOpen);
+    const bool parsed = parse();
+    if ((micro_batch_is_open = params.n_ubatch == kOpen)) params.n_ubatch = micro_batch;
+    if ((batch_is_open = params.n_batch == kOpen)) params.n_batch = std::max(batch, params.n_ubatch);
+    return parsed;
+}
+
+void plan_server(common_params& params) {
+    const Settings settings = parse_settings(process_variables());
+    prefer_store(params, settings);
+    const bool automatic = settings.slots && settings.slots->unit == Budget::Unit::Auto;
+    if (!automatic && !(settings.slots && mode() == "choose")) return;
+    const LoadPlan planned = plan(params, settings, false);
+    if (planned.has_experts && automatic) {
+        for (const std::string& line : planned.lines) LOG_WRN("moe-stream: %s\n", line.c_str());
+        if (!planned.fits) throw Error(kNoMemoryLeft);
+        params.fit_params = false;
+        params.n_gpu_layers = planned.gpu_layers.value_or(params.n_gpu_layers);
+        params.cache_ram_mib = planned.prompt_cache_mib;
+        params.n_ctx_checkpoints = planned.checkpoints;
+    }
+    if (!planned.has_experts && mode().empty()) return;
+    params.n_ctx = int32_t(planned.context);
+    params.n_batch = int32_t(planned.batch);
+    params.n_ubatch = int32_t(planned.micro_batch);
+    batch_is_open = micro_batch_is_open = false;  // for the load after a sleep
+}
+
+std::optional<int> print_plan(common_params params, bool is_router) try {
+    if (mode() != "print" && mode() != "pretend") return {};
+    common_json printed = common_json::object();
+    if (!is_router) {
+        common_models_handler downloads;
+        common_models_handler_apply(downloads, params);
+        const Settings settings = parse_settings(process_variables());
+        prefer_store(params, settings);
+        printed = common_json::parse(plan(params, settings, true).json);
+        if (params.kv_unified_per_slot > 0)
+            printed["context"] = std::min(printed.at("context").get<int>(), params.kv_unified_per_slot);
+    }
+    printed["server"] = common_json{{"model", params.model.path},
+                                    {"host", params.hostname},
+                                    {"port", params.port},
+                                    {"prefix", params.api_prefix},
+                                    {"https", !params.ssl_file_cert.empty()},
+                                    {"has_key", !params.api_keys.empty()},
+                                    {"threads", params.cpuparams.n_threads},
+                                    {"plain_kv", params.cache_type_k == GGML_TYPE_F16 && params.cache_type_v == GGML_TYPE_F16}};
+    std::cout << '\n' << printed.dump_safe() << std::endl;
+    return 0;
+} catch (const std::exception& error) {
+    LOG_ERR("%s\n", error.what());
+    return 2;
+}
+
+}  // namespace moe

@@ -1,0 +1,21 @@
+// What, besides its tokens, decides a prompt's state. Each key has its own folder in the store.
+#pragma once
+
+#include "common.h"
+
+namespace moe {
+
+class PromptKey {
+public:
+    // It looks at the files now, which may be replaced while the server runs.
+    PromptKey(const common_params& params, const llama_context& target, const llama_context* draft);
+
+    // With these of the server's adapters.
+    std::string name(const std::vector<common_adapter_lora_info>& adapters) const;
+
+private:
+    std::string common_;
+    std::map<std::string, std::string> adapter_files_;
+};
+
+}  // namespace moe

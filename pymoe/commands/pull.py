@@ -1,0 +1,18 @@
+import argparse
+from dataclasses import asdict
+
+from pymoe import hub
+from pymoe.commands import Result
+from pymoe.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="repo or repo:quant on Hugging Face")
+
+
+def run(args: argparse.Namespace) -> Result:
+    if not (named := hub.parse(args.model)):
+        raise InputError(f"{args.model} is a path, or no repository's name: give owner/repo or owner/repo:quant")
+    fetched = hub.pull(*named)
+    paths = {kind: path and str(path) for kind, path in asdict(fetched).items()}
+    return Result({"model": args.model} | paths, str(fetched.path))
