@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <iostream>
 
-#include "arg.h"
 #include "base/settings.h"
 #include "include/server_calls.h"
 #include "json.h"
@@ -118,11 +117,10 @@ void plan_server(common_params& params) {
     batch_is_open = micro_batch_is_open = false;  // for the load after a sleep
 }
 
-std::optional<int> print_plan(common_params params, bool is_router) try {
+std::optional<int> print_plan(common_params params, common_models_handler& downloads, bool is_router) try {
     if (mode() != "print" && mode() != "pretend") return {};
     common_json printed = common_json::object();
     if (!is_router) {
-        common_models_handler downloads;
         common_models_handler_apply(downloads, params);
         const Settings settings = parse_settings(process_variables());
         prefer_store(params, settings);

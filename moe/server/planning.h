@@ -8,7 +8,7 @@
 #include <functional>
 #include <optional>
 
-#include "common.h"
+#include "arg.h"
 
 namespace moe {
 
@@ -20,7 +20,7 @@ bool parse_arguments(common_params& params, const std::function<bool()>& parse);
 void plan_server(common_params& params);
 
 // The exit status, if a plan was asked for and printed.
-std::optional<int> print_plan(common_params params, bool is_router);
+std::optional<int> print_plan(common_params params, common_models_handler& downloads, bool is_router);
 // Upstream's, from server-context.cpp.
 void limit_outputs(common_params& params);
 
