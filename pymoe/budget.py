@@ -1,23 +1,30 @@
-"""Chooses the context and batch sizes for a server. The memory arithmetic is libllama's own, as for SLOTS=auto."""
+"""Asks llama-server what it would make of some flags. The planner itself is in moe/plan."""
 
-import os
+import json
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from pymoe import hub, limits, native
-from pymoe.native import lib
+from pymoe import hub, limits, native, programs
+from pymoe.errors import InputError
+from pymoe.folders import cache_folder
 from pymoe.record import Record
-from pymoe.stream import Stream
+from pymoe.stream import Stream, without_settings
 
+UPSTREAM_PARALLEL = 4
+MOST_PROMPT_STORE = 32 << 30
+
+# Released names, which the planner does not read.
 UPSTREAM_PROMPT_CACHE_MIB = 8192
 UPSTREAM_CHECKPOINTS = 32
-UPSTREAM_PARALLEL = 4
 CONTEXTS = (131072, 65536, 32768, 16384, 8192, 4096)
-AGENT_CONTEXT = 32768  # what a coding agent needs to be of use
+AGENT_CONTEXT = 32768
 BATCHES = (4096, 2048, 1024, 512)
-MOST_FOR_KV = 0.15
-MOST_FOR_AGENT_KV = 0.4
-MOST_FOR_COMPUTE = 0.12
+MOST_FOR_KV, MOST_FOR_AGENT_KV, MOST_FOR_COMPUTE = 0.15, 0.4, 0.12
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,17 @@ class Server:
         limits.require("the context (-c)", self.context or 0, 0, limits.MOST_CONTEXT)
         limits.require("the micro-batch (-ub)", self.batch or 0, 0, limits.MOST_BATCH)
 
+    def flags(self) -> list[str]:
+        values = {
+            "-c": self.context,
+            "-ub": self.batch,
+            "--cache-ram": self.prompt_cache_mib,
+            "-dev": self.device and ("none" if self.device.strip().lower() == "cpu" else native.find_device(self.device)),
+            "--ctx-checkpoints": self.checkpoints,
+            "-md": self.draft,
+        }
+        return [word for flag, value in values.items() if value is not None for word in (flag, str(value))]
+
 
 @dataclass(frozen=True, eq=False)
 class Memory(Record):
@@ -51,67 +69,76 @@ class Memory(Record):
 
 
 @dataclass(frozen=True, eq=False)
+class Pool(Record):
+    """The RAM, or one device's memory."""
+
+    device: str
+    room_bytes: int
+    used_bytes: int
+    expert_bytes: int  # of the layers whose experts are computed there
+    slot_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
 class Plan(Record):
+    fits: bool
     resident: bool
     slots: int  # 0 if the model does not fit
     experts: int  # over all layers
-    context: int
-    device: str
+    context: int  # of one request
+    total_context: int  # -c
+    batch: int  # -ub
+    pass_tokens: int  # -b
+    gpu_layers: int | None  # -ngl, if the planner has had to lower it
+    device: str  # that has most of the experts
     budget_bytes: int  # the RAM that may be used
     memory_bytes: int  # the sum of `memory`
-    spare_ram_bytes: int  # what a RAM tier under a discrete GPU could usefully take
+    spare_ram_bytes: int  # what a RAM tier under a GPU could usefully take
+    tier_bytes: int
+    pinned_tier_bytes: int
     memory: Memory
-    batch: int
+    pools: list[Pool]
+    cost: float  # seconds for an agent's conversation, by the planner's rough model. Only comparisons mean anything
+    decode_compute_s: float  # a token, without reads, by the same model
+    prompt_compute_s: float
 
 
-def measure(path: Path, server: Server, stream: Stream, memory: int = 0) -> Plan:
-    wanted = lib.llama_context_default_params()
-    wanted.n_ctx, wanted.n_ubatch, wanted.n_batch = server.context, server.batch, max(2048, server.batch or 0)
-    wanted.n_seq_max = wanted.n_outputs_max = UPSTREAM_PARALLEL
-    wanted.kv_unified, wanted.swa_full = True, False
-    variables = replace(stream, slots="auto").variables()
-    needs = lib.pymoe_server(prompt_cache_mib=UPSTREAM_PROMPT_CACHE_MIB, checkpoints=UPSTREAM_CHECKPOINTS)
-    if server.prompt_cache_mib is not None:
-        needs.prompt_cache_mib, needs.prompt_cache_chosen = server.prompt_cache_mib, True
-    if server.checkpoints is not None:
-        needs.checkpoints, needs.checkpoints_chosen = server.checkpoints, True
-    if server.draft:
-        needs.draft = lib.String(os.fsencode(server.draft))
-    with native.loading(variables, wanted, needs):
-        plan = native.call("plan", path, native.variable_list(variables), native.model_params(server.device), memory)
-    return Plan.of(plan | {"batch": server.batch})
+def with_prompt_store(stream: Stream) -> Stream:
+    """With `pymoe serve`'s default, unless it has a size."""
+    if stream.prompt_store is not None:
+        return stream
+    nearest = next(folder for folder in (cache_folder(), *cache_folder().absolute().parents) if folder.is_dir())
+    return replace(stream, prompt_store=f"{min(MOST_PROMPT_STORE, shutil.disk_usage(nearest).free // 10) >> 20}M")
+
+
+def require_own_context(path: Path) -> None:
+    limits.require("the model's own context (-c 0)", hub.inspect(path).context_length or 1, 1, limits.MOST_CONTEXT)
+
+
+def cause_in(log: str) -> str:
+    """Upstream's parser complains in plain text, and all else in log lines of level E."""
+    found = re.findall(r"(?m)^(?:[\d.]+ E |error: |(?=error while))(.+(?:\n(?![\d.]+ [A-Z] ).+)?)", log)
+    return "; ".join(dict.fromkeys([found[0], found[-1]])).replace("\n", " ") if found else log.strip()[-500:]
+
+
+def ask(flags: Sequence[str], variables: Mapping[str, str], memory: int = 0, pretend: bool = False) -> dict[str, Any]:
+    """The plan, and under `server` where it would listen. `pretend` plans for GPUs that this machine need not have."""
+    env = without_settings() | dict(variables) | {"PYMOE_PLAN": "pretend" if pretend else "print"}
+    env |= {"PYMOE_PLAN_MEMORY": str(memory)} if memory else {}
+    command = [programs.path("llama-server"), *flags]
+    done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    last_line = done.stdout.rstrip().rpartition("\n")[2]
+    if done.returncode or not last_line.startswith("{"):
+        raise InputError(cause_in(done.stderr) or "with these flags llama-server serves nothing: run it by itself")
+    return json.loads(last_line)
 
 
 def choose(path: Path, server: Server, stream: Stream, memory: int = 0) -> Plan:
-    """The plan for the largest context and batch that take no more than their share from the experts."""
-    trained = hub.inspect(path).context_length or CONTEXTS[-1]
+    """The plan for `slots="auto"`, here or on `stream.machine`. `memory` replaces the RAM that may be used."""
     if server.context == 0:
-        limits.require("the model's own context (-c 0)", trained, 1, limits.MOST_CONTEXT)
-    batch = server.batch or BATCHES[-1]
+        require_own_context(path)
+    variables = replace(stream, slots="auto").variables()
+    return Plan.of(ask(["-m", str(path), *server.flags()], variables, memory, pretend=stream.machine is not None))
 
-    def plan_for(context: int, batch: int) -> Plan:
-        return measure(path, replace(server, context=context, batch=batch), stream, memory)
 
-    def room(plan: Plan) -> int:
-        return plan.memory.kv + plan.memory.compute + plan.memory.slots
-
-    contexts = (
-        [server.context]
-        if server.context is not None
-        else sorted({min(trained, size) for size in CONTEXTS}, reverse=True)
-    )
-    fits = plan_for(min(contexts[0], AGENT_CONTEXT), batch).resident
-    for context in contexts:
-        plan = plan_for(context, batch)
-        most = MOST_FOR_KV if context > AGENT_CONTEXT else MOST_FOR_AGENT_KV
-        if plan.resident or (not fits and plan.slots and plan.memory.kv / room(plan) <= most):
-            break
-    # A prompt batch reads nearly every expert once, so a streamed prompt's speed grows with its size.
-    for larger in BATCHES[:-1] if server.batch is None and not (plan.resident and stream.slots == "auto") else ():
-        if (
-            larger <= plan.context
-            and (tried := plan_for(context, larger)).slots
-            and tried.memory.compute / room(tried) <= MOST_FOR_COMPUTE
-        ):
-            return tried
-    return plan
+measure = choose

@@ -32,22 +32,23 @@ def miss_rates(facts: Facts, share: float, trace: Trace | None) -> tuple[float, 
 
 
 def speeds(facts: Facts, plan: Plan, drive_rate: float, threads: int, trace: Trace | None) -> dict[str, list[float]]:
-    """Decode and prompt tok/s, each as a low and a high."""
+    """Decode and prompt tok/s, each as a low and a high. Without `threads`, the plan is for another machine."""
     facts, plan = Facts.of(facts), Plan.of(plan)  # `plan | {...}` is a plain dict
     if not plan.slots:
         return {"decode_tok_s": [0, 0], "prompt_tok_s": [0, 0]}
-    share = 1 if plan.resident else (plan.memory.slots + plan.spare_ram_bytes) / facts.expert_bytes
+    share = 1 if plan.resident else (plan.memory.slots + plan.tier_bytes) / facts.expert_bytes
     weights = facts.dense_bytes_per_token + facts.bytes_per_token
 
     def compute_s(tokens: int) -> float:
         block = experts.time_block(facts, plan.device, threads, tokens, real_weights=False, seconds=0.25)
         return OTHER_WORK * weights / block["bytes_per_s"]
 
-    one = compute_s(1)
+    one = compute_s(1) if threads else OTHER_WORK * plan.decode_compute_s
     slow, fast = (
         one + EXPOSED_READS * missed * facts.bytes_per_token / drive_rate for missed in miss_rates(facts, share, trace)
     )
-    many, reads = compute_s(plan.batch), max(0, 1 - share) * facts.expert_bytes / drive_rate / plan.batch
+    many = compute_s(plan.batch) if threads else OTHER_WORK * plan.prompt_compute_s
+    reads = max(0, 1 - share) * facts.expert_bytes / drive_rate / plan.pass_tokens
     return {
         "decode_tok_s": [1 / slow / MARGIN, MARGIN / fast],
         "prompt_tok_s": [1 / (many + reads) / MARGIN, MARGIN / max(many / SKEW_GAIN, reads)],

@@ -101,15 +101,8 @@ def find_device(name: str) -> str:
 
 
 def default_threads() -> int:
-    """The physical cores that this process may use; sibling threads only slow ggml down."""
-    cores = set()
-    for cpu in os.sched_getaffinity(0):
-        try:
-            with open(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") as siblings:
-                cores.add(siblings.read())
-        except OSError:
-            cores.add(str(cpu))
-    return len(cores)
+    """The physical cores that this process may use, within its CPU quota; more threads only slow ggml down."""
+    return lib.pymoe_cores()
 
 
 def model_params(device: str | None) -> Any:

@@ -40,6 +40,10 @@ class Stream:
     pace: float | str | Sequence[float] | None = None
     """GB/s at which the model's drive answers, then each mirror's. For benchmarks."""
     one_pass: bool | str | None = None
+    prompt_store: int | str | None = None
+    """A size or a number of bytes. Only llama-server stores prompts."""
+    elastic: bool | None = None
+    machine: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         native.call("check_variables", native.variable_list(self.variables()))
@@ -57,7 +61,7 @@ def _spell(name: str, value: object) -> str:
         return str(int(value))
     if isinstance(value, float):
         return f"{value:.12f}".rstrip("0").rstrip(".")
-    if isinstance(value, int) and name == "ram":
+    if isinstance(value, int) and name in ("ram", "prompt_store"):
         return f"{value}B"
     if isinstance(value, os.PathLike | bytes):
         return os.fsdecode(value)
@@ -110,6 +114,8 @@ class Stats:
     predict_ms: float = 0
     gpu_wait_ms: float = 0
     copy_wait_ms: float = 0
+    table_bytes: int = 0
+    lent_bytes: int = 0
 
     @property
     def hit_rate(self) -> float:

@@ -6,7 +6,8 @@ from support import ROOT
 
 from pymoe import programs
 
-FOLDERS = ["include", "base", "os", "io", "cache", "predict", "stream", "lab", "ggml", "llama", "api", "tests"]
+WITH_LLAMA = ["llama", "api", "server", "programs"]
+FOLDERS = ["include", "base", "os", "io", "cache", "predict", "stream", "plan", "lab", "ggml", *WITH_LLAMA, "tests"]
 
 
 def test_includes_point_one_way():
@@ -15,7 +16,7 @@ def test_includes_point_one_way():
         for path in (ROOT / "moe" / folder).rglob("*.*"):
             named = re.findall(r'#include "(.*)"', path.read_text())
             assert all(FOLDERS.index(name.split("/")[0]) <= rank for name in named if "/" in name), path
-            if folder not in ("include", "llama", "api"):
+            if folder not in ("include", *WITH_LLAMA):
                 assert not any(name.startswith("llama") for name in named), path
 
 

@@ -132,6 +132,8 @@ Json describe(const Plan& plan, const Machine& machine, const std::vector<std::s
             {"pinned_tier_bytes", std::min(plan.tier_bytes, plan.pinnable_bytes)},
             {"checkpoints", plan.checkpoints},
             {"cost", plan.seconds},
+            {"decode_compute_s", plan.decode_compute},
+            {"prompt_compute_s", plan.prompt_compute},
             {"memory", memory},
             {"pools", pools}};
 }

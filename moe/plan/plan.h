@@ -78,6 +78,7 @@ struct Plan {
     uint64_t spare_ram = 0;  // what a RAM tier could usefully take
     uint64_t prompt_cache_bytes = 0, store_bytes = 0, checkpoint_bytes = 0;
     int checkpoints = 0;
+    double decode_compute = 0, prompt_compute = 0;  // seconds a token, without reads
     double seconds = 0;  // for an agent's conversation, by a rough model. Only comparisons mean anything
 
     int experts() const;
@@ -87,7 +88,7 @@ struct Plan {
 // Each is a pure function. planner.cpp tries loads, pools.cpp shares the memory out, and speed.cpp ranks the results.
 Plan make_plan(const Machine& machine, const Wishes& wishes, const Measure& measure);
 Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& trial, Footprint footprint, uint32_t batch);
-double conversation_seconds(const Machine& machine, const Plan& plan);
+void estimate_speed(const Machine& machine, Plan& plan);
 
 // What the GPU has left beside all but the experts. It may be negative.
 double gpu_room(const Machine& machine, const Footprint& footprint, int pool);

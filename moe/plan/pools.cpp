@@ -135,7 +135,7 @@ Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& tri
             std::min(plan.pinnable_bytes, minus(machine.gpus[i - 1].pinnable_bytes, pinned.dense + pinned.compute));
     }
     plan.fit = judge(plan);
-    plan.seconds = conversation_seconds(machine, plan);
+    estimate_speed(machine, plan);
     return plan;
 }
 

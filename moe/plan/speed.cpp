@@ -22,7 +22,7 @@ double miss_rate(double share) {
 
 }  // namespace
 
-double conversation_seconds(const Machine& machine, const Plan& plan) {
+void estimate_speed(const Machine& machine, Plan& plan) {
     const Footprint& footprint = plan.footprint;
     const double active = footprint.layers.empty() ? 0 : double(footprint.top_k) / footprint.layers[0].experts;
     const double micro_batch = plan.trial.micro_batch;
@@ -31,7 +31,7 @@ double conversation_seconds(const Machine& machine, const Plan& plan) {
     const double tier_share = outside_slots > 0 ? std::min(1.0, plan.tier_bytes / outside_slots) : 0;
     const double pinned = plan.tier_bytes ? std::min(1.0, double(plan.pinnable_bytes) / plan.tier_bytes) : 1;
 
-    double decode = 0, compute = 0, drive_pass = 0, bus_pass = 0;
+    double decode = 0, fetch = 0, compute = 0, drive_pass = 0, bus_pass = 0;
     for (size_t i = 0; i < plan.pools.size(); ++i) {
         const bool host = i == kHostPool;
         // Upstream runs a prompt's CPU layers on the first GPU, from a copy for each micro-batch.
@@ -40,18 +40,21 @@ double conversation_seconds(const Machine& machine, const Plan& plan) {
         const double at_hand = host ? share : share + (1 - share) * tier_share;
         const double kv = footprint.pools[i].kv * std::min(1.0, kUsualContext / footprint.context);
         const double memory_rate = host ? machine.memory_rate : gpu->memory_rate;
-        decode += (dense + kv + active * experts) / memory_rate + active * experts * miss_rate(at_hand) / machine.drive_rate;
+        decode += (dense + kv + active * experts) / memory_rate;
+        fetch += active * experts * miss_rate(at_hand) / machine.drive_rate;
         compute += kOperationsPerByte * (dense + active * experts) / (gpu ? gpu->compute_rate : machine.threads * kThreadRate) +
                    (dense + kv + experts) / (host && gpu ? gpu->bus_rate : memory_rate) / micro_batch;
         drive_pass += experts * (1 - at_hand) / machine.drive_rate;
         if (host) continue;
         const double upload = std::min(1 / machine.drive_rate, pinned / gpu->bus_rate + (1 - pinned) / kPageableRate);
-        decode += active * experts * (miss_rate(share) - miss_rate(at_hand)) * upload;
+        fetch += active * experts * (miss_rate(share) - miss_rate(at_hand)) * upload;
         bus_pass += experts * (at_hand - share) * upload;
     }
     const bool one_pass = footprint.kept_per_token && plan.fit == Plan::Fit::Yes;
     const double prompt = std::max(compute, std::max(drive_pass, bus_pass) / (one_pass ? plan.batch : micro_batch));
-    return (kPromptTokens * prompt + kDecodeTokens * decode) *
+    plan.decode_compute = decode;
+    plan.prompt_compute = compute;
+    plan.seconds = (kPromptTokens * prompt + kDecodeTokens * (decode + fetch)) *
            (1 + kMicroBatchCost * std::abs(std::log2(micro_batch / 512)) + kBatchCost * std::log2(plan.batch));
 }
 

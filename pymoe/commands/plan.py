@@ -18,6 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--memory", metavar="SIZE", help="the RAM to use in all; default: what is available, less room for the desktop"
     )
+    parser.add_argument(
+        "--machine",
+        metavar="NAME|FILE",
+        help="plan for another machine: strix-halo-128, nvidia-12-32, amd-16-32, laptop-16, ... or a doctor's report",
+    )
     parser.add_argument("--trace", type=Path, metavar="FILE", help="the model's own routes, for a narrower range")
     parser.add_argument(
         "-c", "--ctx-size", type=number(1, limits.MOST_CONTEXT), help="default: what serve would choose"
@@ -42,7 +47,6 @@ class Forecast(budget.Plan):
 
     model: str
     file_bytes: int
-    fits: bool
     drive_bytes_per_s: float
     decode_tok_s: list[float]  # a low and a high
     prompt_tok_s: list[float]
@@ -52,8 +56,9 @@ def row(plan: Forecast) -> list[object]:
     held, rates = "does not fit", ["-", "-"]
     if plan.fits:
         held = "resident" if plan.resident else f"{plan.slots} ({plan.slots / plan.experts:.0%})"
+        held += f" on {plan.device}" + (f", {size(plan.tier_bytes)} tier" if plan.tier_bytes else "")
         rates = [f"{low:.1f}-{high:.1f}" for low, high in (plan.decode_tok_s, plan.prompt_tok_s)]
-    return [plan.model, size(plan.file_bytes), held, size(plan.memory_bytes), plan.context, plan.batch, *rates]
+    return [plan.model, size(plan.file_bytes), held, size(plan.memory_bytes), plan.context, plan.pass_tokens, *rates]
 
 
 def run(args: argparse.Namespace) -> Result:
@@ -63,20 +68,22 @@ def run(args: argparse.Namespace) -> Result:
     trace = Trace(args.trace) if args.trace else None
     server = budget.Server(args.ctx_size, args.ubatch_size, args.cache_ram, args.device)
     plans: list[Forecast] = []
-    threads = args.threads or native.default_threads()
+    settings = budget.with_prompt_store(stream.from_environment(slots="auto", machine=args.machine))
+    other = native.call("machine", settings.machine) if settings.machine else None
+    threads = 0 if other else args.threads or native.default_threads()
     with tempfile.TemporaryDirectory() as scratch, progress("planning", len(args.models)) as advance:
         for model in args.models:
             for name, path in hub.headers(model, Path(scratch), every_quant=True):
                 facts = hub.inspect_moe(path)
-                plan = budget.choose(path, server, stream.from_environment(slots="auto"), memory)
-                rate = drive_rate(None if hub.parse(model) else Path(facts.shards[-1]))
+                plan = budget.choose(path, server, settings, memory)
+                local = None if hub.parse(model) else Path(facts.shards[-1])
+                rate = other["drive_rate"] if other else drive_rate(local)
                 speeds = estimate.speeds(facts, plan, rate, threads, trace)
                 plans.append(
                     Forecast(
                         **plan,
                         model=name,
                         file_bytes=facts.weight_bytes,
-                        fits=plan.slots > 0,
                         drive_bytes_per_s=rate,
                         decode_tok_s=speeds["decode_tok_s"],
                         prompt_tok_s=speeds["prompt_tok_s"],
@@ -87,7 +94,8 @@ def run(args: argparse.Namespace) -> Result:
     assumptions = [
         f"{size(plans[0].budget_bytes)} of RAM may be used, with the context and the prompt cache full",
         f"the drive reads {plans[0].drive_bytes_per_s / 1e9:.1f} GB/s, "
-        f"and {plans[0].device} computes as it did just now on blank weights",
+        f"and {plans[0].device} computes "
+        + (f"at the rates that {settings.machine} states" if other else "as it did just now on blank weights"),
         f"hit rates are those of {args.trace}"
         if trace
         else "hit rates lie between the best and the worst model measured; --trace narrows this",

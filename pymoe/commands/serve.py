@@ -1,23 +1,34 @@
 import argparse
+import ipaddress
 import json
 import os
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from typing import Any
 
-from pymoe import budget, hub, limits, native, programs, stream
-from pymoe.commands import SLOTS_HELP, Result, add_model
+from pymoe import budget, hub, native, programs, server_flags, stream
+from pymoe.commands import MODEL_HELP, SLOTS_HELP, Result
 from pymoe.display import size
-from pymoe.errors import InputError
+from pymoe.errors import Error, InputError
+from pymoe.server_flags import given
+from pymoe.server_flags import given_number as given_number
 
-OWN_FLAGS = ("-m", "--model", "--moe-slots", "--moe-subst", "--moe-prefetch", "--moe-ram", "--moe-mirror")
+ALIASES = {"-m": "--model", "-hf": "--model", "-hfr": "--model", "--hf-repo": "--model", "-hff": "--hf-file"}
+OWN_FLAGS = (
+    *ALIASES,
+    *("--model", "--hf-file", "--prompt-store"),
+    *("--moe-slots", "--moe-subst", "--moe-prefetch", "--moe-ram", "--moe-mirror"),
+)
 OWN_SWITCHES = ("-h", "--help", "--json", "--dry-run", "serve")
+ROUTER_FLAGS = {"MODELS_DIR": "--models-dir", "MODELS_PRESET": "--models-preset", "MODELS_MAX": "--models-max"}
+WORTH_A_HINT = 1.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser)
+    parser.add_argument("-m", "--model", help=f"{MODEL_HELP}; -hf means the same")
+    parser.add_argument("--hf-file", metavar="NAME", help="a file of that repository, in place of a quant")
     parser.add_argument("--moe-slots", metavar="N", help=f"{SLOTS_HELP} (the default)")
     parser.add_argument("--moe-subst", metavar="R", help="substitute missing experts; not exact")
     parser.add_argument("--moe-prefetch", metavar="N", help="layers to predict ahead, or auto")
@@ -29,6 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=os.path.expanduser,
         help="a copy of the model on another drive, or a folder that pymoe mirror filled; repeatable",
     )
+    parser.add_argument(
+        "--prompt-store",
+        metavar="SIZE",
+        help="the most to keep of conversations on the drive, or 0; default: a tenth of its free space, up to 32G",
+    )
     parser.add_argument("--dry-run", action="store_true", help="print the decision and the command, and stop")
     parser.epilog = "Every other flag goes to llama-server."
 
@@ -38,7 +54,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
     own, passed, words = [], [], iter(argv)
     for word in words:
         if word in OWN_FLAGS:
-            own.append(f"{'--model' if word == '-m' else word}={next(words, '')}")
+            own.append(f"{ALIASES.get(word, word)}={next(words, '')}")
         elif (word in OWN_SWITCHES and word not in own) or word.split("=")[0] in OWN_FLAGS:
             own.append(word)
         elif word != "--":
@@ -46,81 +62,108 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
     return parser.parse_args(own, argparse.Namespace(passed=passed))
 
 
-def given(passed: list[str], variable: str, *flags: str) -> str | None:
-    """What the user has told llama-server, by flag or by its own variable."""
-    values = [value for word, value in pairwise(passed) if word.replace("_", "-") in flags]  # as upstream reads them
-    return values[-1] if values else os.environ.get(f"LLAMA_ARG_{variable}")
+def model_flags(args: argparse.Namespace) -> list[str]:
+    """Downloads the model if need be. A router has none."""
+    if args.model is None:
+        if all(given(args.passed, variable, flag) is None for variable, flag in ROUTER_FLAGS.items()):
+            raise InputError(f"serve needs -m MODEL, or for router mode one of {', '.join(ROUTER_FLAGS.values())}")
+        return []
+    if token := given(args.passed, "HF_TOKEN", "-hft", "--hf-token"):
+        os.environ["HF_TOKEN"] = token
+    fetched = hub.fetch(args.model, args.hf_file)
+    if given_number(args.passed, "CTX_SIZE", "-c", "--ctx-size") == 0:
+        budget.require_own_context(fetched.path)
+    unnamed = hub.parse(args.model) and given(args.passed, "ALIAS", "-a", "--alias") is None
+    alias = ["--alias", args.model] if unnamed else []
+    return ["-m", str(fetched.path), *server_flags.sidecars(fetched, args.passed), *alias]
 
 
-def given_number(passed: list[str], variable: str, *flags: str) -> int | None:
-    value = given(passed, variable, *flags)
+def describe(plan: budget.Plan, settings: stream.Stream, automatic: bool) -> str:
+    held = f"{plan.slots} of {plan.experts} experts in slots ({size(plan.memory.slots)})"
+    return (
+        f"{'resident' if plan.resident and automatic else held} on {plan.device}; "
+        f"context {plan.context} tokens for one request, prompt batches of {plan.pass_tokens} in steps of {plan.batch}"
+        + (f", RAM tier {settings.ram}" if settings.ram else "")
+    )
+
+
+def require_room(plan: budget.Plan, automatic: bool) -> None:
+    """Slots that the user has sized may take from the margins that a plan leaves."""
+    for pool in plan.pools if plan.experts and not plan.fits else ():
+        needed = pool.used_bytes if automatic else pool.slot_bytes
+        if needed > pool.room_bytes or (automatic and pool.expert_bytes):
+            advice = "--ctx-size, --ubatch-size or --cache-ram" if automatic else "--moe-slots"
+            raise Error(
+                f"there is no memory left for experts: {pool.device} has {size(max(0, pool.room_bytes))} to use, and "
+                f"these settings take {size(needed)} of it. Lower {advice}, or use a smaller quant"
+            )
+
+
+def kv_hint(plan: budget.Plan, flags: list[str], variables: Mapping[str, str]) -> list[str]:
+    if plan.resident or plan.memory.kv / 2 < (WORTH_A_HINT - 1) * plan.memory.slots:
+        return []
     try:
-        return None if value is None else int(value)
+        slots = budget.ask([*flags, "-ctk", "q8_0", "-ctv", "q8_0"], variables)["slots"]
+    except InputError:  # not every model's heads can be quantized
+        return []
+    hint = f"-ctk q8_0 -ctv q8_0 would leave room for {slots} experts, at some cost in accuracy"
+    return [hint] if slots >= WORTH_A_HINT * plan.slots else []
+
+
+def is_local(host: str) -> bool:
+    try:
+        return host == "localhost" or host.endswith(".sock") or ipaddress.ip_address(host).is_loopback
     except ValueError:
-        raise InputError(f"{flags[-1]} takes a whole number, not {value!r}") from None
+        return False
 
 
-def check_batches(passed: list[str], context: int | None) -> None:
-    """Sizes that a plan can be made for, but that llama-server aborts on. It starts by decoding two tokens."""
-    if context:
-        limits.require("the context (-c)", context, 2, limits.MOST_CONTEXT)
-    sequences = given_number(passed, "N_PARALLEL", "-np", "--parallel")
-    sequences = budget.UPSTREAM_PARALLEL if sequences is None or sequences < 0 else sequences
-    limits.require("the number of sequences (-np)", sequences, 1, limits.MOST_SEQUENCES)
-    if (batch := given_number(passed, "BATCH", "-b", "--batch-size")) is not None:
-        limits.require("the batch (-b)", batch, 2, limits.MOST_BATCH)
-        limits.require_token_each("the batch (-b)", batch, sequences)
+def address_lines(server: Mapping[str, Any]) -> list[str]:
+    host = f"[{server['host']}]" if ":" in server["host"] else server["host"]
+    url = f"{'https' if server['https'] else 'http'}://{host}:{server['port']}{server['prefix']}"
+    lines = [f"serving at {host if host.endswith('.sock') else url}"]
+    if not is_local(server["host"]) and not server["has_key"]:
+        lines.append("warning: anyone who can reach that address can use the server. Set a key with --api-key KEY")
+    return lines
 
 
 def run(args: argparse.Namespace) -> Result:
-    settings = stream.from_environment(
-        slots=args.moe_slots,
-        subst=args.moe_subst,
-        prefetch=args.moe_prefetch,
-        ram=args.moe_ram,
-        mirrors=args.moe_mirror,
+    settings = budget.with_prompt_store(
+        stream.from_environment(
+            slots=args.moe_slots,
+            subst=args.moe_subst,
+            prefetch=args.moe_prefetch,
+            ram=args.moe_ram,
+            mirrors=args.moe_mirror,
+            prompt_store=args.prompt_store,
+        )
     )
-    device = given(args.passed, "DEVICE", "-dev", "--device")
-    server = budget.Server(
-        given_number(args.passed, "CTX_SIZE", "-c", "--ctx-size"),
-        given_number(args.passed, "UBATCH", "-ub", "--ubatch-size"),
-        given_number(args.passed, "CACHE_RAM", "-cram", "--cache-ram"),
-        "cpu" if device == "none" else None if device is None or "," in device else device,
-        given_number(args.passed, "CTX_CHECKPOINTS", "-ctxcp", "--swa-checkpoints", "--ctx-checkpoints"),
-        given(args.passed, "SPEC_DRAFT_MODEL", "-md", "--model-draft", "--spec-draft-model"),
-    )
-    check_batches(args.passed, server.context)
-    path = hub.resolve(args.model)
-    plan = budget.choose(path, server, settings)
+    sizes = server_flags.sizes(args.passed)
+    flags = [*model_flags(args), "--metrics"]
+    rest = [*(["--host", "127.0.0.1"] if given(args.passed, "HOST", "--host") is None else []), *args.passed]
     automatic = native.call("check_variables", native.variable_list(settings.variables()))["auto"]
-    if automatic and settings.ram is None and plan.spare_ram_bytes >= 1 << 30:
-        settings = replace(settings, ram=f"{plan.spare_ram_bytes >> 20}M")
+    answer = budget.ask(flags + rest, settings.variables())
 
-    flags = ["-m", str(path), "--metrics"]
-    flags += ["-c", str(plan.context)] if server.context is None else []
-    flags += ["-ub", str(plan.batch)] if server.batch is None else []
-    flags += ["-b", str(max(2048, plan.batch))] if given(args.passed, "BATCH", "-b", "--batch-size") is None else []
-    flags += ["--host", "127.0.0.1"] if given(args.passed, "HOST", "--host") is None else []
-    flags += (
-        ["--alias", args.model]
-        if hub.parse(args.model) and given(args.passed, "ALIAS", "-a", "--alias") is None
-        else []
-    )
-    flags += args.passed
+    if args.model is None:
+        # Each model is planned as it is loaded, and would find the memory taken by another.
+        flags += ["--models-max", "1"] if automatic and given(rest, "MODELS_MAX", "--models-max") is None else []
+        data, lines, variables = {}, ["router mode"], settings.variables() | {"PYMOE_PLAN": "choose"}
+    else:
+        data = plan = budget.Plan.of(answer)
+        require_room(plan, automatic)
+        chosen = {"-c": plan.total_context, "-ub": plan.batch, "-b": plan.pass_tokens}
+        flags += [word for flag, value in chosen.items() if sizes[flag] is None for word in (flag, str(value))]
+        hints = kv_hint(plan, flags + rest, settings.variables()) if automatic and answer["server"]["plain_kv"] else []
+        if settings.ram is None and plan.tier_bytes:
+            settings = replace(settings, ram=f"{plan.tier_bytes >> 20}M")
+        lines, variables = [describe(plan, settings, automatic), *hints], settings.variables()
 
-    experts = (
-        "resident" if plan.resident else f"{plan.slots} of {plan.experts} experts in slots ({size(plan.memory.slots)})"
-    )
-    decision = (
-        f"pymoe: {experts if automatic else f'{settings.slots} slots'} on {plan.device}; "
-        f"context {plan.context} tokens, prompt batches of {plan.batch}"
-        + (f", RAM tier {settings.ram}" if settings.ram else "")
-    )
-    command = shlex.join([*(f"{name}={value}" for name, value in settings.variables().items()), "llama-server", *flags])
-    result = Result(plan | {"variables": settings.variables(), "arguments": flags}, f"{decision}\npymoe: {command}")
+    flags += rest
+    lines.append(shlex.join([*(f"{name}={value}" for name, value in variables.items()), "llama-server", *flags]))
+    text = "\n".join(f"pymoe: {line}" for line in lines + address_lines(answer["server"]))
+    result = Result(data | {"variables": variables, "arguments": flags}, text)
     if args.dry_run:
         return result
     if args.json:
         print(json.dumps(result.data), flush=True)
     print(result.text, file=sys.stderr, flush=True)
-    programs.become("llama-server", flags, os.environ | settings.variables())
+    programs.become("llama-server", flags, os.environ | variables)

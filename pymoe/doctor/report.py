@@ -80,11 +80,18 @@ def describe_system() -> dict[str, Any]:
     }
 
 
+def describe_machine() -> dict[str, Any]:
+    """What `pymoe plan --machine` reads."""
+    native.devices()
+    return native.call("machine", None)
+
+
 def describe(checks: Sequence[Check], trials: Sequence[trial.Trial]) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "pymoe": version("pymoe-stream"),
         "system": describe_system(),
+        "machine": describe_machine(),
         "checks": [{"name": each.name, "status": each.status, "detail": each.public or each.detail} for each in checks],
         "workload": {"geometry": GEOMETRY, "slots": trial.SLOTS, "prompt": PROMPT, "decode": DECODE},
         "trials": [asdict(replace(each, error=anonymous(each.error))) for each in trials],

@@ -1,0 +1,52 @@
+"""The few things that must be read from llama-server's flags before it sees them itself."""
+
+import os
+from itertools import pairwise
+
+from pymoe import budget, hub, limits
+from pymoe.errors import InputError
+
+
+def given(passed: list[str], variable: str, *flags: str) -> str | None:
+    """What the user has told llama-server, by flag or by its own variable."""
+    values = [value for word, value in pairwise(passed) if word.replace("_", "-") in flags]  # as upstream reads them
+    return values[-1] if values else os.environ.get(f"LLAMA_ARG_{variable}")
+
+
+def given_number(passed: list[str], variable: str, *flags: str) -> int | None:
+    value = given(passed, variable, *flags)
+    try:
+        return None if value is None else int(value)
+    except ValueError:
+        raise InputError(f"{flags[-1]} takes a whole number, not {value!r}") from None
+
+
+def sizes(passed: list[str]) -> dict[str, int | None]:
+    """The context and the batches, by flag. Refuses those that llama-server aborts on: it first decodes two tokens."""
+    context = given_number(passed, "CTX_SIZE", "-c", "--ctx-size")
+    micro_batch = given_number(passed, "UBATCH", "-ub", "--ubatch-size")
+    batch = given_number(passed, "BATCH", "-b", "--batch-size")
+    budget.Server(context, micro_batch)
+    if context:
+        limits.require("the context (-c)", context, 2, limits.MOST_CONTEXT)
+    sequences = given_number(passed, "N_PARALLEL", "-np", "--parallel")
+    sequences = budget.UPSTREAM_PARALLEL if sequences is None or sequences < 0 else sequences
+    limits.require("the number of sequences (-np)", sequences, 1, limits.MOST_SEQUENCES)
+    if batch is not None:
+        limits.require("the batch (-b)", batch, 2, limits.MOST_BATCH)
+        limits.require_token_each("the batch (-b)", batch, sequences)
+    return {"-c": context, "-ub": micro_batch, "-b": batch}
+
+
+def sidecars(fetched: hub.Fetched, passed: list[str]) -> list[str]:
+    """The flags for what came with a model, where upstream's -hf would use it."""
+    flags = []
+    refused = {"--no-mmproj", "--no-mmproj-auto"} & {word.replace("_", "-") for word in passed}
+    named = given(passed, "MMPROJ", "-mm", "--mmproj") or given(passed, "MMPROJ_URL", "-mmu", "--mmproj-url")
+    if fetched.projector and not refused and not named:
+        flags += ["--mmproj", str(fetched.projector)]
+    drafts_by_mtp = "draft-mtp" in (given(passed, "SPEC_TYPE", "--spec-type") or "")
+    draft = given(passed, "SPEC_DRAFT_MODEL", "-md", "--model-draft", "--spec-draft-model")
+    if fetched.mtp and drafts_by_mtp and not draft:
+        flags += ["-md", str(fetched.mtp)]
+    return flags
