@@ -2,7 +2,9 @@
 // pread; then gives reads the fault that the file FAULT_FILE names at that moment, as "NAME READS [PATH]".
 // READS is direct, buffered or any. A stalled read adds a + to the file FAULT_LOG, and a - as it goes on.
 // PATH is a file or a folder. The faults "full" and "stall-write" meet writes instead, and need a PATH.
+// The file FAULT_MEMINFO stands in for /proc/meminfo.
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/filter.h>
@@ -112,4 +114,10 @@ ssize_t pwrite(int file, const void* from, size_t size, off_t offset) {
 
 ssize_t writev(int file, const struct iovec* pieces, int count) {
     return has_room(file) ? syscall(SYS_writev, file, pieces, count) : -1;
+}
+
+FILE* fopen64(const char* path, const char* mode) {
+    FILE* (*const real)(const char*, const char*) = dlsym(RTLD_NEXT, "fopen64");
+    const char* stand_in = getenv("FAULT_MEMINFO");
+    return real(stand_in && !strcmp(path, "/proc/meminfo") ? stand_in : path, mode);
 }

@@ -1,0 +1,120 @@
+// The planner's properties, on models that are formulas. tests/test_plan.py puts real headers to it.
+#include "plan/plan.h"
+#include "tests/support.h"
+
+using namespace moe;
+using namespace moe::test;
+
+namespace {
+
+struct Model {
+    int layers, experts;
+    uint64_t expert_bytes, dense_bytes, kv_per_token;
+
+    Footprint measure(const Machine& machine, const Trial& trial) const {
+        Footprint footprint;
+        footprint.pools.resize(1 + machine.gpus.size());
+        footprint.blocks = layers + 1;
+        footprint.top_k = 8;
+        footprint.context = footprint.sequence_context = trial.context;
+        footprint.kept_per_token = 32 << 10;
+        footprint.program_bytes = 400 * MiB;
+        const int on_gpu = machine.gpus.empty() ? 0 : trial.gpu_layers.value_or(layers);
+        for (int layer = 0; layer < layers; ++layer) {
+            const int pool = layer >= layers - on_gpu;
+            footprint.pools[pool].dense += dense_bytes / layers;
+            footprint.pools[pool].kv += kv_per_token * trial.context / layers;
+            footprint.layers.push_back({trial.experts_on_cpu ? kHostPool : pool, pool, experts, expert_bytes / layers});
+        }
+        footprint.pools.back().compute += trial.micro_batch * (600 << 10);
+        footprint.pools[kHostPool].compute += 2ull * trial.micro_batch * trial.context;
+        return footprint;
+    }
+
+    Plan plan(const Machine& machine, std::optional<uint32_t> context = {}) const {
+        Wishes wishes;
+        wishes.context = context;
+        wishes.longest_context = 262144;
+        wishes.may_move_layers = wishes.may_move_experts = wishes.prompt_store = true;
+        wishes.most_tier_bytes = UINT64_MAX;
+        return make_plan(machine, wishes, [&](const Trial& trial) { return measure(machine, trial); });
+    }
+};
+
+constexpr uint64_t GB = 1'000'000'000;
+const Model kModels[] = {{48, 128, 17 * GB, 1 * GB, 96 << 10},
+                         {36, 128, 59 * GB, 2 * GB, 36 << 10},
+                         {48, 512, 106 * GB, 5 * GB, 24 << 10},
+                         {92, 160, 191 * GB, 9 * GB, 368 << 10}};
+
+void check_pools(const Machine& machine, const Plan& plan) {
+    bool wants_ram = false;
+    for (size_t i = 0; i < plan.pools.size(); ++i) {
+        const Plan::Pool& pool = plan.pools[i];
+        CAPTURE(i);
+        CHECK(pool.used <= pool.room + 1);
+        wants_ram |= pool.slot_bytes() + plan.tier_bytes + MiB < pool.expert_bytes;
+        if (i == kHostPool || machine.gpus[i - 1].integrated || plan.resident) continue;
+        // Beside experts on the CPU, a card is filled a whole layer at a time.
+        const Footprint::Pool& dense = plan.footprint.pools[i];
+        const double layer = plan.footprint.layers[0].bytes + (dense.dense + dense.kv) / 2.0;
+        if (pool.share < 1 || plan.pools[kHostPool].expert_bytes) CHECK(pool.room - pool.used < layer);
+    }
+    if (wants_ram) CHECK(plan.pools[kHostPool].room - plan.pools[kHostPool].used <= GiB + MiB);
+}
+
+}  // namespace
+
+TEST_CASE("every built-in machine fills its pools, and overdraws none") {
+    for (const auto& entry : built_in_machines()) {
+        for (const Model& model : kModels) {
+            INFO(entry.first, " with ", model.expert_bytes / GB, " GB");
+            const Plan plan = model.plan(entry.second);
+            if (plan.fit == Plan::Fit::No) {
+                CHECK((entry.first == "laptop-16" && &model == kModels + 3));
+                continue;
+            }
+            check_pools(entry.second, plan);
+            if (model.plan(entry.second, 32768).fit == Plan::Fit::Yes) CHECK(plan.trial.context >= 32768);
+        }
+    }
+}
+
+TEST_CASE("at a fixed context, more memory never gives a slower plan") {
+    std::minstd_rand random(1);
+    int compared = 0;
+    for (int round = 0; round < rounds(300); ++round) {
+        Machine machine = std::next(built_in_machines().begin(), random() % built_in_machines().size())->second;
+        const Model& model = kModels[random() % 4];
+        const uint32_t context = 4096 << random() % 6;
+        machine.usable_bytes = (4 + random() % 120) * GiB;
+        for (Gpu& gpu : machine.gpus) gpu.free_bytes = (2 + random() % 46) * GiB;
+        const Plan before = model.plan(machine, context);
+        (machine.gpus.empty() || random() % 2 ? machine.usable_bytes : machine.gpus[0].free_bytes) +=
+            (1 + random() % 64) * 256 * MiB;
+        const Plan after = model.plan(machine, context);
+        CAPTURE(round);
+        REQUIRE(after.fit >= before.fit);
+        if (after.fit != Plan::Fit::No) check_pools(machine, after);
+        if (before.fit != Plan::Fit::Yes) continue;
+        CHECK(after.seconds <= before.seconds * (1 + 1e-6));
+        ++compared;
+    }
+    CHECK(compared > 100);
+}
+
+TEST_CASE("a Strix Halo with the default GTT uses the rest of its RAM as a tier, within the watchdog's bound") {
+    const Plan plan = kModels[2].plan(built_in_machines().at("strix-halo-128"));
+    CHECK(plan.pools[1].slot_bytes() > 45 * GiB);
+    CHECK(plan.tier_bytes > 45 * GiB);
+    CHECK(uint64_t(plan.trial.micro_batch) * plan.trial.context <= 1 << 25);
+}
+
+TEST_CASE("a card without room for slots keeps the dense layers, and the experts run from RAM") {
+    Machine machine = built_in_machines().at("nvidia-8-32");
+    machine.gpus[0].free_bytes = 5 * GiB;
+    const Plan plan = kModels[1].plan(machine, 32768);
+    CHECK(plan.fit == Plan::Fit::Yes);
+    CHECK(!plan.trial.gpu_layers);
+    CHECK(plan.pools[kHostPool].slot_bytes() > 20 * GiB);
+}
