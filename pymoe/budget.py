@@ -47,7 +47,8 @@ class Server:
             "-c": self.context,
             "-ub": self.batch,
             "--cache-ram": self.prompt_cache_mib,
-            "-dev": self.device and ("none" if self.device.strip().lower() == "cpu" else native.find_device(self.device)),
+            "-dev": self.device
+            and ("none" if self.device.strip().lower() == "cpu" else native.find_device(self.device)),
             "--ctx-checkpoints": self.checkpoints,
             "-md": self.draft,
         }

@@ -56,7 +56,8 @@ std::string Report::prometheus() const {
     for (const Figure& figure : counters) out += metric(format("%s_total", figure.name), figure.help, figure.value);
     out += metric("slots", "Experts that fit in memory", slots);
     out += metric("slot_bytes", "Memory taken by all slots", double(slot_bytes));
-    out += metric("lent_bytes", "Memory of the slots and the RAM tier that the machine has for now", double(lent_bytes));
+    out +=
+        metric("lent_bytes", "Memory of the slots and the RAM tier that the machine has for now", double(lent_bytes));
     out += metric("ram_slots", "Experts that fit in the RAM tier", ram_slots);
     out += metric("ram_resident", "Experts in the RAM tier", ram_resident);
     out += metric("direct_io", "1 if reads bypass the page cache", direct_io);

@@ -92,7 +92,8 @@ void Directory::pack(int bank, int slots, const std::function<void(Key, Slot, Sl
     std::vector<Slot>& free = free_[bank];
     for (Slot slot = first_slot(bank) + capacity(bank); slot-- > end; lent_[bank].push_back(slot)) {
         const Key key = key_in_[slot];
-        const auto taken = std::find_if(free.begin(), free.end(), [&](Slot s) { return key == kNoKey ? s == slot : s < end; });
+        const auto taken =
+            std::find_if(free.begin(), free.end(), [&](Slot s) { return key == kNoKey ? s == slot : s < end; });
         if (key != kNoKey) {
             move(key, slot, *taken);
             key_in_[slot_of_[key] = *taken] = std::exchange(key_in_[slot], kNoKey);

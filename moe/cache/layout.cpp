@@ -35,7 +35,8 @@ int experts_in(const Index& index, const std::vector<int>& layers) {
     return sum;
 }
 
-std::vector<Bank> group(const Index& index, const std::vector<Placement>& placements, std::optional<double> share, bool per_layer) {
+std::vector<Bank> group(const Index& index, const std::vector<Placement>& placements, std::optional<double> share,
+                        bool per_layer) {
     std::map<std::pair<int, int>, std::vector<int>> alike;
     for (int layer = 0; layer < int(index.layers.size()); ++layer) {
         alike[{placements[layer].device, per_layer ? layer : index.layers[layer].size_class}].push_back(layer);
@@ -43,7 +44,8 @@ std::vector<Bank> group(const Index& index, const std::vector<Placement>& placem
     std::vector<Bank> banks;
     for (const auto& [key, layers] : alike) {
         const Placement& placement = placements[layers[0]];
-        const double fitting = most_slots(index.layers[layers[0]], placement) / (share.value_or(placement.share) * index.experts + 1e-9);
+        const double fitting =
+            most_slots(index.layers[layers[0]], placement) / (share.value_or(placement.share) * index.experts + 1e-9);
         const size_t per_bank =
             placement.host ? layers.size() : size_t(std::clamp<double>(fitting + 1e-6, 1, kMaxBlocks));
         const size_t count = (layers.size() + per_bank - 1) / per_bank, first = banks.size();
@@ -108,7 +110,8 @@ Layout lay_out(const Index& index, const std::vector<Placement>& placements, Bud
 
     Layout layout;
     const bool by_device = budget.unit == Budget::Unit::ByDevice;
-    layout.banks = group(index, placements, by_device ? std::nullopt : std::optional(std::min(1.0, room / whole)), per_layer);
+    layout.banks =
+        group(index, placements, by_device ? std::nullopt : std::optional(std::min(1.0, room / whole)), per_layer);
     const double least = in_bytes ? layout.bytes() : layout.banks.size();
     if (by_device) {
         for (Bank& bank : layout.banks)

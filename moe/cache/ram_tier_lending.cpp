@@ -9,7 +9,8 @@ uint64_t RamTier::take_back(uint64_t bytes) {
     uint64_t done = 0;
     for (bool grew = true; std::exchange(grew, false);) {
         for (Pool& pool : pools_) {
-            const auto piece = std::find_if(pool.pieces.begin(), pool.pieces.end(), [](auto& each) { return each.lent; });
+            const auto piece =
+                std::find_if(pool.pieces.begin(), pool.pieces.end(), [](auto& each) { return each.lent; });
             if (piece == pool.pieces.end() || piece->memory || piece->bytes > bytes - done) continue;
             uint8_t* memory = piece->memory = pool.bus->allocate(piece->bytes);
             for (int i = 0; i < piece->count; ++i) {

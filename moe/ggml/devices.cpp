@@ -120,9 +120,9 @@ std::vector<Placement> place_layers(const Index& index, const DeviceChoice& choi
         const size_t position = std::find(devices.begin(), devices.end(), device) - devices.begin();
         if (position == devices.size()) {
             devices.push_back(device);
-            by_device.push_back(
-                {int(position), is_cpu(device), is_cpu(device) ? UINT64_MAX : largest_bank_tensor(device),
-                 choice.shares.count(device) ? choice.shares.at(device) : 0});
+            by_device.push_back({int(position), is_cpu(device),
+                                 is_cpu(device) ? UINT64_MAX : largest_bank_tensor(device),
+                                 choice.shares.count(device) ? choice.shares.at(device) : 0});
         }
         placements.push_back(by_device[position]);
     }

@@ -80,7 +80,8 @@ Bus::Ticket GpuStore::move(const std::vector<Move>& moves, bool to_device) {
             continue;
         }
         if (!std::exchange(settled, true)) transfers_->settle();
-        to_device ? write(slot, part, 0, ram, copy.bytes) : transfers_->fetch(copy.tensor, copy.offset, ram, copy.bytes);
+        to_device ? write(slot, part, 0, ram, copy.bytes)
+                  : transfers_->fetch(copy.tensor, copy.offset, ram, copy.bytes);
     }
     if (settled) flush();
     return copies_.empty() ? 0 : transfers_->submit(copies_, to_device);

@@ -27,8 +27,8 @@ StreamedWeights::StreamedWeights(Environment& environment, Index index, const Pl
     const Settings& settings = options.settings;
     const std::vector<Placement> placements = place_layers(index_, options.choice, settings.device, devices_);
     const bool provisional = settings.slots->unit == Budget::Unit::Auto;
-    layout_ = lay_out(index_, placements, provisional ? provisional_budget(index_) : *settings.slots,
-                      settings.per_layer);
+    layout_ =
+        lay_out(index_, placements, provisional ? provisional_budget(index_) : *settings.slots, settings.per_layer);
     Banks banks(layout_.banks.size());
     Stores stores = options.dry ? Stores() : make_stores(options, banks);
     connect(placeholders, banks, options.dry);
@@ -69,7 +69,8 @@ Stores StreamedWeights::make_stores(Options& options, Banks& banks) const {
         const uint64_t room = shares_host_memory(device) ? available + carve_out(device) : UINT64_MAX;
         require_room(layout_, bytes, std::min(room, free_memory(device)), ggml_backend_dev_name(device));
 
-        const auto transfers = std::make_shared<Transfers>(device, *copy_calls(device), options.pinnable.value_or(pinnable_memory(device)));
+        const auto transfers = std::make_shared<Transfers>(device, *copy_calls(device),
+                                                           options.pinnable.value_or(pinnable_memory(device)));
         for (size_t i = 0; i < stores.size(); ++i) {
             if (device_of(layout_.banks[i]) != device) continue;
             const auto store =

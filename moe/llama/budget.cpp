@@ -47,7 +47,8 @@ Wishes wishes_of(const LoadRequest& request, const Settings& settings, const lla
     if (!request.choose_context) wishes.context = context.n_ctx ? context.n_ctx : wishes.longest_context;
     if (!request.choose_batch) wishes.batch = context.n_batch;
     if (!request.choose_micro_batch)
-        wishes.micro_batch = std::min(context.n_ubatch ? context.n_ubatch : context.n_batch, wishes.batch.value_or(UINT32_MAX));
+        wishes.micro_batch =
+            std::min(context.n_ubatch ? context.n_ubatch : context.n_batch, wishes.batch.value_or(UINT32_MAX));
     wishes.may_move_layers = request.choose_layers;
     wishes.may_move_experts = automatic && settings.device.empty();
     if (!automatic && model.moe_stream) wishes.share = given_share(model, settings);
@@ -108,9 +109,16 @@ LoadPlan plan_load(LoadRequest request, const Settings& settings) {
     const Json described = describe(plan, machine, names);
     const bool follows = dry.model().moe_stream && !wishes.share && plan.fit != Plan::Fit::No;
     if (follows && !request.only_describe) have_loader_follow(plan, machine, dry, request.target.paths[0]);
-    return {plan.fit != Plan::Fit::No, !plan.footprint.layers.empty(), plan.trial.context, plan.batch,
-            plan.trial.micro_batch, plan.trial.gpu_layers, int32_t(plan.prompt_cache_bytes / MiB), plan.checkpoints,
-            text_of(described), explain(described)};
+    return {plan.fit != Plan::Fit::No,
+            !plan.footprint.layers.empty(),
+            plan.trial.context,
+            plan.batch,
+            plan.trial.micro_batch,
+            plan.trial.gpu_layers,
+            int32_t(plan.prompt_cache_bytes / MiB),
+            plan.checkpoints,
+            text_of(described),
+            explain(described)};
 }
 
 }  // namespace moe

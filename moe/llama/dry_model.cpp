@@ -50,13 +50,16 @@ llama_context_ptr open(llama_model& model, const llama_context_params& params) {
 }  // namespace
 
 DryModel::DryModel(LoadRequest request, const Settings& settings)
-    : request_(std::move(request)), settings_(settings), devices_{ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)} {
+    : request_(std::move(request)),
+      settings_(settings),
+      devices_{ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)} {
     for (const llama_device& each : model().devices) devices_.push_back(each.dev);
 }
 
 llama_model* DryModel::load(const Trial& trial) {
     const std::pair key(trial.gpu_layers, trial.experts_on_cpu);
-    const auto found = std::find_if(models_.begin(), models_.end(), [&](const auto& each) { return each.first == key; });
+    const auto found =
+        std::find_if(models_.begin(), models_.end(), [&](const auto& each) { return each.first == key; });
     if (found != models_.end()) return found->second.get();
     if (models_.size() > 2) models_.pop_back();
     return models_.emplace_back(key, load_dry(request_.target, trial, settings_.device)).second.get();

@@ -61,7 +61,8 @@ void note_overrides(const llama_model_tensor_buft_override* overrides, const Mod
         const std::regex pattern(overrides->pattern);
         for (const auto& entry : stream.placeholders) {
             if (!std::regex_search(entry.first, pattern)) continue;
-            return log_line("-ot and --n-cpu-moe do not move streamed experts unless SLOTS is auto; ONEBIT_MOE_DEVICE does");
+            return log_line(
+                "-ot and --n-cpu-moe do not move streamed experts unless SLOTS is auto; ONEBIT_MOE_DEVICE does");
         }
     }
 }

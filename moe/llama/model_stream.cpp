@@ -64,7 +64,8 @@ void ModelStream::allocate(const llama_model& model) {
     Index index(shards, entries, int(model.hparams.n_expert_used_max()));
     described.resize(index.layers.size());
     options.choice.usual = [&](int block) {
-        return on_cpu && on_cpu(block) ? ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU) : model.dev_layer(block);
+        return on_cpu && on_cpu(block) ? ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)
+                                       : model.dev_layer(block);
     };
     for (const llama_device& each : model.devices) options.choice.gpus.push_back(each.dev);
     if (!options.dry) {

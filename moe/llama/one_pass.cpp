@@ -88,7 +88,8 @@ bool OnePass::can_join() {
         if (stage == 1 || stage + 2 >= stages_.size())
             bytes = std::max(bytes, live_bytes(context_.get_sched(), cut_before(stage)));
     }
-    if ((kept_bytes_ += bytes) <= context_.n_batch() * kept_bytes_per_token(context_.get_model()) + 4 * MiB) return stages_.size() > 1;
+    if ((kept_bytes_ += bytes) <= context_.n_batch() * kept_bytes_per_token(context_.get_model()) + 4 * MiB)
+        return stages_.size() > 1;
     fall_back("this architecture keeps too much between layers for the whole of a batch");
     return false;
 }

@@ -150,15 +150,16 @@ std::vector<std::string> explain(const Json& plan) {
         "auto: " + size(plan.at("budget_bytes")) + " of RAM may be used; dense weights " + size(memory.at("dense")) +
             ", KV cache " + size(memory.at("kv")) + " (" + plan.at("total_context").dump() + " tokens), compute " +
             size(memory.at("compute")) + ", prompt cache " + size(memory.at("prompt_cache")) +
-            (memory.at("checkpoints") == 0
-                 ? ""
-                 : ", checkpoints " + size(memory.at("checkpoints")) + " (" + plan.at("checkpoints").dump() + " a sequence)") +
+            (memory.at("checkpoints") == 0 ? ""
+                                           : ", checkpoints " + size(memory.at("checkpoints")) + " (" +
+                                                 plan.at("checkpoints").dump() + " a sequence)") +
             (memory.at("companions") == 0 ? "" : ", draft and projector " + size(memory.at("companions"))) +
             ", program " + size(memory.at("overhead")),
-        plan.at("resident") ? "auto: all experts fit (" + slots + "), so the model runs resident"
-                            : "auto: that leaves " + slots + " for " + plan.at("slots").dump() + " of " +
-                                  plan.at("experts").dump() + " experts" +
-                                  (plan.at("tier_bytes") == 0 ? "" : ", over a RAM tier of " + size(plan.at("tier_bytes")))};
+        plan.at("resident")
+            ? "auto: all experts fit (" + slots + "), so the model runs resident"
+            : "auto: that leaves " + slots + " for " + plan.at("slots").dump() + " of " + plan.at("experts").dump() +
+                  " experts" +
+                  (plan.at("tier_bytes") == 0 ? "" : ", over a RAM tier of " + size(plan.at("tier_bytes")))};
     if (!plan.at("gpu_layers").is_null())
         lines.push_back("auto: the GPU has room for " + plan.at("gpu_layers").dump() + " layers");
     return lines;

@@ -28,8 +28,8 @@ const std::map<std::string, Machine>& built_in_machines() {
         {"nvidia-8-32", with_ram(32, 8, 50e9, 3.5e9, {nvidia(8, 270e9, 15e12)})},
         {"nvidia-12-32", with_ram(32, 8, 50e9, 3.5e9, {nvidia(12, 450e9, 25e12)})},
         {"nvidia-24-32", with_ram(32, 8, 50e9, 3.5e9, {nvidia(24, 900e9, 50e12)})},
-        {"amd-16-32",
-         with_ram(32, 8, 50e9, 3.5e9, {{"Radeon", 15 * GiB + 512 * MiB, false, 0, true, 13 * GiB, 600e9, 25e12, 20e9}})},
+        {"amd-16-32", with_ram(32, 8, 50e9, 3.5e9,
+                               {{"Radeon", 15 * GiB + 512 * MiB, false, 0, true, 13 * GiB, 600e9, 25e12, 20e9}})},
         {"laptop-16", with_ram(16, 6, 40e9, 2.5e9, {})},
     };
     return machines;

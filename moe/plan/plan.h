@@ -87,7 +87,8 @@ struct Plan {
 
 // Each is a pure function. planner.cpp tries loads, pools.cpp shares the memory out, and speed.cpp ranks the results.
 Plan make_plan(const Machine& machine, const Wishes& wishes, const Measure& measure);
-Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& trial, Footprint footprint, uint32_t batch);
+Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& trial, Footprint footprint,
+                  uint32_t batch);
 void estimate_speed(const Machine& machine, Plan& plan);
 
 // What the GPU has left beside all but the experts. It may be negative.

@@ -48,7 +48,8 @@ private:
     uint32_t largest_micro_batch(uint32_t context) const {
         uint64_t most = std::min(kLargestMicroBatch, std::max(kUsualMicroBatch, context));
         for (const Gpu& gpu : machine_.gpus) {
-            if (gpu.amdgpu) most = std::min(most, (gpu.integrated ? kMostAttentionOnApu : kMostAttentionOnCard) / context);
+            if (gpu.amdgpu)
+                most = std::min(most, (gpu.integrated ? kMostAttentionOnApu : kMostAttentionOnCard) / context);
         }
         return std::min(std::max(uint32_t(most), kSmallestMicroBatch), wishes_.batch.value_or(UINT32_MAX));
     }
@@ -103,7 +104,8 @@ private:
         const Footprint footprint = measure_(trial);
         Plan::Fit fit = Plan::Fit::No;
         const uint32_t first = wishes_.batch.value_or(round_up(kSmallestBatch, trial.micro_batch));
-        const uint32_t last = wishes_.batch.value_or(std::max(first, std::min(kLargestBatch, footprint.sequence_context)));
+        const uint32_t last =
+            wishes_.batch.value_or(std::max(first, std::min(kLargestBatch, footprint.sequence_context)));
         for (uint64_t batch = first; batch <= last; batch *= 2) {
             Plan plan = share_memory(machine_, wishes_, trial, footprint, uint32_t(batch));
             fit = std::max(fit, plan.fit);

@@ -15,8 +15,10 @@ constexpr uint64_t kSmallestTier = GiB;
 // Returns the bytes to set aside. They grow smoothly with RAM, so that more of it never leaves the experts less.
 double size_server_caches(const Machine& machine, const Wishes& wishes, Plan& plan) {
     const Footprint& footprint = plan.footprint;
-    const uint64_t part = machine.usable_bytes / kCacheDivisor, one_each = footprint.checkpoint_bytes * footprint.sequences;
-    const uint64_t cache = wishes.prompt_cache_chosen ? wishes.prompt_cache_bytes : std::min(wishes.prompt_cache_bytes, part);
+    const uint64_t part = machine.usable_bytes / kCacheDivisor,
+                   one_each = footprint.checkpoint_bytes * footprint.sequences;
+    const uint64_t cache =
+        wishes.prompt_cache_chosen ? wishes.prompt_cache_bytes : std::min(wishes.prompt_cache_bytes, part);
     plan.prompt_cache_bytes = round_down(cache, MiB);
     uint64_t checkpoints = wishes.checkpoints * one_each;
     if (!wishes.checkpoints_chosen) checkpoints = std::min(checkpoints, std::max(kFewestCheckpoints * one_each, part));
@@ -24,7 +26,8 @@ double size_server_caches(const Machine& machine, const Wishes& wishes, Plan& pl
     plan.checkpoint_bytes = plan.checkpoints * one_each;
     uint64_t kv = 0;
     for (const Footprint::Pool& pool : footprint.pools) kv += pool.kv;
-    if (wishes.prompt_store) plan.store_bytes = std::min(kStoreBuffers, kv) + kStatesBeingStored * footprint.checkpoint_bytes;
+    if (wishes.prompt_store)
+        plan.store_bytes = std::min(kStoreBuffers, kv) + kStatesBeingStored * footprint.checkpoint_bytes;
     return double(cache + checkpoints + plan.store_bytes);
 }
 
@@ -75,7 +78,8 @@ double gpu_room(const Machine& machine, const Footprint& footprint, int pool) {
            (gpu.integrated && pool == 1 ? host.dense + host.compute : 0);
 }
 
-Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& trial, Footprint measured, uint32_t batch) {
+Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& trial, Footprint measured,
+                  uint32_t batch) {
     if (trial.experts_on_cpu) fill_cards(machine, measured);
     Plan plan;
     plan.trial = trial;

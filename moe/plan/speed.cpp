@@ -27,7 +27,8 @@ void estimate_speed(const Machine& machine, Plan& plan) {
     const double active = footprint.layers.empty() ? 0 : double(footprint.top_k) / footprint.layers[0].experts;
     const double micro_batch = plan.trial.micro_batch;
     double outside_slots = 0;
-    for (size_t i = 1; i < plan.pools.size(); ++i) outside_slots += plan.pools[i].expert_bytes * (1 - plan.pools[i].share);
+    for (size_t i = 1; i < plan.pools.size(); ++i)
+        outside_slots += plan.pools[i].expert_bytes * (1 - plan.pools[i].share);
     const double tier_share = outside_slots > 0 ? std::min(1.0, plan.tier_bytes / outside_slots) : 0;
     const double pinned = plan.tier_bytes ? std::min(1.0, double(plan.pinnable_bytes) / plan.tier_bytes) : 1;
 
@@ -36,13 +37,15 @@ void estimate_speed(const Machine& machine, Plan& plan) {
         const bool host = i == kHostPool;
         // Upstream runs a prompt's CPU layers on the first GPU, from a copy for each micro-batch.
         const Gpu* gpu = plan.pools.size() > 1 ? &machine.gpus[host ? 0 : i - 1] : nullptr;
-        const double experts = plan.pools[i].expert_bytes, share = plan.pools[i].share, dense = footprint.pools[i].dense;
+        const double experts = plan.pools[i].expert_bytes, share = plan.pools[i].share,
+                     dense = footprint.pools[i].dense;
         const double at_hand = host ? share : share + (1 - share) * tier_share;
         const double kv = footprint.pools[i].kv * std::min(1.0, kUsualContext / footprint.context);
         const double memory_rate = host ? machine.memory_rate : gpu->memory_rate;
         decode += (dense + kv + active * experts) / memory_rate;
         fetch += active * experts * miss_rate(at_hand) / machine.drive_rate;
-        compute += kOperationsPerByte * (dense + active * experts) / (gpu ? gpu->compute_rate : machine.threads * kThreadRate) +
+        compute += kOperationsPerByte * (dense + active * experts) /
+                       (gpu ? gpu->compute_rate : machine.threads * kThreadRate) +
                    (dense + kv + experts) / (host && gpu ? gpu->bus_rate : memory_rate) / micro_batch;
         drive_pass += experts * (1 - at_hand) / machine.drive_rate;
         if (host) continue;
@@ -55,7 +58,7 @@ void estimate_speed(const Machine& machine, Plan& plan) {
     plan.decode_compute = decode;
     plan.prompt_compute = compute;
     plan.seconds = (kPromptTokens * prompt + kDecodeTokens * (decode + fetch)) *
-           (1 + kMicroBatchCost * std::abs(std::log2(micro_batch / 512)) + kBatchCost * std::log2(plan.batch));
+                   (1 + kMicroBatchCost * std::abs(std::log2(micro_batch / 512)) + kBatchCost * std::log2(plan.batch));
 }
 
 }  // namespace moe

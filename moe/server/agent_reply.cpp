@@ -31,11 +31,12 @@ bool AgentReply::refuse(const server_task& task, int context, server_http_res& r
     error.err_type = ERROR_TYPE_EXCEED_CONTEXT_SIZE;
     error.n_prompt_tokens = task.n_tokens();
     error.n_ctx = context;
-    error.err_msg = string_format("request (%d tokens) exceeds the available context size (%d tokens), try increasing it",
-                                  task.n_tokens(), context) +
-                    (api_ == TASK_RESPONSE_TYPE_ANTHROPIC
-                         ? string_format(" (prompt is too long: %d tokens > %d maximum)", task.n_tokens(), context - 1)
-                         : " (context_length_exceeded)");
+    error.err_msg =
+        string_format("request (%d tokens) exceeds the available context size (%d tokens), try increasing it",
+                      task.n_tokens(), context) +
+        (api_ == TASK_RESPONSE_TYPE_ANTHROPIC
+             ? string_format(" (prompt is too long: %d tokens > %d maximum)", task.n_tokens(), context - 1)
+             : " (context_length_exceeded)");
     const bool in_stream = streaming_ && api_ == TASK_RESPONSE_TYPE_OAI_RESP;
     response.status = in_stream ? 200 : 400;
     if (in_stream) response.content_type = "text/event-stream";
@@ -128,9 +129,9 @@ void AgentReply::translate_response_event(json given, json& events) {
         tools_.restore_item(item);
         if (item.contains("input") && !custom_items_.insert(item.at("id")).second) {
             const auto about_input = [&](const std::string& step, const char* key) {
-                return event("response.custom_tool_call_input." + step, {{"item_id", item.at("id")},
-                                                                         {"output_index", data.at("output_index")},
-                                                                         {key, item.at("input")}});
+                return event(
+                    "response.custom_tool_call_input." + step,
+                    {{"item_id", item.at("id")}, {"output_index", data.at("output_index")}, {key, item.at("input")}});
             };
             events.push_back(about_input("delta", "delta"));
             events.push_back(about_input("done", "input"));

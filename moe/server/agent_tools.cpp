@@ -9,7 +9,8 @@ using Json = common_json;
 constexpr const char* kChangedTools = "pymoe_changed_tools";
 
 std::string text(const Json& object, const char* key) {
-    return object.is_object() && object.contains(key) && object.at(key).is_string() ? object.at(key) : std::string();
+    return object.is_object() && object.contains(key) && object.at(key).is_string() ? object.at(key).get<std::string>()
+                                                                                    : "";
 }
 
 Json list(const Json& object, const char* key) {
@@ -26,12 +27,13 @@ Json as_function(const Json& custom) {
     std::string description = text(custom, "description");
     const Json format = fields_of(custom.value("format", Json::object()));
     if (!text(format, "definition").empty())
-        description += "\n\nThe input follows this " + text(format, "syntax") + " grammar:\n" + text(format, "definition");
+        description +=
+            "\n\nThe input follows this " + text(format, "syntax") + " grammar:\n" + text(format, "definition");
     const Json input = {{"type", "string"}, {"description", "The tool's input, as plain text"}};
-    return {{"name", text(custom, "name")},
-            {"description", description},
-            {"parameters",
-             {{"type", "object"}, {"properties", {{"input", input}}}, {"required", Json::array({"input"})}}}};
+    return {
+        {"name", text(custom, "name")},
+        {"description", description},
+        {"parameters", {{"type", "object"}, {"properties", {{"input", input}}}, {"required", Json::array({"input"})}}}};
 }
 
 std::string arguments_of(const std::string& input) {
@@ -41,7 +43,7 @@ std::string arguments_of(const std::string& input) {
 std::string input_of(const std::string& arguments) {
     const Json parsed = Json::parse_no_throw(arguments);
     return parsed.is_object() && parsed.contains("input") && parsed.at("input").is_string() ? text(parsed, "input")
-                                                                                           : arguments;
+                                                                                            : arguments;
 }
 
 void flatten_tools(Json& request, bool nested) {

@@ -27,8 +27,8 @@ ParkedState::File::~File() {
 ParkedState::ParkedState(const std::vector<llama_context*>& contexts, llama_seq_id sequence) : sequence_(sequence) {
     for (llama_context* context : contexts) {
         const llama_token none = 0;
-        if (context && !llama_state_seq_save_file(context, descriptor_path(files_[context].descriptor).c_str(), sequence,
-                                                  &none, 1))
+        if (context && !llama_state_seq_save_file(context, descriptor_path(files_[context].descriptor).c_str(),
+                                                  sequence, &none, 1))
             throw Error("cannot write to " + system_environment().cache_folder() + ": is the disk full?");
     }
 }

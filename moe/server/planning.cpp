@@ -128,14 +128,15 @@ std::optional<int> print_plan(common_params params, common_models_handler& downl
         if (params.kv_unified_per_slot > 0)
             printed["context"] = std::min(printed.at("context").get<int>(), params.kv_unified_per_slot);
     }
-    printed["server"] = common_json{{"model", params.model.path},
-                                    {"host", params.hostname},
-                                    {"port", params.port},
-                                    {"prefix", params.api_prefix},
-                                    {"https", !params.ssl_file_cert.empty()},
-                                    {"has_key", !params.api_keys.empty()},
-                                    {"threads", params.cpuparams.n_threads},
-                                    {"plain_kv", params.cache_type_k == GGML_TYPE_F16 && params.cache_type_v == GGML_TYPE_F16}};
+    printed["server"] =
+        common_json{{"model", params.model.path},
+                    {"hosts", string_join(params.hostnames, ",")},
+                    {"port", params.port},
+                    {"prefix", params.api_prefix},
+                    {"https", !params.ssl_file_cert.empty()},
+                    {"has_key", !params.api_keys.empty()},
+                    {"threads", params.cpuparams.n_threads},
+                    {"plain_kv", params.cache_type_k == GGML_TYPE_F16 && params.cache_type_v == GGML_TYPE_F16}};
     std::cout << '\n' << printed.dump_safe() << std::endl;
     return 0;
 } catch (const std::exception& error) {

@@ -49,8 +49,19 @@ uint64_t PromptFile::header_bytes() const {
 }
 
 std::string PromptFile::header() const {
-    Header fields{{}, kVersion, kind, parent, id, first, uint32_t(marks.size()), first_position, last_position,
-                  written_ns, payload_bytes, payload_checksum, 0};
+    Header fields{{},
+                  kVersion,
+                  kind,
+                  parent,
+                  id,
+                  first,
+                  uint32_t(marks.size()),
+                  first_position,
+                  last_position,
+                  written_ns,
+                  payload_bytes,
+                  payload_checksum,
+                  0};
     memcpy(fields.magic, kMagic, sizeof kMagic);
     std::string bytes(reinterpret_cast<const char*>(&fields), sizeof fields);
     bytes.append(reinterpret_cast<const char*>(marks.data()), marks.size() * sizeof(uint64_t));
@@ -75,7 +86,8 @@ void PromptFile::read_header() {
     written_ns = fields.written_ns;
     payload_bytes = fields.payload_bytes;
     payload_checksum = fields.payload_checksum;
-    if (!file || memcmp(header().data(), &fields, sizeof fields) || uint64_t(file.seekg(0, file.end).tellg()) != bytes())
+    if (!file || memcmp(header().data(), &fields, sizeof fields) ||
+        uint64_t(file.seekg(0, file.end).tellg()) != bytes())
         throw Error("it is damaged");
 }
 

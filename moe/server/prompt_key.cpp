@@ -58,8 +58,9 @@ PromptKey::PromptKey(const common_params& params, const llama_context& target, c
     }
     for (const auto& value : params.kv_overrides) common_ += value.key[0] ? describe_override(value) : "";
     for (const auto& vector : params.control_vectors) {
-        common_ += describe_file(vector.fname) + format("control %a %d %d\n", vector.strength,
-                                                        params.control_vector_layer_start, params.control_vector_layer_end);
+        common_ +=
+            describe_file(vector.fname) + format("control %a %d %d\n", vector.strength,
+                                                 params.control_vector_layer_start, params.control_vector_layer_end);
     }
     for (const auto& adapter : params.lora_adapters) adapter_files_[adapter.path] = describe_file(adapter.path);
 }

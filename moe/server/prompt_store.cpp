@@ -25,8 +25,9 @@ void insert_in_order(std::deque<Lineage::State>& states, Lineage::State state) {
 
 template <class States>
 bool has(const States& states, Kind kind, int tokens) {
-    return std::any_of(states.begin(), states.end(),
-                       [&](const Lineage::State& state) { return state.file.kind == kind && state.file.first == tokens; });
+    return std::any_of(states.begin(), states.end(), [&](const Lineage::State& state) {
+        return state.file.kind == kind && state.file.first == tokens;
+    });
 }
 
 }  // namespace
@@ -80,19 +81,22 @@ int PromptStore::unsaved_tokens(const server_prompt& prompt) const {
 void PromptStore::forget_missing(Lineage& lineage) {
     std::set<uint64_t> queued;
     for (const PromptFile& file : writer_->queued()) queued.insert(file.id);
-    const auto missing = [&](const PromptFile& file) { return !queued.count(file.id) && !environment_.exists(file.path()); };
+    const auto missing = [&](const PromptFile& file) {
+        return !queued.count(file.id) && !environment_.exists(file.path());
+    };
     const auto gap = std::find_if(lineage.cells.begin(), lineage.cells.end(), missing);
     if (gap != lineage.cells.end()) lineage.keep_stored(gap->first);
     auto& states = lineage.stored;
-    states.erase(std::remove_if(states.begin(), states.end(), [&](auto& state) { return missing(state.file); }), states.end());
+    states.erase(std::remove_if(states.begin(), states.end(), [&](auto& state) { return missing(state.file); }),
+                 states.end());
 }
 
 void PromptStore::begin_save(int slot, server_prompt& prompt) {
     if (unsaved_tokens(prompt) <= 0) return;
     const SlotState state(contexts_, slot);
     const int tokens = prompt.n_tokens();
-    if (state.last_position() < 0 || (prompt.tokens[tokens - 1] != LLAMA_TOKEN_NULL &&
-                                      state.last_position() + 1 != prompt.tokens.pos_next()))
+    if (state.last_position() < 0 ||
+        (prompt.tokens[tokens - 1] != LLAMA_TOKEN_NULL && state.last_position() + 1 != prompt.tokens.pos_next()))
         return prompt.lineage.reset();  // a batch has failed
     Lineage& lineage = *prompt.lineage;
     forget_missing(lineage);
@@ -134,7 +138,8 @@ void PromptStore::continue_save(int slot, server_prompt& prompt, uint64_t until_
     const SlotState state(contexts_, slot);
     const Marks marks = marks_of(prompt.tokens);
     Lineage& lineage = *prompt.lineage;
-    if (int(marks.size()) < lineage.wanted || (!state.divisible() && lineage.cells.empty() && lineage.wanted < prompt.n_tokens()))
+    if (int(marks.size()) < lineage.wanted ||
+        (!state.divisible() && lineage.cells.empty() && lineage.wanted < prompt.n_tokens()))
         return prompt.lineage.reset();
     while (lineage.saving() && !writer_->resting() && (until_ns ? writer_->hurry(room, until_ns) : room())) {
         const int first = lineage.stored_tokens();

@@ -87,7 +87,8 @@ PromptStore::Start PromptStore::find_start(PromptTree& tree, const SlotState& st
         trial.checkpoints.assign(is_checkpoint, is_checkpoint ? checkpoint_of(*file, {}) : nullptr);
         const llama_pos first_position = is_checkpoint ? INT32_MAX : file ? file->first_position : 0;
         const int reused =
-            file ? trial.get_reuse(shared, shared < int(wanted.size()), contexts_.window, first_position).n_past : shared;
+            file ? trial.get_reuse(shared, shared < int(wanted.size()), contexts_.window, first_position).n_past
+                 : shared;
         const std::tuple merit(reused, !is_checkpoint, (file ? *file : cells).written_ns);
         if (merit > best) std::tie(best, best_cells, best_state) = std::tuple(merit, &cells, file);
     });

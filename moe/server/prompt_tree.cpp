@@ -1,5 +1,7 @@
 #include "server/prompt_tree.h"
 
+#include <utility>
+
 #include <algorithm>
 #include <filesystem>
 
@@ -45,7 +47,8 @@ void PromptTree::descend(const Search& search, uint64_t parent, const PromptFile
             continue;
         }
         const auto rest = search.prompt.begin() + before;
-        const int more = on_path ? std::mismatch(file.marks.begin(), file.marks.end(), rest, search.prompt.end()).second - rest : 0;
+        const int more =
+            on_path ? std::mismatch(file.marks.begin(), file.marks.end(), rest, search.prompt.end()).second - rest : 0;
         if (more) search.visit(file, before + more, nullptr);
         if (more || (cells && search.reach)) descend(search, file.id, more ? &file : cells, before + more);
     }

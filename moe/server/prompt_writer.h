@@ -58,7 +58,7 @@ private:
 
     int output_ = -1;
     std::string temporary_;
-    uint64_t done_ = 0;                          // of the payload
+    uint64_t done_ = 0;                           // of the payload
     uint64_t stored_bytes_ = 0, counted_at_ = 0;  // other servers add to them unseen
     uint64_t paused_until_ = 0;
     bool complained_ = false;

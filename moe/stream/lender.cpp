@@ -7,7 +7,7 @@ namespace moe {
 namespace {
 
 constexpr uint64_t kStepNs = 50 * kMillisecond, kCalmNs = 5 * kSecond;
-constexpr int kStepsAhead = 10;  // whoever is taking memory will go on doing so
+constexpr int kStepsAhead = 10;                    // whoever is taking memory will go on doing so
 constexpr double kLowMark = 0.6, kHighMark = 0.9;  // of the reserve
 
 uint64_t sum(const std::vector<uint64_t>& values) {
@@ -72,7 +72,7 @@ std::vector<uint64_t> Lender::bytes_by_bank(int (Cache::*slots)(int)) const {
     std::vector<uint64_t> bytes;
     for (const BankStore& store : cache_.supply().stores()) {
         const int bank = int(bytes.size());
-        bytes.push_back(store.host || store.unified ? (cache_.*slots)(bank) * layout_.banks[bank].slot_bytes : 0);
+        bytes.push_back(store.host || store.unified ? (cache_.*slots)(bank)*layout_.banks[bank].slot_bytes : 0);
     }
     return bytes;
 }

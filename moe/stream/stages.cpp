@@ -24,7 +24,8 @@ bool fits(const Shape& shape, int first, int end, int divisor) {
 std::vector<Stage> plan_stages(const Shape& shape, const std::vector<Stop>& stops, int tokens, int micro_batches,
                                bool everywhere) {
     if (stops.empty()) return {};
-    const int last = stops.back().layer, longest = std::min(micro_batches / kMicroBatchesPerLayer, last / kFewestStages + 1);
+    const int last = stops.back().layer,
+              longest = std::min(micro_batches / kMicroBatchesPerLayer, last / kFewestStages + 1);
     std::vector<int> ends;
     for (const Stop& stop : stops) {
         if (stop.can_cut && (everywhere || stop.layer > stops[0].layer)) ends.push_back(stop.layer);

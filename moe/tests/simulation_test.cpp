@@ -102,8 +102,9 @@ TEST_CASE("every lease sees its own expert's bytes, whatever the drives do") {
         CAPTURE(seed);
         run_schedule(model, seed, totals);
     }
-    for (const std::string seen : {"failed", "dropped", "lent", "taken back", "evictions", "prefetch_hits", "prefetch_wasted", "ram_hits",
-                                   "ram_filled", "downloaded_bytes", "mirror_bytes", "refilled"}) {
+    for (const std::string seen :
+         {"failed", "dropped", "lent", "taken back", "evictions", "prefetch_hits", "prefetch_wasted", "ram_hits",
+          "ram_filled", "downloaded_bytes", "mirror_bytes", "refilled"}) {
         CAPTURE(seen);
         CHECK((count < 400 || totals[seen] > 0));
     }

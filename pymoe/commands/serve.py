@@ -118,10 +118,13 @@ def is_local(host: str) -> bool:
 
 
 def address_lines(server: Mapping[str, Any]) -> list[str]:
-    host = f"[{server['host']}]" if ":" in server["host"] else server["host"]
-    url = f"{'https' if server['https'] else 'http'}://{host}:{server['port']}{server['prefix']}"
-    lines = [f"serving at {host if host.endswith('.sock') else url}"]
-    if not is_local(server["host"]) and not server["has_key"]:
+    def address(host: str) -> str:
+        name, scheme = f"[{host}]" if ":" in host else host, "https" if server["https"] else "http"
+        return host if host.endswith(".sock") else f"{scheme}://{name}:{server['port']}{server['prefix']}"
+
+    hosts = server["hosts"].split(",")
+    lines = [f"serving at {' and '.join(map(address, hosts))}"]
+    if not all(map(is_local, hosts)) and not server["has_key"]:
         lines.append("warning: anyone who can reach that address can use the server. Set a key with --api-key KEY")
     return lines
 

@@ -30,7 +30,8 @@ public:
 
     // A conversation's next turn drops no more than the end of the last prompt, and the answer to it.
     void replacing(server_slot& slot, const server_task* task, bool same_adapters) {
-        const bool goes_on = task && task->params.cache_prompt && !task->is_stateless() && same_adapters && slot.task_prev &&
+        const bool goes_on = task && task->params.cache_prompt && !task->is_stateless() && same_adapters &&
+                             slot.task_prev &&
                              int(slot.prompt.tokens.get_common_prefix(task->tokens)) + kPromptEnding >=
                                  std::min(slot.task_prev->n_tokens(), slot.prompt.n_tokens());
         if (!goes_on) save(slot);

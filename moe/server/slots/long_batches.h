@@ -74,7 +74,8 @@ public:
         pymoe_expect_decode(&context_, false);
         in_flight_.clear();
         for (Break& each : breaks_) {
-            if (status == 0 && each.checkpoint) std::tie(each.checkpoint->pos_min, each.checkpoint->pos_max) = each.covered;
+            if (status == 0 && each.checkpoint)
+                std::tie(each.checkpoint->pos_min, each.checkpoint->pos_max) = each.covered;
         }
         return status;
     }
@@ -97,7 +98,8 @@ private:
     void note_in_flight(int first, double share) {
         std::map<int, double> tokens;
         for (int i = first; i < batch_.size(); ++i)
-            tokens[batch_.tokens[i].id_slot] += batch_.tokens[i].is_prompt * (i < first + batch_.view.size() ? 1 - share : 1);
+            tokens[batch_.tokens[i].id_slot] +=
+                batch_.tokens[i].is_prompt * (i < first + batch_.view.size() ? 1 - share : 1);
         for (const auto& [slot, count] : tokens) in_flight_[slot] = int(std::lround(count));
         count_tokens();
     }

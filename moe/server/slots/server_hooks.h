@@ -22,8 +22,8 @@ struct ServerHooks::Parts {
         if (!store_bytes || !llama_get_memory(server.ctx_tgt)) return;
         const Contexts contexts{server.ctx_tgt, server.ctx_dft, server.spec.get(), server.params_base.swa_full,
                                 server.n_swa_reuse};
-        keeper.emplace(server.slots, store_bytes, contexts, PromptKey(server.params_base, *server.ctx_tgt, server.ctx_dft),
-                       [this] {
+        keeper.emplace(server.slots, store_bytes, contexts,
+                       PromptKey(server.params_base, *server.ctx_tgt, server.ctx_dft), [this] {
                            server_task nothing(SERVER_TASK_TYPE_NEXT_RESPONSE);
                            nothing.id = server.queue_tasks.get_new_id();
                            server.queue_tasks.post(std::move(nothing));
@@ -56,8 +56,8 @@ struct ServerHooks::Parts {
     void start(server_slot& slot) {
         const server_tokens& wanted = slot.task->tokens;
         for (server_slot& other : server.slots) {
-            const bool settled = !other.is_processing() || (other.state == SLOT_STATE_GENERATING && other.spec_draft.empty() &&
-                                                            Turns::takes_over(other));
+            const bool settled = !other.is_processing() || (other.state == SLOT_STATE_GENERATING &&
+                                                            other.spec_draft.empty() && Turns::takes_over(other));
             if (!settled || !turns.may_borrow(slot, other) ||
                 reusable(other, wanted) < reusable(slot, wanted) + Turns::kFewestShared)
                 continue;

@@ -54,7 +54,8 @@ public:
     static bool takes_over(const server_slot& slot) {
         const server_task& task = *slot.task;
         return (task.type == SERVER_TASK_TYPE_COMPLETION || task.type == SERVER_TASK_TYPE_INFILL) &&
-               task.params.cache_prompt && !task.is_child() && task.n_tokens() < slot.n_ctx && !lora_all_alora(slot.lora);
+               task.params.cache_prompt && !task.is_child() && task.n_tokens() < slot.n_ctx &&
+               !lora_all_alora(slot.lora);
     }
     bool may_borrow(const server_slot& slot, const server_slot& lender) const {
         return server_.may_share_cells && takes_over(slot) && slot.task->params.n_cache_reuse == 0 &&
