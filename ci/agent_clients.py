@@ -104,7 +104,7 @@ class Sdk(Client):
                 reply = stream.get_final_message()
             self.messages.append({"role": "assistant", "content": reply.content})
             if reply.stop_reason == "tool_use":
-                use = reply.content[-1]
+                use: Any = reply.content[-1]
                 content = (self.project / use.input["path"]).read_text()
                 result = {"type": "tool_result", "tool_use_id": use.id, "content": content}
                 self.messages.append({"role": "user", "content": [result]})
@@ -112,7 +112,7 @@ class Sdk(Client):
                 self.messages.append({"role": "assistant", "content": reply.content})
         except anthropic.APIError as error:
             raise Error(f"the SDK raised {error!r}") from error
-        computed, reused = reply.usage.input_tokens, reply.usage.cache_read_input_tokens
+        computed, reused = reply.usage.input_tokens, reply.usage.cache_read_input_tokens or 0
         return Turn("".join(block.text for block in reply.content if block.type == "text"), computed + reused, reused)
 
 

@@ -43,12 +43,12 @@ class Server:
         limits.require("the micro-batch (-ub)", self.batch or 0, 0, limits.MOST_BATCH)
 
     def flags(self) -> list[str]:
+        on_cpu = self.device and self.device.strip().lower() == "cpu"
         values = {
             "-c": self.context,
             "-ub": self.batch,
             "--cache-ram": self.prompt_cache_mib,
-            "-dev": self.device
-            and ("none" if self.device.strip().lower() == "cpu" else native.find_device(self.device)),
+            "-dev": "none" if on_cpu else self.device and native.find_device(self.device),
             "--ctx-checkpoints": self.checkpoints,
             "-md": self.draft,
         }
@@ -126,7 +126,7 @@ def ask(flags: Sequence[str], variables: Mapping[str, str], memory: int = 0, pre
     """The plan, and under `server` where it would listen. `pretend` plans for GPUs that this machine need not have."""
     env = without_settings() | dict(variables) | {"PYMOE_PLAN": "pretend" if pretend else "print"}
     env |= {"PYMOE_PLAN_MEMORY": str(memory)} if memory else {}
-    command = [programs.path("llama-server"), *flags]
+    command = [str(programs.path("llama-server")), *flags]
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     last_line = done.stdout.rstrip().rpartition("\n")[2]
     if done.returncode or not last_line.startswith("{"):

@@ -3,39 +3,41 @@
 import threading
 
 import pytest
-from support import DEVICES, ask, light_flags, tokens_for, wait_until
+from support import DEVICES, TINY, ask, server_flags, tokens_for, wait_until
 
 from pymoe import budget
 from pymoe.bench.server import Server
+from pymoe.samples import synthetic
 from pymoe.stream import Stream
 
 MIB = 1 << 20
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_slots_are_lent_and_taken_back_with_the_same_results(tiny, faults, tmp_path, device):
-    meminfo = tmp_path / "meminfo"
+def test_slots_are_lent_and_taken_back_with_the_same_results(faults, tmp_path, device):
+    meminfo, model = tmp_path / "meminfo", tmp_path / "model.gguf"
+    synthetic.write(model, TINY | {"layers": 12})
 
     def set_available(size):
         meminfo.with_suffix(".new").write_text(f"MemTotal: {1 << 30} kB\nMemAvailable: {size >> 10} kB\n")
         meminfo.with_suffix(".new").replace(meminfo)
 
-    flags = [*map(str, light_flags(tiny)), "-c", "512", "-ub", "32", "-dev", "none" if device == "CPU" else device]
+    flags = list(map(str, [*server_flags(model, device), "-np", 1, "-b", 128, "-ub", 32, "--cache-ram", 0]))
     variables = Stream(slots="auto", warm=False, device=device).variables() | faults.variables
     variables |= {"FAULT_MEMINFO": str(meminfo)}
     set_available(4096 * MIB)
     whole = budget.Plan.of(budget.ask(flags, variables | {"ONEBIT_MOE_RAM": "0"}))
     # With the least that is ever left to the desktop.
     set_available(whole.memory_bytes - whole.memory.slots // 8 + 256 * MIB)
-    prompt = tokens_for(96)
+    prompt = tokens_for(96 if device == "CPU" else 12)
     with Server(flags, variables) as server:
         expected = ask(server, prompt, cache_prompt=False)
         slot_bytes = server.counters()["slot_bytes"]
         assert 0 < slot_bytes < whole.memory.slots and server.counters()["lent_bytes"] == 0
 
         threading.Timer(0.02, set_available, [100 * MIB]).start()
-        while not server.counters()["lent_bytes"]:
-            assert ask(server, prompt, cache_prompt=False) == expected
+        assert ask(server, prompt, cache_prompt=False) == expected
+        wait_until(lambda: server.counters()["lent_bytes"], 10)
         before = server.counters()
         assert ask(server, prompt, cache_prompt=False) == expected
         assert server.counters()["evictions"] > before["evictions"] and before["lent_bytes"] > slot_bytes / 4

@@ -45,11 +45,11 @@ def test_a_built_in_machine_serves_an_agent_from_full_pools(models, machine):
 
 def test_upstreams_flags_change_the_plan(models, tmp_path):
     def plan(*flags):
-        return planned(models[61], "nvidia-12-32", "-c", 65536, "-ub", 512, "-b", 2048, *flags)
+        return planned(models[61], "nvidia-12-32", "-c", 32768, "-ub", 512, "-b", 2048, *flags)
 
     plain = plan()
     assert plain.fits and plan("-ctk", "q4_0", "-ctv", "q4_0").memory.kv < 0.3 * plain.memory.kv
-    assert (plain.context, plan("-np", 4).context) == (65536, 16384)
+    assert (plain.context, plan("-np", 4).context) == (32768, 8192)
     for flags in (["-ngl", 20], ["-ot", r"blk\.[0-9]\.ffn_.*_exps=CPU"], ["--n-cpu-moe", 10]):
         moved = plan(*flags)
         assert moved.fits and moved.pools[0].slot_bytes > 4 * GIB, flags

@@ -75,10 +75,7 @@ private:
     // Whether any fits at all.
     bool try_placements(Trial trial, std::optional<Plan>& best) const {
         const Plan::Fit as_given = try_batches(trial, best);
-        const auto is_card = [](const Gpu& gpu) { return !gpu.integrated; };
-        const bool has_card = std::any_of(machine_.gpus.begin(), machine_.gpus.end(), is_card);
-        if (machine_.gpus.empty() || (as_given == Plan::Fit::Yes && (!has_card || best->resident)))
-            return as_given != Plan::Fit::No;
+        if (machine_.gpus.empty() || (as_given == Plan::Fit::Yes && best->resident)) return as_given != Plan::Fit::No;
 
         trial.experts_on_cpu = wishes_.may_move_experts;
         if (wishes_.may_move_layers && !gpus_hold(trial)) {

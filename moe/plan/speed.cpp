@@ -30,7 +30,7 @@ void estimate_speed(const Machine& machine, Plan& plan) {
     for (size_t i = 1; i < plan.pools.size(); ++i)
         outside_slots += plan.pools[i].expert_bytes * (1 - plan.pools[i].share);
     const double tier_share = outside_slots > 0 ? std::min(1.0, plan.tier_bytes / outside_slots) : 0;
-    const double pinned = plan.tier_bytes ? std::min(1.0, double(plan.pinnable_bytes) / plan.tier_bytes) : 1;
+    const double pinned = outside_slots > 0 ? std::min(1.0, plan.pinnable_bytes / outside_slots) : 1;
 
     double decode = 0, fetch = 0, compute = 0, drive_pass = 0, bus_pass = 0;
     for (size_t i = 0; i < plan.pools.size(); ++i) {
@@ -51,7 +51,7 @@ void estimate_speed(const Machine& machine, Plan& plan) {
         if (host) continue;
         const double upload = std::min(1 / machine.drive_rate, pinned / gpu->bus_rate + (1 - pinned) / kPageableRate);
         fetch += active * experts * (miss_rate(share) - miss_rate(at_hand)) * upload;
-        bus_pass += experts * (at_hand - share) * upload;
+        bus_pass += experts * (1 - share) * upload;
     }
     const bool one_pass = footprint.kept_per_token && plan.fit == Plan::Fit::Yes;
     const double prompt = std::max(compute, std::max(drive_pass, bus_pass) / (one_pass ? plan.batch : micro_batch));

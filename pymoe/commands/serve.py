@@ -146,6 +146,7 @@ def run(args: argparse.Namespace) -> Result:
     automatic = native.call("check_variables", native.variable_list(settings.variables()))["auto"]
     answer = budget.ask(flags + rest, settings.variables())
 
+    data: dict[str, Any]
     if args.model is None:
         # Each model is planned as it is loaded, and would find the memory taken by another.
         flags += ["--models-max", "1"] if automatic and given(rest, "MODELS_MAX", "--models-max") is None else []
