@@ -56,9 +56,7 @@ def main(model: str) -> None:
         answer()
         after, still_lent = speed(), server.counters()["lent_bytes"]
     print(f"Took half the memory at {size(rate)}/s, in mid-prompt. At least {size(least)} stayed available")
-    print(
-        f"The server lent {size(counters['lent_bytes'])} of {size(counters['slot_bytes'])}, and later {size(still_lent)}"
-    )
+    print(f"The server lent {size(counters['lent_bytes'])} of {size(counters['slot_bytes'])}, then {size(still_lent)}")
     print(f"Decode: {before:.1f} tok/s before, {during:.1f} meanwhile and {after:.1f} afterwards")
     assert still_lent < counters["lent_bytes"] / 10 and after > 0.85 * before
 

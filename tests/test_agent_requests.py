@@ -195,11 +195,13 @@ def test_a_client_that_hangs_up_and_resends_keeps_the_finished_work(flags, famil
     with Server([*flags(family), "-b", 128], STREAMED | {"ONEBIT_MOE_PACE": "0.03"}) as server:
         for api in APIS:
             body = body_for(api, [("user", prose(2400, api))])
-            enough = server.counters()["prompt_tokens"] + 256
+            before = server.counters()["prompt_tokens"]
+            enough = before + 256
             with closing(send(server, api, body)):
                 wait_until(lambda enough=enough: server.counters()["prompt_tokens"] >= enough, 10)
             reply = read(api, exchange(server, api, body))
-            assert reply.text == ANSWER and 256 <= reply.reused < reply.prompt - 128
+            assert reply.text == ANSWER and reply.reused >= 256
+            assert server.counters()["prompt_tokens"] - before <= reply.prompt
 
 
 @pytest.mark.parametrize("family", caller.FAMILIES)

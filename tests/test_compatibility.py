@@ -10,7 +10,7 @@ from operator import attrgetter
 from unittest import mock
 
 import pytest
-from support import PROMPT, ROOT, call, call_json, pymoe_json, server_flags
+from support import PROMPT, ROOT, call, call_json, pymoe_json, server_flags, wait_until
 
 import pymoe
 from pymoe.bench.server import Server
@@ -147,4 +147,5 @@ def test_a_released_hot_set(tiny, tmp_path, caplog):
     shutil.copy(RELEASED / "hot-set.txt", tmp_path / f"cache/pymoe/hot/{name:016x}.txt")
     with pymoe.Model(model, pymoe.Stream(slots="100%", prefetch=0), "cpu") as opened:
         opened.logits(PROMPT[:1])
-    assert opened.stats.refilled > 0 and "ignoring" not in caplog.text
+        wait_until(lambda: opened.stats.refilled, 10)
+    assert "ignoring" not in caplog.text

@@ -39,7 +39,8 @@ void RowReader::start(const int32_t* rows, size_t count) {
             row.aim(file_, 0, offset_ + *id * row_bytes_, row_bytes_);
             stats_.table_bytes += row_bytes_;
         }
-        if (row.state != Read::State::Ready) reader_->want(row, {});
+        // Asking again would send a row to the back of the queue.
+        if (!std::exchange(row.wanted, true) || row.state == Read::State::Failed) reader_->want(row, {});
     }
     reader_->kick();
 }
@@ -60,6 +61,7 @@ void RowReader::forget() {
     const std::lock_guard lock(mutex_);
     for (auto row = rows_.begin(); row != rows_.end();) {
         reader_->cancel(row->second);
+        row->second.wanted = false;
         row = row->second.state == Read::State::Busy ? std::next(row) : rows_.erase(row);
     }
 }

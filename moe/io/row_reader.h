@@ -26,6 +26,7 @@ public:
 private:
     struct Row : Read {
         std::unique_ptr<uint8_t[]> content;
+        bool wanted = false;
     };
 
     void start(const int32_t* rows, size_t count);

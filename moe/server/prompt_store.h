@@ -50,6 +50,8 @@ private:
         int reused = 0;
         std::vector<PromptFile> cells;
         std::optional<PromptFile> head, checkpoint;
+
+        bool needs(const PromptFile& file) const;
     };
 
     std::string folder_for(const server_prompt& prompt) const { return root_ + "/" + key_.name(prompt.lora); }

@@ -49,18 +49,22 @@ private:
 
 }  // namespace
 
+bool PromptStore::Start::needs(const PromptFile& file) const {
+    const auto same = [&](const PromptFile& other) { return other.id == file.id; };
+    return std::any_of(cells.begin(), cells.end(), same) || (head && same(*head)) || (checkpoint && same(*checkpoint));
+}
+
 void PromptStore::recall(int slot, server_prompt& prompt, const server_tokens& wanted, int own,
                          const std::function<void(int)>& make_room) {
     if (own + 1 >= int(wanted.size())) return;
     const std::string folder = folder_for(prompt);
     PromptTree& tree = trees_.try_emplace(folder, folder, log_store).first->second;
-    const std::vector<PromptFile> queued = writer_->queued();
-    tree.refresh(queued);
+    tree.refresh(writer_->queued());
     SlotState state(contexts_, slot);
     for (Start start; (start = find_start(tree, state, wanted)).reused > own; own = 0) {
         const Stopwatch stopwatch(environment_, counters.restore_ns);
-        const auto written = [this] { return writer_->idle(); };
-        if (!queued.empty() && !writer_->hurry(written, environment_.now_ns() + kPatienceNs)) return;
+        const auto needed = [&](const PromptFile& file) { return start.needs(file); };
+        if (!writer_->finish(needed, environment_.now_ns() + kPatienceNs)) return;
         state.clear();
         prompt.clear();
         make_room(start.cells.back().first + int(start.cells.back().marks.size()));

@@ -84,6 +84,15 @@ bool PromptWriter::hurry(const std::function<bool()>& holds, uint64_t until_ns) 
     return held;
 }
 
+bool PromptWriter::finish(const std::function<bool(const PromptFile&)>& needed, uint64_t until_ns) {
+    std::unique_lock lock(mutex_);
+    const auto last =
+        std::find_if(jobs_.rbegin(), jobs_.rend(), [&](const Job& job) { return job.payload && needed(job.files[0]); });
+    const uint64_t enough = jobs_done_ + (jobs_.rend() - last);
+    lock.unlock();
+    return hurry([&] { return jobs_done_ >= enough; }, until_ns);
+}
+
 std::vector<PromptFile> PromptWriter::queued() {
     const std::lock_guard lock(mutex_);
     std::vector<PromptFile> files;
@@ -118,6 +127,7 @@ uint64_t PromptWriter::step() {
     lock.lock();
     jobs_.pop_front();
     --jobs_left_;
+    ++jobs_done_;
     progress_->notify();
     return 0;
 }

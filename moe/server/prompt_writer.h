@@ -27,8 +27,11 @@ public:
     bool idle() const { return jobs_left_ == 0; }
     // For a while after a write has failed.
     bool resting() const { return environment_.now_ns() < resting_until_; }
+    void end_rest() { resting_until_ = 0; }
     // Writes at full speed until the condition holds. False if it does not by that time.
     bool hurry(const std::function<bool()>& holds, uint64_t until_ns);
+    // The same, until those of the queued files are written.
+    bool finish(const std::function<bool(const PromptFile&)>& needed, uint64_t until_ns);
     // Those that are yet to be written.
     std::vector<PromptFile> queued();
     uint64_t written_bytes() const { return written_bytes_; }
@@ -53,7 +56,7 @@ private:
 
     std::mutex mutex_;
     std::deque<Job> jobs_;
-    std::atomic<uint64_t> queued_bytes_{0}, jobs_left_{0}, written_bytes_{0}, resting_until_{0};
+    std::atomic<uint64_t> queued_bytes_{0}, jobs_left_{0}, jobs_done_{0}, written_bytes_{0}, resting_until_{0};
     std::atomic<bool> gentle_{false}, hurried_{false};
 
     int output_ = -1;

@@ -21,6 +21,7 @@ public:
 
     ~Keeper() {
         alarm_.reset();
+        store.writer().end_rest();
         const uint64_t until = environment_.now_ns() + kClosingNs;
         for (server_slot& slot : slots_) save(slot, until);
         store.close(until);
