@@ -71,5 +71,6 @@ def test_an_archive_with_another_hash_is_refused(fork):
 
 
 def test_the_patches_hold_only_hooks():
-    lines = [line for patch in (ROOT / "patches").iterdir() for line in patch.read_text().splitlines()]
-    assert sum(line.startswith("+") and not line.startswith("+++") for line in lines) < 200
+    for patch in (ROOT / "patches").iterdir():
+        added = [line for line in patch.read_text().splitlines() if line.startswith("+") and not line.startswith("+++")]
+        assert len(added) < 50, patch.name

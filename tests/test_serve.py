@@ -128,15 +128,15 @@ def test_the_chat_page_in_a_browser(server):
 
 def test_a_model_that_fits_runs_resident_on_localhost(tiny):
     with Server(["-m", tiny, "-dev", "none", "-mg", 0], command=SERVE) as server:
-        assert not server.counters()
+        assert "slots" not in server.counters()
     assert "runs resident" in server.log() and "--host 127.0.0.1" in server.log()
 
 
 def test_the_users_flags_win(tiny):
     flags = ["-c", "2048", "-ub", "64", "--host", "::1", "--alias", "a b; c", "-dev", "none"]
-    decision = call_json("serve", "-m", tiny, "--dry-run", "--moe-slots=25%", *flags)
+    decision = call_json("serve", "-m", tiny, "--dry-run", "--moe-slots=25%", "--prompt-store", "2G", *flags)
     assert decision["arguments"] == ["-m", str(tiny), "--metrics", "-b", "2048", *flags]
-    assert decision["variables"] == {"ONEBIT_MOE_SLOTS": "25%"}
+    assert decision["variables"] == {"ONEBIT_MOE_SLOTS": "25%", "ONEBIT_MOE_PROMPT_STORE": "2G"}
 
 
 def test_mirrors_by_flag_replace_those_of_the_variable(tiny):

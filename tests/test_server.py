@@ -39,7 +39,7 @@ def compare(flags, variables=STREAMED, streamed_flags=(), prompt=PROMPT, count=6
     devices = {name: value for name, value in variables.items() if name.startswith("GGML_")}
     with Server(flags, devices) as resident:
         expected = answer(resident, prompt, count)
-        assert not resident.counters() and "moe-stream" not in resident.log()
+        assert "slots" not in resident.counters() and "moe-stream" not in resident.log()
     with Server([*flags, *streamed_flags], variables) as streamed:
         assert streamed.counters()["bytes_read"] == 0
         assert answer(streamed, prompt, count) == expected
@@ -174,7 +174,7 @@ def test_sleep_frees_the_slots_and_waking_streams_again(tiny):
         deadline = time.monotonic() + 20
         while not json.loads(server.get("/props"))["is_sleeping"] and time.monotonic() < deadline:
             time.sleep(0.2)
-        assert not server.counters()
+        assert "slots" not in server.counters()
         assert answer(server) == expected and server.counters()["misses"] > 0
 
 

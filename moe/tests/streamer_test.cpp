@@ -170,13 +170,13 @@ TEST_CASE_FIXTURE(Simulated, "a hot set is refilled once the server is ready, an
 }
 
 TEST_CASE("stages hold their experts for every micro-batch, and read the next ones meanwhile") {
-    Simulated simulated(ToyModel(12, 8, 2));
+    Simulated simulated(ToyModel(16, 8, 2));
     Rig rig = simulated.start({"SLOTS=50%", "CHUNK_KB=0"});
     const Shape shape = rig.layout.shape(rig.index);
     std::vector<Stop> stops;
-    for (int layer = 0; layer < 12; ++layer) stops.push_back({layer, true});
+    for (int layer = 0; layer < 16; ++layer) stops.push_back({layer, true});
     const std::vector<Stage> stages = plan_stages(shape, stops, 80, 8, false);
-    REQUIRE(stages.size() == 6);
+    REQUIRE(stages.size() == 8);
     for (const Stage& stage : stages) {
         for (int batch = 0; batch < 8; ++batch) {
             rig.streamer->begin_batch({1, nullptr, false, false, {}, nullptr, Streamer::Staging{stage, 1}});
