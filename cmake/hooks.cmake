@@ -19,6 +19,10 @@ set_property(SOURCE ${stream_table} TARGET_DIRECTORY ggml-base PROPERTY COMPILE_
 set_property(SOURCE ${in_vulkan} TARGET_DIRECTORY ggml-vulkan
              PROPERTY COMPILE_OPTIONS ${MOE_WARNINGS} -isystem ${ggml_src}/ggml-vulkan -isystem ${ggml_src})
 
+set(rpc ${ggml_src}/ggml-rpc)
+see_moe(ggml-rpc ${rpc}/ggml-rpc.cpp ${rpc}/transport.cpp)
+set_property(SOURCE ${rpc}/ggml-rpc.cpp TARGET_DIRECTORY ggml-rpc PROPERTY COMPILE_OPTIONS -fno-access-control)
+
 # The streamer for any ggml graph.
 file(GLOB on_ggml CONFIGURE_DEPENDS ${moe}/ggml/*.cpp)
 list(REMOVE_ITEM on_ggml ${stream_table} ${in_vulkan})
@@ -26,12 +30,21 @@ add_library(moe-ggml STATIC ${on_ggml})
 target_include_directories(moe-ggml SYSTEM PRIVATE ${ggml_src})
 target_link_libraries(moe-ggml PUBLIC moe-core ggml)
 
-file(GLOB in_llama CONFIGURE_DEPENDS ${moe}/llama/*.cpp ${moe}/api/*.cpp)
+file(GLOB in_llama CONFIGURE_DEPENDS ${moe}/llama/*.cpp ${moe}/llama/workers/*.cpp ${moe}/api/*.cpp)
 add_library(moe-llama OBJECT ${in_llama})
 target_compile_definitions(moe-llama PRIVATE LLAMA_SHARED)
 target_include_directories(moe-llama SYSTEM PRIVATE ${PYMOE_LLAMA_DIR}/src ${PYMOE_LLAMA_DIR}/include ${PYMOE_LLAMA_DIR}/vendor)
 set_property(SOURCE ${moe}/llama/memory_mark.cpp ${moe}/llama/sequence_state.cpp
              PROPERTY COMPILE_OPTIONS -fno-access-control)
+# A server and its workers must agree on upstream's graphs and on every message.
+set(agreed "")
+foreach(file ${PROJECT_SOURCE_DIR}/vendor/pin.json ${moe}/ggml/rpc_wire.h ${moe}/llama/workers/protocol.h ${moe}/base/stats.h)
+    file(READ ${file} text)
+    string(SHA256 agreed "${agreed}${text}")
+endforeach()
+string(SUBSTRING ${agreed} 0 8 agreed)
+set_property(SOURCE ${moe}/llama/workers/protocol.cpp
+             PROPERTY COMPILE_DEFINITIONS PYMOE_PROTOCOL_VERSION="${SKBUILD_PROJECT_VERSION}+${agreed}")
 target_link_libraries(moe-llama PRIVATE moe-ggml)
 target_link_libraries(llama PRIVATE moe-llama moe-ggml)
 
@@ -42,11 +55,12 @@ foreach(target moe-ggml moe-llama)
 endforeach()
 
 see_moe(llama ${PYMOE_LLAMA_DIR}/src/llama.cpp ${PYMOE_LLAMA_DIR}/src/llama-model.cpp ${PYMOE_LLAMA_DIR}/src/llama-graph.cpp
-        ${PYMOE_LLAMA_DIR}/src/llama-context.cpp ${PYMOE_LLAMA_DIR}/src/llama-batch.cpp)
+        ${PYMOE_LLAMA_DIR}/src/llama-context.cpp ${PYMOE_LLAMA_DIR}/src/llama-batch.cpp
+        ${PYMOE_LLAMA_DIR}/src/llama-model-loader.cpp)
 see_moe(llama-common ${PYMOE_LLAMA_DIR}/common/common.cpp)
 set(server ${PYMOE_LLAMA_DIR}/tools/server)
 see_moe(server-context ${server}/server.cpp ${server}/server-context.cpp ${server}/server-chat.cpp
-        ${server}/server-common.cpp)
+        ${server}/server-common.cpp ${server}/server-queue.cpp)
 
 file(GLOB in_server CONFIGURE_DEPENDS ${moe}/server/*.cpp)
 add_library(moe-server STATIC ${in_server})
@@ -60,3 +74,8 @@ add_executable(pymoe-download ${moe}/programs/download.cpp)
 target_compile_options(pymoe-download PRIVATE ${MOE_WARNINGS})
 target_include_directories(pymoe-download SYSTEM PRIVATE ${PYMOE_LLAMA_DIR}/common ${PYMOE_LLAMA_DIR}/vendor)
 target_link_libraries(pymoe-download PRIVATE llama-common)
+
+add_executable(pymoe-worker ${moe}/programs/worker.cpp)
+target_compile_options(pymoe-worker PRIVATE ${MOE_WARNINGS})
+target_include_directories(pymoe-worker PRIVATE ${moe})
+target_link_libraries(pymoe-worker PRIVATE llama)

@@ -1,6 +1,7 @@
 # What goes into the wheel: pymoe/_native holds the libraries, upstream's programs and the bindings.
 set(native pymoe/_native)
-set(programs llama-server llama-cli llama-bench llama-perplexity llama-quantize llama-gguf-split pymoe-download)
+set(programs llama-server llama-cli llama-bench llama-perplexity llama-quantize llama-gguf-split pymoe-download
+    pymoe-worker)
 set(libraries llama ggml ggml-base llama-common mtmd llama-server-impl llama-cli-impl llama-bench-impl
     llama-perplexity-impl llama-quantize-impl ${GGML_AVAILABLE_BACKENDS})
 

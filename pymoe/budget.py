@@ -102,6 +102,7 @@ class Plan(Record):
     cost: float  # seconds for an agent's conversation, by the planner's rough model. Only comparisons mean anything
     decode_compute_s: float  # a token, without reads, by the same model
     prompt_compute_s: float
+    split: str  # which machine has which layers, if there are workers
 
 
 def with_prompt_store(stream: Stream) -> Stream:

@@ -14,6 +14,7 @@ from pymoe.errors import Error, InputError
 
 COMMANDS = {
     "serve": "size the budget and become llama-server",
+    "worker": "serve some of a model's layers to a server on another machine",
     "launch": "start a coding agent against the server",
     "pull": "download a model",
     "list": "the models and stored prompts on this machine",

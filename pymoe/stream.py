@@ -44,6 +44,7 @@ class Stream:
     """A size or a number of bytes. Only llama-server stores prompts."""
     elastic: bool | None = None
     machine: str | os.PathLike[str] | None = None
+    runs: int | None = None
 
     def __post_init__(self) -> None:
         native.call("check_variables", native.variable_list(self.variables()))

@@ -44,7 +44,7 @@ void pymoe_expect_decode(llama_context* context, bool decoding) {
 }
 
 const char* pymoe_stats(const llama_model* model) {
-    return guarded([&] { return streamer_of(model) ? text_of(model->moe_stream->weights->report()) : ""; });
+    return guarded([&] { return streamer_of(model) ? text_of(model->moe_stream->report()) : ""; });
 }
 
 const char* pymoe_context_error(const llama_context* context) {
@@ -66,8 +66,7 @@ const char* pymoe_trace_error(const llama_model* model) {
 const char* pymoe_metrics(void) {
     return guarded([] {
         std::string text;
-        for_each_stream(
-            [&](ModelStream& stream) { text = text.empty() ? stream.weights->report().prometheus() : text; });
+        for_each_stream([&](ModelStream& stream) { text = text.empty() ? stream.report().prometheus() : text; });
         return text;
     });
 }

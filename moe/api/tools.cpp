@@ -120,6 +120,15 @@ const char* pymoe_machine(const char* name) {
     return guarded([&] { return text_of(describe(name ? read_machine(name) : describe_machine(default_gpus()))); });
 }
 
+const char* pymoe_count_layers(int32_t machines, const double* bytes, const double* drive_rates, int32_t layers,
+                               double layer_bytes) {
+    return guarded([&] {
+        std::vector<Capacity> capacities;
+        for (int i = 0; i < machines; ++i) capacities.push_back({bytes[i], 0, drive_rates[i]});
+        return text_of({{"layers", count_layers(capacities, layers, layer_bytes)}});
+    });
+}
+
 int32_t pymoe_cores(void) {
     return usable_cores();
 }

@@ -142,6 +142,7 @@ Settings parse_settings(const Variables& variables) {
     Settings s;
     parser.read("SLOTS", s.slots, parse_budget, "a count (1536), a share (25%), a size (24G) or auto");
     parser.read("PROMPT_STORE", s.prompt_store_bytes, parse_size, "a size with a unit (32G), or 0");
+    parser.read("RUNS", s.runs, integer(1, 512), "a number of runs from 1 to 512");
     if (!s.slots) return s;
 
     const std::map<std::string, bool> switches = {{"0", false},  {"1", true},      {"off", false}, {"on", true},

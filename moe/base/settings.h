@@ -25,6 +25,7 @@ struct Settings {
 
     std::optional<Budget> slots;  // unset: streaming is off
     uint64_t prompt_store_bytes = 0;
+    std::optional<int> runs;
     std::optional<uint64_t> ram_bytes;
     bool elastic = false;
     uint64_t reserve_bytes = 0;  // no variable: what the planner has left to the desktop
@@ -55,7 +56,7 @@ struct Settings {
 // Gives a variable's value from its full name, or null.
 using Variables = std::function<const char*(const std::string& name)>;
 
-// Throws an Error that names the variable and what it takes. Without SLOTS, only PROMPT_STORE is read.
+// Throws an Error that names the variable and what it takes. Without SLOTS, only PROMPT_STORE and RUNS are read.
 Settings parse_settings(const Variables& variables);
 
 Variables process_variables();

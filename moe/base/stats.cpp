@@ -1,5 +1,7 @@
 #include "base/stats.h"
 
+#include <algorithm>
+
 namespace moe {
 
 bool Figure::is_time() const {
@@ -27,6 +29,35 @@ double Report::counter(std::string_view name) const {
     throw std::logic_error("no such counter");
 }
 
+void Report::add_worker(const std::string& address, const Report& worker) {
+    addresses.push_back(address);
+    workers.push_back(worker);
+    device += (device.empty() ? "" : ",") + address;
+    slots += worker.slots;
+    slot_bytes += worker.slot_bytes;
+    lent_bytes += worker.lent_bytes;
+    ram_slots += worker.ram_slots;
+    ram_resident += worker.ram_resident;
+    direct_io &= worker.direct_io;
+    experts_per_layer = std::max(experts_per_layer, worker.experts_per_layer);
+    for (size_t i = 0; i < worker.blocks.size(); ++i) {
+        const auto place = std::lower_bound(blocks.begin(), blocks.end(), worker.blocks[i]) - blocks.begin();
+        blocks.insert(blocks.begin() + place, worker.blocks[i]);
+        resident.insert(resident.begin() + place, worker.resident[i]);
+    }
+    // Every machine sees every token, and the server's batches last as long as the workers'.
+    for (Figure& figure : counters) {
+        const std::string_view name = figure.name;
+        if (name == "between_ms") {
+            figure.value = std::max(0.0, figure.value - worker.counter("remap_ms"));
+        } else if (name == "drive_ms") {
+            figure.value = std::max(figure.value, worker.counter(name));
+        } else if (split(name, '_').back() != "tokens") {
+            figure.value += worker.counter(name);
+        }
+    }
+}
+
 std::string Report::summary() const {
     const double used = std::max(1.0, counter("used"));
     return format("moe-stream: %d slots (%s) on %s, %s reads by %s\n", slots, format_size(slot_bytes).c_str(),
@@ -51,6 +82,25 @@ std::string metric(const std::string& name, const char* help, double value) {
     return describe_metric(name, help) + format("pymoe_%s %.0f\n", name.c_str(), value);
 }
 
+static std::string describe_workers(const Report& report) {
+    std::string out;
+    const auto add = [&](const std::string& name, const char* help, const auto& value) {
+        out += describe_metric("worker_" + name, help);
+        for (size_t i = 0; i < report.workers.size(); ++i) {
+            out += format("pymoe_worker_%s{worker=\"%s\"} %.0f\n", name.c_str(), report.addresses[i].c_str(),
+                          double(value(report.workers[i])));
+        }
+    };
+    if (report.workers.empty()) return out;
+    for (const Figure& figure : report.counters)
+        add(format("%s_total", figure.name), figure.help,
+            [&](const Report& each) { return each.counter(figure.name); });
+    add("layers", "Layers whose experts it streams", [](const Report& each) { return each.blocks.size(); });
+    add("slots", "Experts that fit in its memory", [](const Report& each) { return each.slots; });
+    add("slot_bytes", "Memory taken by its slots", [](const Report& each) { return each.slot_bytes; });
+    return out;
+}
+
 std::string Report::prometheus() const {
     std::string out;
     for (const Figure& figure : counters) out += metric(format("%s_total", figure.name), figure.help, figure.value);
@@ -65,7 +115,7 @@ std::string Report::prometheus() const {
     out += describe_metric("resident_experts", "A layer's experts that are in slots");
     for (size_t i = 0; i < blocks.size(); ++i)
         out += format("pymoe_resident_experts{layer=\"%d\"} %d\n", blocks[i], resident[i]);
-    return out;
+    return out + describe_workers(*this);
 }
 
 }  // namespace moe

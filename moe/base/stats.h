@@ -85,7 +85,10 @@ struct Report {
     int experts_per_layer = 0;
     std::vector<int> blocks, resident;
     std::vector<Figure> counters;
+    std::vector<std::string> addresses;
+    std::vector<Report> workers;  // at those. The rest includes them
 
+    void add_worker(const std::string& address, const Report& worker);
     double counter(std::string_view name) const;
     std::string summary() const;
     std::string prometheus() const;

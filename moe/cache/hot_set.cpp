@@ -35,7 +35,7 @@ bool take_prefix(std::string_view& text, std::string_view prefix) {
 
 std::string hot_set_path(Environment& environment, const Index& index) {
     const std::string folder = environment.cache_folder();
-    return folder.empty() ? "" : folder + format("/hot/%016lx.txt", hash(index.shards[0]->path()));
+    return folder.empty() ? "" : folder + format("/hot/%016lx.txt", hash(index.shards[0]->path() + index.name_part()));
 }
 
 std::string encode_hot_set(const Index& index, const HotSet& experts) {

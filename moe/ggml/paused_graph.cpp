@@ -125,28 +125,32 @@ void PausedGraph::keep_addresses(ggml_backend_sched_t scheduler) {
     for (size_t i = 0; fits && i < tensors.size(); ++i) tensors[i]->data = base(tensors[i]) + addresses_[i].offset;
 }
 
+void PausedGraph::move(const Tensors& live, const Shelf& shelf, bool back) {
+    Tensors here;
+    for (size_t place = 0; place < live.size(); ++place) {
+        const bool shelved = shelf.takes && shelf.takes(live[place]);
+        shelved ? shelf.move(live[place], place, back) : here.push_back(live[place]);
+    }
+    live_bytes_ = bytes_of(live);
+    if (kept_.size() != bytes_of(here)) kept_ = std::vector<uint8_t>(bytes_of(here));
+    uint8_t* at = kept_.data();
+    for (ggml_tensor* tensor : here) {
+        const size_t bytes = ggml_nbytes(tensor);
+        back ? ggml_backend_tensor_set(tensor, at, 0, bytes) : ggml_backend_tensor_get(tensor, at, 0, bytes);
+        at += bytes;
+    }
+}
+
 ggml_status PausedGraph::run(ggml_backend_sched_t scheduler, const ggml_tensor* from, const ggml_tensor* to,
-                             std::function<ggml_status()> compute) {
+                             std::function<ggml_status()> compute, const Shelf& shelf) {
     const Tensors needed = live_at(scheduler, from);
-    if (bytes_of(needed) != kept_.size()) throw Error("a micro-batch's graph changed: set ONEBIT_MOE_ONE_PASS=0");
+    if (bytes_of(needed) != live_bytes_) throw Error("a micro-batch's graph changed: set ONEBIT_MOE_ONE_PASS=0");
     ggml_backend_sched_synchronize(scheduler);  // the last graph's outputs may still be on their way out
     if (from) ggml_backend_sched_copy_inputs_before(scheduler, from);
-    uint8_t* at = kept_.data();
-    for (ggml_tensor* tensor : needed) {
-        ggml_backend_tensor_set(tensor, at, 0, ggml_nbytes(tensor));
-        at += ggml_nbytes(tensor);
-    }
-
+    move(needed, shelf, true);
     const auto call = [](void* function) { return (*static_cast<std::function<ggml_status()>*>(function))(); };
     const ggml_status status = ggml_backend_sched_with_range(scheduler, from, to, call, &compute);
-
-    const Tensors left = live_at(scheduler, to);
-    if (kept_.size() != bytes_of(left)) kept_ = std::vector<uint8_t>(bytes_of(left));
-    at = kept_.data();
-    for (ggml_tensor* tensor : left) {
-        ggml_backend_tensor_get(tensor, at, 0, ggml_nbytes(tensor));
-        at += ggml_nbytes(tensor);
-    }
+    move(live_at(scheduler, to), shelf, false);
     return status;
 }
 

@@ -25,12 +25,18 @@ std::unordered_set<const ggml_tensor*> written_between(ggml_backend_sched_t sche
 
 class PausedGraph {
 public:
+    // Where tensors can wait without coming to this machine. It may be empty.
+    struct Shelf {
+        std::function<bool(const ggml_tensor*)> takes;
+        std::function<void(const ggml_tensor*, size_t place, bool back)> move;
+    };
+
     // Call each time that it has been allocated, before its inputs are set. It gets the addresses of the first time,
     // because Vulkan's fusions depend on them and the allocator's choice on which graph came before.
     void keep_addresses(ggml_backend_sched_t scheduler);
     // Goes on from the cut where it stopped, or null, to the next, or null. `compute` runs the graph and waits for it.
     ggml_status run(ggml_backend_sched_t scheduler, const ggml_tensor* from, const ggml_tensor* to,
-                    std::function<ggml_status()> compute);
+                    std::function<ggml_status()> compute, const Shelf& shelf);
 
 private:
     struct Address {
@@ -38,8 +44,11 @@ private:
         size_t offset;
     };
 
+    void move(const std::vector<ggml_tensor*>& live, const Shelf& shelf, bool back);
+
     std::vector<Address> addresses_;
     std::vector<uint8_t> kept_;
+    uint64_t live_bytes_ = 0;  // with those on the shelf
 };
 
 }  // namespace moe

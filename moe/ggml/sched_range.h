@@ -80,6 +80,7 @@ ggml_status ggml_backend_sched_with_range(ggml_backend_sched_t sched, const ggml
         part[0].graph = ggml_graph_view(&part[0].graph, start.node, part[0].graph.n_nodes);
         part[0].n_inputs = 0;
     }
+    for (ggml_backend_sched_split& split : part) split.graph.uid = 0;  // a worker would remember its addresses
     const auto restore = [splits = sched->splits, count = sched->n_splits](ggml_backend_sched_t whole) {
         whole->splits = splits;
         whole->n_splits = count;

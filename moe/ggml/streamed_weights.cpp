@@ -24,7 +24,13 @@ uint64_t tier_bytes(const Index& index, const Layout& layout, uint64_t asked) {
 StreamedWeights::StreamedWeights(Environment& environment, Index index, const Placeholders& placeholders,
                                  Options options)
     : index_(std::move(index)), routing_(index_.layers.size()) {
-    const Settings& settings = options.settings;
+    Settings& settings = options.settings;
+    if (index_.layers.empty()) {  // it only counts the batches
+        settings.warm = settings.elastic = false;
+        settings.prefetch = 0;
+        settings.ram_bytes = 0;
+        settings.mirrors.clear();
+    }
     const std::vector<Placement> placements = place_layers(index_, options.choice, settings.device, devices_);
     const bool provisional = settings.slots->unit == Budget::Unit::Auto;
     layout_ =
@@ -40,6 +46,7 @@ StreamedWeights::StreamedWeights(Environment& environment, Index index, const Pl
     const Log& log = options.log;
     streamer_ = std::make_unique<Streamer>(environment, settings, index_, layout_, std::move(stores),
                                            open_mirrors(environment, index_, options.shard_names, settings, log), log);
+    if (index_.layers.empty()) return;
     log(format("streaming with %d of %d experts (%s) in slots on %s%s", layout_.slots(), index_.total_experts(),
                format_size(layout_.bytes()).c_str(), report().device.c_str(), repacked ? ", repacked" : ""));
     if (settings.subst > 0)

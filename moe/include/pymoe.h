@@ -73,6 +73,9 @@ PYMOE_API const char* pymoe_parse_size(const char* text);
 PYMOE_API const char* pymoe_host_memory(void);
 // A built-in machine, one that a file describes, or with NULL this one.
 PYMOE_API const char* pymoe_machine(const char* name);
+// How many of the layers each of these machines would take, by its bytes for them and its drive.
+PYMOE_API const char* pymoe_count_layers(int32_t machines, const double* bytes, const double* drive_rates,
+                                         int32_t layers, double layer_bytes);
 PYMOE_API const char* pymoe_inspect(const char* path);
 // The slots and bytes that a count, a share or a size comes to in RAM.
 PYMOE_API const char* pymoe_size_slots(const char* path, const char* slots);

@@ -65,6 +65,17 @@ PYMOE_API bool passes_once(const llama_context& context);
 // The devices and settings that libllama has settled on, as far as they change what a sequence's state comes to.
 PYMOE_API std::string describe_computation(const llama_context& context);
 
+// Workers. Each of the strings is a cause, or empty.
+
+// Has them size their slots. Otherwise the first batch does.
+PYMOE_API std::string start_workers(llama_context& context);
+PYMOE_API std::string lost_worker();
+PYMOE_API std::string last_worker_failure();
+// Waits for a batch's outputs. False if a worker was lost before they came, and then pymoe_context_error() says so.
+PYMOE_API bool confirm_outputs(llama_context& context);
+// The worker's own main(). An empty device is the usual one.
+PYMOE_API int run_worker(const std::string& model, const std::string& endpoint, const std::string& device, int threads);
+
 // A sequence's state, in two parts: cells that are only ever appended to, and a *head* that each token replaces
 // (sliding windows and recurrent state). Reading a part that does not fit throws; clear the sequence then.
 class PYMOE_API SequenceState {

@@ -106,6 +106,12 @@ bool Index::direct() const {
     return true;
 }
 
+std::string Index::name_part() const {
+    std::string name;
+    for (size_t i = 0; partial && i < layers.size(); ++i) name += format("\n%d", layers[i].block);
+    return name;
+}
+
 int Index::layer_of_block(int block) const {
     const auto found =
         std::partition_point(layers.begin(), layers.end(), [&](const Layer& l) { return l.block < block; });

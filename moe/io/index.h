@@ -55,6 +55,7 @@ struct Index {
     std::vector<Layer> layers;
     int experts = 0;  // of the widest layer
     int top_k = 0;
+    bool partial = false;  // other machines have other layers
 
     // Takes the tensors that are routed experts. Throws if they contradict each other or overrun their file.
     Index(Shards shards, const std::vector<TensorEntry>& tensors, int top_k);
@@ -65,6 +66,8 @@ struct Index {
     uint32_t alignment() const;
     // Whether every expert can be read past the page cache.
     bool direct() const;
+    // Tells one part of a model from another, in the names of what is stored about it. Empty for the whole.
+    std::string name_part() const;
     // -1 for a block without experts.
     int layer_of_block(int block) const;
 };

@@ -21,8 +21,14 @@ std::string find_copy(Environment& environment, const std::string& mirror, const
         }
         return "";
     }
-    if (index.shards.size() == 1) return mirror;
-    const std::string ending = format("-%05zu-of-%05zu.gguf", shard + 1, index.shards.size());
+    // A worker may have only some of the shards.
+    std::string ending = format("-%05zu-of-%05zu.gguf", shard + 1, index.shards.size());
+    const std::string own = name.substr(minus(name.size(), ending.size()));
+    if (index.partial && own.find("-of-") == ending.find("-of-")) {
+        ending = own;
+    } else if (index.shards.size() == 1) {
+        return mirror;
+    }
     const std::string sibling = mirror.substr(0, minus(mirror.size(), ending.size())) + ending;
     return environment.exists(sibling) ? sibling : "";
 }
@@ -30,11 +36,12 @@ std::string find_copy(Environment& environment, const std::string& mirror, const
 // That two files were found equal, as they are now. Version 1.
 class Certificate {
 public:
-    Certificate(Environment& environment, const File& shard, const File& copy) : environment_(environment) {
+    Certificate(Environment& environment, const File& shard, const File& copy, const std::string& part)
+        : environment_(environment) {
         const std::string folder = environment.cache_folder();
         if (!folder.empty())
-            path_ =
-                folder + format("/mirrors/%016lx.txt", hash(shard.path() + '\n' + fs::absolute(copy.path()).string()));
+            path_ = folder + format("/mirrors/%016lx.txt",
+                                    hash(shard.path() + '\n' + fs::absolute(copy.path()).string() + part));
         for (const File* file : {&shard, &copy})
             text_ += format("%lu %lu %lu\n", file->facts().inode, file->size(), file->facts().modified_ns);
     }
@@ -83,7 +90,7 @@ void fill(Environment& environment, const Index& index, const std::vector<std::s
             if (paced) continue;  // the pace makes it another drive
             throw Error("it is the model itself");
         }
-        const Certificate certificate(environment, *shard, *copy.file);
+        const Certificate certificate(environment, *shard, *copy.file, index.name_part());
         if (certificate.exists()) continue;
         if (!std::exchange(announced, true)) log("comparing the mirror " + mirror.name + " with the model, once");
         compare(environment, shard, copy, {});

@@ -1,7 +1,7 @@
 // A batch's way from libllama into the streamer.
 #include <numeric>
 
-#include "include/pymoe.h"
+#include "include/server_calls.h"
 #include "llama-batch.h"
 #include "llama-context.h"
 #include "llama-impl.h"
@@ -36,6 +36,21 @@ std::string stream_batch(StreamedWeights& weights, Streamer::Batch batch, const 
     return weights.end_batch();
 }
 
+std::string stream_with_workers(llama_context& context, ModelStream& stream, const Streamer::Batch& batch,
+                                const std::function<void()>& compute) {
+    if (std::string error = start_workers(context); !error.empty()) return error;
+    if (ending && !batch.decode && batch.tokens > stream.options.settings.max_batch) return "the program is ending";
+    const auto stage_of = [&](const Index& index) {
+        std::vector<int> own;
+        for (const Layer& layer : index.layers) own.push_back(layer.block);
+        return own_part(batch.stage->stage, stream.blocks, own);
+    };
+    Streamer::Batch here = batch;
+    if (batch.stage)
+        here.stage->stage = reach_ahead(stream.streamer()->live_shape(), stage_of(stream.weights->index()));
+    return stream_batch(*stream.weights, here, [&] { stream.workers->run(batch, stage_of, compute); });
+}
+
 // Null if the copy may be read with other ids than those of the split's first node.
 const ggml_tensor* ids_for_copy(const llama_model& model, const ggml_tensor* copy, ggml_cgraph* split) {
     const ggml_tensor* node = ggml_graph_n_nodes(split) ? ggml_graph_node(split, 0) : nullptr;
@@ -55,6 +70,31 @@ void route_for_copy(ggml_expert_stream* stream, ggml_backend_t backend, const gg
 }
 
 }  // namespace
+
+std::string start_workers(llama_context& context) try {
+    const llama_model& model = context.get_model();
+    if (model.moe_stream && model.moe_stream->workers)
+        model.moe_stream->workers->start(context.n_batch() * kept_bytes_per_token(model));
+    return "";
+} catch (const std::exception& error) {
+    return error.what();
+}
+
+std::string lost_worker() {
+    const std::shared_ptr<Workers> workers = Workers::in_use();
+    return workers ? workers->loss() : "";
+}
+
+std::string last_worker_failure() {
+    const std::string failure = Link::last_failure();
+    return failure.empty() ? "see the server's log" : failure;
+}
+
+bool confirm_outputs(llama_context& context) {
+    if (!Workers::in_use()) return true;
+    context.synchronize();
+    return (ContextStream::of(context).batch_error = lost_worker()).empty();
+}
 
 bool is_warming_up() {
     return warming_up > 0;
@@ -81,14 +121,16 @@ ggml_status hook::run_batch(llama_context& context, const llama_ubatch& batch, g
             ggml_backend_sched_synchronize(context.get_sched());
             return computed;
         };
-        own.batch_error = stream_batch(*stream->weights, streamed, [&] {
+        const auto run = [&] {
             status = own.pass ? own.pass->compute(whole) : whole();
             if (BatchWatch* watch = BatchWatch::current()) {
                 watch->passed(context, batch, own.pass ? own.pass->from() : nullptr,
                               own.pass ? own.pass->to() : nullptr,
                               streamed.stage ? streamed.stage->tokens : streamed.tokens);
             }
-        });
+        };
+        own.batch_error = stream->workers ? stream_with_workers(context, *stream, streamed, run)
+                                          : stream_batch(*stream->weights, streamed, run);
         const std::lock_guard lock(stream->error_mutex);
         stream->batch_error = own.batch_error;
     }

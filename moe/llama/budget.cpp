@@ -29,9 +29,20 @@ Machine machine_for(const LoadRequest& request, const Settings& settings, std::v
     return machine;
 }
 
+void describe_workers(const Workers& workers, const std::vector<ggml_backend_dev_t>& devices, Machine& machine) {
+    for (const Workers::Worker& worker : workers.all()) {
+        Gpu& gpu = machine.gpus[std::find(devices.begin(), devices.end(), worker.link.device) - devices.begin() - 1];
+        gpu = {worker.link.address, worker.offer.free_bytes};
+        gpu.memory_rate = worker.offer.memory_rate;
+        gpu.compute_rate = worker.offer.compute_rate;
+        gpu.worker = worker.offer.capacity;
+    }
+}
+
 // Throws if they are too few.
 double given_share(const llama_model& model, const Settings& settings) {
     const StreamedWeights& weights = *model.moe_stream->weights;
+    if (weights.index().layers.empty()) return 1;
     std::vector<Placement> placements;
     for (const int bank : weights.layout().bank_of_layer) placements.push_back(weights.layout().banks[bank].placement);
     return double(lay_out(weights.index(), placements, *settings.slots, settings.per_layer).bytes()) /
@@ -49,7 +60,7 @@ Wishes wishes_of(const LoadRequest& request, const Settings& settings, const lla
     if (!request.choose_micro_batch)
         wishes.micro_batch =
             std::min(context.n_ubatch ? context.n_ubatch : context.n_batch, wishes.batch.value_or(UINT32_MAX));
-    wishes.may_move_layers = request.choose_layers;
+    wishes.may_move_layers = request.choose_layers && !hook::has_workers(model);
     wishes.may_move_experts = automatic && settings.device.empty();
     if (!automatic && model.moe_stream) wishes.share = given_share(model, settings);
     wishes.most_tier_bytes = settings.ram_bytes.value_or(request.choose_tier && automatic ? UINT64_MAX : 0);
@@ -100,13 +111,16 @@ LoadPlan plan_load(LoadRequest request, const Settings& settings) {
         if (request.draft) request.draft->model.devices = pretended.data();
     }
     DryModel dry(request, settings);
-    const Machine machine = machine_for(request, settings, dry.devices());
+    Machine machine = machine_for(request, settings, dry.devices());
+    const std::shared_ptr<Workers> workers = dry.model().moe_stream ? dry.model().moe_stream->workers : nullptr;
+    if (workers) describe_workers(*workers, dry.devices(), machine);
     const Wishes wishes = wishes_of(request, settings, dry.model());
     const Plan plan = make_plan(machine, wishes, [&](const Trial& trial) { return dry.measure(trial); });
 
     std::vector<std::string> names;
     for (ggml_backend_dev_t device : dry.devices()) names.push_back(ggml_backend_dev_name(device));
-    const Json described = describe(plan, machine, names);
+    Json described = describe(plan, machine, names);
+    described["split"] = workers ? workers->describe_split() : "";
     const bool follows = dry.model().moe_stream && !wishes.share && plan.fit != Plan::Fit::No;
     if (follows && !request.only_describe) have_loader_follow(plan, machine, dry, request.target.paths[0]);
     return {plan.fit != Plan::Fit::No,

@@ -23,6 +23,9 @@ std::string describe_computation(const llama_context& context) {
         moe::format("attention %d %d %d %d\n", c.causal_attn, c.flash_attn, c.offload_kqv, c.op_offload) +
         describe_device(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
     for (const llama_device& each : model.devices) text += describe_device(each.dev);
+    if (hook::has_workers(model)) {
+        for (const Workers::Worker& worker : model.moe_stream->workers->all()) text += worker.offer.device + "\n";
+    }
     std::map<std::string, std::string> places;
     for (const auto& [name, tensor] : model.tensors_by_name) {
         // Mapped, pinned and plain memory compute alike.

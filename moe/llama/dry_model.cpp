@@ -14,8 +14,10 @@ namespace {
 constexpr uint64_t kProgramBytes = 48 * MiB;        // code, stacks and the HTTP server
 constexpr uint64_t kBytesPerVocabularyEntry = 600;  // the tokenizer's tables, logits and samplers
 constexpr uint64_t kDriverBytes = 256 * MiB;
+const std::list<Workers::Worker> kNoWorkers;
 
-llama_model_ptr load_dry(const Load& what, const Trial& trial, const std::string& device) {
+// A draft has no settings.
+llama_model_ptr load_dry(const Load& what, const Trial& trial, const Settings* settings) {
     llama_model_params params = what.model;
     params.no_alloc = true;
     params.load_mode = LLAMA_LOAD_MODE_NONE;
@@ -23,7 +25,9 @@ llama_model_ptr load_dry(const Load& what, const Trial& trial, const std::string
     params.n_gpu_layers = trial.gpu_layers.value_or(params.n_gpu_layers);
     LoadOptions options;
     options.given.emplace().slots = Budget{Budget::Unit::Share, 1};
-    options.given->device = trial.experts_on_cpu ? "cpu" : device;
+    options.given->device = trial.experts_on_cpu ? "cpu" : settings ? settings->device : "";
+    options.real = settings;
+    options.is_draft = !settings;
     // Upstream takes the first pattern that matches.
     options.on_cpu = [overrides = params.tensor_buft_overrides](int block) {
         for (auto* each = overrides; each && each->pattern; ++each) {
@@ -62,7 +66,7 @@ llama_model* DryModel::load(const Trial& trial) {
         std::find_if(models_.begin(), models_.end(), [&](const auto& each) { return each.first == key; });
     if (found != models_.end()) return found->second.get();
     if (models_.size() > 2) models_.pop_back();
-    return models_.emplace_back(key, load_dry(request_.target, trial, settings_.device)).second.get();
+    return models_.emplace_back(key, load_dry(request_.target, trial, &settings_)).second.get();
 }
 
 int DryModel::pool_of(ggml_backend_dev_t device) const {
@@ -71,6 +75,10 @@ int DryModel::pool_of(ggml_backend_dev_t device) const {
 
 int DryModel::pool_of(ggml_backend_buffer_type_t type) const {
     return ggml_backend_buft_is_host(type) ? kHostPool : pool_of(ggml_backend_buft_get_device(type));
+}
+
+int DryModel::first_gpu() const {
+    return int(std::find_if_not(devices_.begin() + 1, devices_.end(), is_remote) - devices_.begin()) % devices_.size();
 }
 
 Footprint DryModel::measure(const Trial& trial) {
@@ -97,7 +105,7 @@ Footprint DryModel::measure(const Trial& trial) {
         Footprint::Pool& pool = footprint.pools[pool_of(type)];
         pool = {pool.dense + sizes.model, pool.kv + sizes.context, pool.compute + sizes.compute};
     }
-    footprint.pools[request_.projector_on_gpu && devices_.size() > 1].companions = request_.server.projector_bytes;
+    footprint.pools[request_.projector_on_gpu ? first_gpu() : kHostPool].companions = request_.server.projector_bytes;
     add_draft(model, *context, footprint);
 
     if (const ModelStream* stream = model.moe_stream.get()) {
@@ -108,6 +116,11 @@ Footprint DryModel::measure(const Trial& trial) {
             const Bank& bank = weights.layout().bank(int(footprint.layers.size()));
             footprint.layers.push_back({pool_of(weights.device_of(bank)), pool_of(model.dev_layer(layer.block)),
                                         layer.experts, layer.experts * bank.slot_bytes});
+        }
+        for (const Workers::Worker& worker : stream->workers ? stream->workers->all() : kNoWorkers) {
+            const int pool = pool_of(worker.link.device);
+            for (const Layer& layer : worker.index->layers)
+                footprint.layers.push_back({pool, pool, layer.experts, layer.experts * layer.expert_bytes()});
         }
         footprint.top_k = weights.index().top_k;
         if (settings_.one_pass != OnePassMode::Off && SequenceState(*context, 0, false).divisible())
@@ -137,7 +150,7 @@ uint64_t DryModel::checkpoint_bytes(llama_model& model) {
 
 void DryModel::add_draft(llama_model& target, llama_context& context, Footprint& footprint) {
     if (!request_.draft) return;
-    if (!draft_ && !request_.draft->paths.empty()) draft_ = load_dry(*request_.draft, {}, "");
+    if (!draft_ && !request_.draft->paths.empty()) draft_ = load_dry(*request_.draft, {}, nullptr);
     llama_context_params params = request_.draft->context;
     params.n_ctx = llama_n_ctx(&context);
     params.n_batch = params.n_ubatch = llama_n_ubatch(&context);

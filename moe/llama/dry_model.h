@@ -23,6 +23,7 @@ public:
 
 private:
     llama_model* load(const Trial& trial);
+    int first_gpu() const;  // of this machine, or else the host's pool
     int pool_of(ggml_backend_dev_t device) const;
     int pool_of(ggml_backend_buffer_type_t type) const;
     uint64_t checkpoint_bytes(llama_model& model);

@@ -1,6 +1,6 @@
 #include "llama-graph.h"
 #include "llama-model.h"
-#include "llama/routers.h"
+#include "llama/model_stream.h"
 
 namespace moe::hook {
 namespace {
@@ -9,6 +9,10 @@ namespace {
 ggml_tensor* unmixed_streams(const ggml_tensor* input) {
     const ggml_tensor* norm = find_norm(input);
     return norm ? norm->src[0]->src[0] : nullptr;
+}
+
+bool is_on_worker(const ggml_tensor* weight) {
+    return weight && (weight->flags & kRemoteFlag);
 }
 
 ggml_tensor* choose(const llm_graph_context& graph, const ggml_expert_stream* experts, const Routing& routing) {
@@ -28,12 +32,20 @@ ggml_tensor* choose(const llm_graph_context& graph, const ggml_expert_stream* ex
 }  // namespace
 
 ggml_tensor* route(const llm_graph_context& graph, const Routing& routing) {
+    if (is_on_worker(routing.experts)) {
+        ModelStream& stream = *graph.model.moe_stream;
+        const int block = *expert_block(routing.experts->name);
+        const auto name = [&](int experts) { return name_router(stream, graph.model, block, experts, routing); };
+        if (!stream.options.dry) stream.workers->describe_router(block, name);
+    }
     ggml_expert_stream* experts = ggml_expert_stream_of(routing.experts);
     if (!experts) return nullptr;
     ModelStream& stream = *graph.model.moe_stream;
     if (!stream.described[experts->layer].exchange(true) && stream.streamer()) {
         stream.weights->routing(experts->layer).logits = routing.gating == LLAMA_EXPERT_GATING_FUNC_TYPE_SOFTMAX_WEIGHT;
-        describe_router(stream, graph.model, experts->layer, routing);
+        const Layer& layer = stream.weights->index().layers[experts->layer];
+        if (const auto names = name_router(stream, graph.model, layer.block, layer.experts, routing))
+            describe_router(*stream.weights, stream, experts->layer, *names);
     }
     // A prompt needs nearly every expert anyway.
     const Settings& settings = stream.options.settings;
@@ -44,9 +56,10 @@ ggml_tensor* route(const llm_graph_context& graph, const Routing& routing) {
 
 void tap(const llama_model& model, ggml_tensor* matmul) {
     const ggml_expert_stream* experts = ggml_expert_stream_of(matmul->src[0]);
-    if (experts && experts->part + 1 < experts->parts && model.moe_stream->weights->routing(experts->layer).mixed) {
-        matmul->src[3] = unmixed_streams(matmul->src[1]);
-    }
+    const bool mixed =
+        experts ? experts->part + 1 < experts->parts && model.moe_stream->weights->routing(experts->layer).mixed
+                : is_on_worker(matmul->src[0]) && model.moe_stream->workers->takes_streams(matmul->src[0]);
+    if (mixed) matmul->src[3] = unmixed_streams(matmul->src[1]);
 }
 
 }  // namespace moe::hook

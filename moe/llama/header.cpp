@@ -99,7 +99,7 @@ void read_shard(const std::string& path, size_t shards, Header& header) {
         gguf_init_from_file(descriptor_path(shard.descriptor(false)).c_str(), {true, &described}));
     if (!gguf) throw Error(path + " has a damaged or truncated GGUF header. Download it again");
     const ggml_context_ptr tensors(described);
-    if (header.shards.size() == 1) read_metadata(gguf.get(), shards, header);
+    if (shards && header.shards.size() == 1) read_metadata(gguf.get(), shards, header);
 
     int64_t i = 0;
     for (ggml_tensor* t = ggml_get_first_tensor(described); t; t = ggml_get_next_tensor(described, t), ++i) {
@@ -125,6 +125,12 @@ std::vector<std::string> shard_paths(const std::string& path) {
         paths.push_back(path.substr(0, stem) + format("-%05d-of-%05d.gguf", i, count));
     }
     return paths.empty() ? std::vector{path} : paths;
+}
+
+Header read_shards(const std::vector<std::string>& paths) {
+    Header header;
+    for (const std::string& path : paths) read_shard(path, 0, header);
+    return header;
 }
 
 Header read_header(const std::string& path) {

@@ -19,6 +19,9 @@ struct Header {
 // Takes any shard. Throws an Error that names the file and what is wrong with it.
 Header read_header(const std::string& path);
 
+// Of only these, which need not be all. It has no more than their tensors.
+Header read_shards(const std::vector<std::string>& paths);
+
 // All shards' paths, from any one of them.
 std::vector<std::string> shard_paths(const std::string& path);
 

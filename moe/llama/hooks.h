@@ -24,15 +24,22 @@ void check_files(const std::string& path, const std::vector<std::string>& splits
 // Reads the settings and decides whether to stream.
 void open(llama_model& model, llama_model_loader& loader, const llama_model_params& params, const std::string& path,
           const std::vector<std::string>& splits);
+// With workers, the device of a layer or, past the last, of the output. Otherwise null.
+ggml_backend_dev_t device_for(const llama_model& model, int layer);
 // A tensor without data in place of a routed experts' weight, or null to load the tensor as usual.
 ggml_tensor* create_tensor(llama_model& model, llama_model_loader& loader, const LLM_TN_IMPL& name,
                            const std::initializer_list<int64_t>& shape, int flags);
 // Allocates the slots, once the dense weights have their buffers and before they are read.
 void allocate(llama_model& model);
+// Whether a worker has read this weight from its own drive.
+bool load_on_worker(const ggml_tensor* weight);
 void loaded(llama_model& model, const llama_model_loader& loader);
 void add_slot_memory(const llama_model& model, std::map<ggml_backend_buffer_type_t, size_t>& sizes);
 // Upstream's own expert cache would read from the missing data.
 size_t moe_cache_size(const llama_model& model, size_t asked);
+
+// Their batches begin and end one at a time, so there is no pipeline.
+bool has_workers(const llama_model& model);
 
 // Building a graph.
 

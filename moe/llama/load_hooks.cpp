@@ -10,7 +10,7 @@
 #include "llama/budget.h"
 #include "llama/header.h"
 #include "llama/load_options.h"
-#include "llama/routers.h"
+#include "llama/model_stream.h"
 #include "os/system.h"
 
 namespace moe::hook {
@@ -77,9 +77,17 @@ void check_files(const std::string& path, const std::vector<std::string>& splits
 void open(llama_model& model, llama_model_loader& loader, const llama_model_params& params, const std::string& path,
           const std::vector<std::string>& splits) {
     Settings settings = load_options().settings();
-    if (!settings.slots || loader.files.empty()) return;
+    if (loader.files.empty()) return;
     const auto is_expert = [](const auto& weight) { return expert_block(weight.first).has_value(); };
-    if (std::none_of(loader.weights_map.begin(), loader.weights_map.end(), is_expert)) {
+    const bool has_experts = std::any_of(loader.weights_map.begin(), loader.weights_map.end(), is_expert);
+    if ((!has_experts || load_options().is_draft || Workers::in_use()) && Workers::leave_out(model) && !loader.no_alloc)
+        log_line(path + " stays on this machine: workers serve one model with experts");
+    const auto is_worker = [](const llama_device& each) { return is_remote(each.dev) && Link(each.dev).is_worker(); };
+    if (!settings.slots && std::none_of(model.devices.begin(), model.devices.end(), is_worker)) return;
+    const Settings asked = load_options().real ? *load_options().real : settings;
+    const bool keeps_experts = !settings.slots;
+    if (keeps_experts) settings.slots = Budget{Budget::Unit::Share, 1};
+    if (!has_experts) {
         if (!loader.no_alloc) log_line(path + " has no routed experts, so it loads as usual");
         return;
     }
@@ -114,6 +122,25 @@ void open(llama_model& model, llama_model_loader& loader, const llama_model_para
                                  ggml_nbytes(t), weight.idx, weight.offs};
     }
     stream->context.reset(ggml_init({stream->tensors.size() * ggml_tensor_overhead(), nullptr, true}));
+    stream->keeps_experts = keeps_experts;
+    if (!(stream->workers = Workers::open(model, *stream))) return;
+    require_shareable(asked);
+    if (params.split_mode != LLAMA_SPLIT_MODE_LAYER) throw Error("workers need --split-mode layer");
+    stream->workers->split(model, params, *stream, asked);
+    if (!options.dry) log_line(stream->workers->describe_split());
+}
+
+bool has_workers(const llama_model& model) {
+    return model.moe_stream && model.moe_stream->workers;
+}
+
+ggml_backend_dev_t device_for(const llama_model& model, int layer) {
+    return has_workers(model) ? model.moe_stream->workers->device_for(layer) : nullptr;
+}
+
+bool load_on_worker(const ggml_tensor* weight) {
+    const std::shared_ptr<Workers> workers = Workers::in_use();
+    return workers && workers->load(weight);
 }
 
 ggml_tensor* create_tensor(llama_model& model, llama_model_loader& loader, const LLM_TN_IMPL& named,
@@ -123,7 +150,8 @@ ggml_tensor* create_tensor(llama_model& model, llama_model_loader& loader, const
     const std::string name = stream ? named.str() : "";
     if (!stream || !stream->tensors.count(name) || (flags & Loader::TENSOR_SKIP)) return nullptr;
     const bool is_table = (flags & Loader::TENSOR_READ_LAZY) && loader.lazy.mode == LLAMA_LAZY_MODE_ON;
-    if (!is_table && (!expert_block(name) || shape.size() != 3 || (flags & Loader::TENSOR_ALLOW_RESHAPE)))
+    if (!is_table &&
+        (stream->keeps_experts || !expert_block(name) || shape.size() != 3 || (flags & Loader::TENSOR_ALLOW_RESHAPE)))
         return nullptr;
 
     const ggml_tensor* described = loader.check_tensor_dims(name, shape, true, false);
@@ -138,7 +166,7 @@ ggml_tensor* create_tensor(llama_model& model, llama_model_loader& loader, const
 }
 
 void allocate(llama_model& model) {
-    if (model.moe_stream && model.moe_stream->placeholders.empty()) {  // all were skipped
+    if (model.moe_stream && model.moe_stream->placeholders.empty() && !has_workers(model)) {  // all were skipped
         if (model.moe_stream->table) throw Error("this model loads no experts: unset ONEBIT_MOE_SLOTS");
         model.moe_stream.reset();
     }
@@ -157,7 +185,8 @@ void allocate(llama_model& model) {
 void loaded(llama_model& model, const llama_model_loader& loader) {
     ModelStream* stream = model.moe_stream.get();
     if (!stream || stream->options.dry) return;
-    describe_tables(*stream);
+    describe_tables(*stream->weights, *stream);
+    if (const std::string loss = stream->workers ? stream->workers->loss() : ""; !loss.empty()) throw Error(loss);
     if (!stream->on_cpu) note_overrides(loader.tensor_buft_overrides, *stream);
     for (const auto& [name, tensor] : stream->tensors) {  // the dense weights now have a copy of their own
         if (!stream->placeholders.count(name))

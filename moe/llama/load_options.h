@@ -22,7 +22,9 @@ struct LoadOptions {
     std::exception_ptr refusal;     // why the variables that were given could not be parsed
     std::optional<llama_context_params> context;
     pymoe_server* server = nullptr;
-    std::optional<Planned> planned;         // for the next load of that path
+    std::optional<Planned> planned;  // for the next load of that path
+    const Settings* real = nullptr;  // for a dry load: those that the machines split the layers by
+    bool is_draft = false;
     std::function<bool(int block)> on_cpu;  // for a dry load: whose experts leave their layer's GPU
 
     // Throws an Error.

@@ -59,15 +59,23 @@ ModelStream::~ModelStream() {
 
 void ModelStream::allocate(const llama_model& model) {
     Environment& environment = system_environment();
+    const int top_k = int(model.hparams.n_expert_used_max());
+    for (const auto& entry : placeholders) blocks.push_back(*expert_block(entry.first));
+    std::sort(blocks.begin(), blocks.end());
+    blocks.erase(std::unique(blocks.begin(), blocks.end()), blocks.end());
+    if (workers) workers->assign(*this, placeholders, top_k, options.dry);
     std::vector<TensorEntry> entries;
     for (const auto& entry : placeholders) entries.push_back(tensors.at(entry.first));
-    Index index(shards, entries, int(model.hparams.n_expert_used_max()));
+    Index index(shards, entries, top_k);
+    index.partial = bool(workers);
     described.resize(index.layers.size());
     options.choice.usual = [&](int block) {
         return on_cpu && on_cpu(block) ? ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)
                                        : model.dev_layer(block);
     };
-    for (const llama_device& each : model.devices) options.choice.gpus.push_back(each.dev);
+    for (const llama_device& each : model.devices) {
+        if (!is_remote(each.dev)) options.choice.gpus.push_back(each.dev);
+    }
     if (!options.dry) {
         const std::string& stats_file = options.settings.stats_file;
         if (!stats_file.empty()) open_output(environment, "ONEBIT_MOE_STATS", stats_file);
@@ -81,12 +89,38 @@ void ModelStream::allocate(const llama_model& model) {
     registry().streams.push_back(this);
 }
 
-void ModelStream::publish_stats() try {
-    if (std::exchange(published, true)) return;
-    const Settings& settings = options.settings;
-    if (settings.print_stats) fputs(weights->report().summary().c_str(), stderr);
+Report ModelStream::report() const {
+    Report all = weights->report();
+    for (const auto& [address, report] : workers ? workers->reports() : std::map<std::string, Report>())
+        all.add_worker(address, report);
+    return all;
+}
+
+Shape ModelStream::live_shape() const {
+    Shape all = streamer()->live_shape();
+    if (!workers) return all;
+    const Shape own = std::exchange(all, {0, weights->index().top_k, std::vector<int>(blocks.size()), {}});
+    const auto add = [&](const Index& index, const Shape& shape) {
+        for (int layer = 0; layer < shape.layers(); ++layer) {
+            const auto place = std::lower_bound(blocks.begin(), blocks.end(), index.layers[layer].block);
+            all.bank_of_layer[place - blocks.begin()] = int(all.capacity.size()) + shape.bank_of_layer[layer];
+        }
+        all.capacity.insert(all.capacity.end(), shape.capacity.begin(), shape.capacity.end());
+        all.experts = std::max(all.experts, index.experts);
+    };
+    add(weights->index(), own);
+    for (const Workers::Worker& worker : workers->all()) add(*worker.index, worker.shape);
+    return all;
+}
+
+void ModelStream::publish_stats() {
+    if (!std::exchange(published, true)) publish(report(), options.settings);
+}
+
+void publish(const Report& report, const Settings& settings) try {
+    if (settings.print_stats) fputs(report.summary().c_str(), stderr);
     if (!settings.stats_file.empty())
-        system_environment().create(settings.stats_file, 0)->append(text_of(weights->report()) + "\n");
+        system_environment().create(settings.stats_file, 0)->append(text_of(report) + "\n");
 } catch (const Error& error) {
     fprintf(stderr, "moe-stream: %s\n", error.what());
 }

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "ggml/streamed_table.h"
-#include "ggml/streamed_weights.h"
+#include "llama/workers/workers.h"
 
 struct llama_model;
 struct llama_context;
@@ -17,13 +17,19 @@ class OnePass;
 bool is_warming_up();
 void log_line(const std::string& line);
 
-struct ModelStream {
+// As ONEBIT_MOE_STATS asks.
+void publish(const Report& report, const Settings& settings);
+
+struct ModelStream : ModelFiles {
     // Reports the stats.
     ~ModelStream();
 
     // Places each layer, lays the slots out and, unless this is a dry load, starts streaming.
     void allocate(const llama_model& model);
     void publish_stats();
+    // Of all the machines together.
+    Report report() const;
+    Shape live_shape() const;
     // A forked child has none of its threads and none of its slots.
     bool inherited() const { return getpid() != process; }
     // Null after a dry load, and in a forked child.
@@ -31,9 +37,10 @@ struct ModelStream {
 
     StreamedWeights::Options options;
     std::function<bool(int block)> on_cpu;  // may be empty
-    Shards shards;
     bool check_tensors = false;
-    std::map<std::string, TensorEntry> tensors;  // all of the file's
+    bool keeps_experts = false;        // as a resident model does. It is here only for its workers
+    std::shared_ptr<Workers> workers;  // or null
+    std::vector<int> blocks;           // with streamed experts, on any machine. A pass numbers its layers by these
     ggml_context_ptr context;
     StreamedWeights::Placeholders placeholders;
     std::deque<std::atomic<bool>> described;  // by layer: whether a graph has shown its router
@@ -45,8 +52,9 @@ struct ModelStream {
     std::atomic<bool> fell_back{false};
     bool published = false;
 
-    std::unique_ptr<StreamedWeights> weights;  // last: their threads read the above
-    std::unique_ptr<StreamedTable> table;      // of per-layer embeddings, or null
+    std::unique_ptr<StreamedWeights>
+        weights;                           // this machine's, if only of no layer. Last: their threads read the above
+    std::unique_ptr<StreamedTable> table;  // of per-layer embeddings, or null
 };
 
 struct ContextStream {

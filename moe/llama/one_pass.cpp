@@ -69,12 +69,13 @@ void OnePass::allocated() {
 }
 
 void OnePass::plan() {
-    const Index& index = stream_.weights->index();
+    const std::vector<int>& blocks = stream_.blocks;
     std::vector<Stop> stops;
     for (const auto& [block, cut] : cuts_) {
-        if (index.layer_of_block(block) >= 0) stops.push_back({index.layer_of_block(block), cut != nullptr});
+        const auto found = std::find(blocks.begin(), blocks.end(), block);
+        if (found != blocks.end()) stops.push_back({int(found - blocks.begin()), cut != nullptr});
     }
-    stages_ = plan_stages(stream_.streamer()->live_shape(), stops, tokens_from(0), int(graphs_.size()),
+    stages_ = plan_stages(stream_.live_shape(), stops, tokens_from(0), int(graphs_.size()),
                           stream_.options.settings.one_pass == OnePassMode::Always);
     if (stages_.empty())
         fall_back("the slots cannot hold a layer's experts, or those of layers that share their state");
@@ -96,7 +97,7 @@ bool OnePass::can_join() {
 
 const ggml_tensor* OnePass::cut_before(size_t stage) const {
     if (stage == 0 || stage == stages_.size()) return nullptr;
-    const auto found = cuts_.find(stream_.weights->index().layers[stages_[stage].first].block);
+    const auto found = cuts_.find(stream_.blocks[stages_[stage].first]);
     return found == cuts_.end() ? nullptr : found->second;
 }
 
@@ -120,7 +121,8 @@ bool OnePass::admit(Streamer::Batch& batch, ggml_status& status) {
 
 ggml_status OnePass::compute(const std::function<ggml_status()>& whole) {
     if (!staged()) return whole();
-    return graphs_[position_].run(context_.get_sched(), from(), to(), whole);
+    return graphs_[position_].run(context_.get_sched(), from(), to(), whole,
+                                  stream_.workers ? stream_.workers->shelf(position_) : PausedGraph::Shelf());
 }
 
 void OnePass::finish(ggml_status status) {
@@ -134,8 +136,9 @@ bool passes_once(const llama_context& context) {
     if (!stream || !stream->streamer()) return false;
     const Settings& settings = stream->options.settings;
     const StreamedWeights& weights = *stream->weights;
-    const bool gains =
-        weights.layout().slots() < weights.index().total_experts() && int64_t(context.n_ubatch()) > settings.max_batch;
+    const bool lacks_slots = weights.layout().slots() < weights.index().total_experts() ||
+                             (stream->workers && stream->workers->lack_slots());
+    const bool gains = lacks_slots && int64_t(context.n_ubatch()) > settings.max_batch;
     // A trace and a callback see whole graphs, and a pipeline has several in flight.
     const llama_cparams& params = context.get_cparams();
     return (settings.one_pass == OnePassMode::Always || (settings.one_pass == OnePassMode::On && gains)) &&
@@ -147,6 +150,7 @@ std::shared_ptr<void> hook::start_pass(llama_context& context, llama_memory_cont
     const ModelStream* stream = context.get_model().moe_stream.get();
     if (!stream || !stream->streamer()) return nullptr;
     if (stream->table) stream->table->forget_rows();
+    if (!start_workers(context).empty()) return nullptr;  // the batch will say why
     uint32_t first = context.n_ubatch();
     if (BatchWatch* watch = BatchWatch::current()) {
         watch->begin(tokens);

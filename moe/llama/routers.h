@@ -2,16 +2,34 @@
 // repacked one, is not to be had in the middle of a graph.
 #pragma once
 
+#include "ggml/streamed_weights.h"
 #include "llama/hooks.h"
-#include "llama/model_stream.h"
 
 namespace moe {
+
+struct ModelFiles {
+    Shards shards;
+    std::map<std::string, TensorEntry> tensors;
+};
+
+// A router's tensors, of which all but the first may be empty, and what is done with them.
+struct RouterNames {
+    std::string weights, norm, bias, selection_bias, mixer_down, mixer_up;
+    int gating = 0, groups = 0, groups_used = 0;
+    float epsilon = 0;
+
+    bool mixed() const { return !mixer_up.empty(); }
+};
 
 // The MUL(RMS_NORM(x), weights) that a router's input comes from, through any reshaping and mixing.
 const ggml_tensor* find_norm(const ggml_tensor* node);
 
-void describe_router(ModelStream& stream, const llama_model& model, int layer, const hook::Routing& routing);
+// Nothing if the block has no router of the usual kind.
+std::optional<RouterNames> name_router(const ModelFiles& files, const llama_model& model, int block, int experts,
+                                       const hook::Routing& routing);
+// `files` must outlive `weights`.
+void describe_router(StreamedWeights& weights, const ModelFiles& files, int layer, const RouterNames& names);
 // Those of the layers that route by token id.
-void describe_tables(ModelStream& stream);
+void describe_tables(StreamedWeights& weights, const ModelFiles& files);
 
 }  // namespace moe

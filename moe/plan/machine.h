@@ -2,10 +2,14 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "base/text.h"
+#include "plan/split.h"
 
 namespace moe {
+
+constexpr double kThreadRate = 60e9;
 
 struct Gpu {
     std::string name;
@@ -15,6 +19,7 @@ struct Gpu {
     bool amdgpu = false;           // whose watchdog ends a long dispatch
     uint64_t pinnable_bytes = UINT64_MAX;
     double memory_rate = 400e9, compute_rate = 25e12, bus_rate = 16e9;
+    std::optional<Capacity> worker = {};  // it is another machine, with its own RAM and drive
 };
 
 struct Machine {

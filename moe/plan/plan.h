@@ -91,6 +91,8 @@ Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& tri
                   uint32_t batch);
 void estimate_speed(const Machine& machine, Plan& plan);
 
+// Of this machine itself, or null.
+const Gpu* first_gpu(const Machine& machine);
 // What the GPU has left beside all but the experts. It may be negative.
 double gpu_room(const Machine& machine, const Footprint& footprint, int pool);
 

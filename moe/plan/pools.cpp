@@ -34,7 +34,8 @@ double size_server_caches(const Machine& machine, const Wishes& wishes, Plan& pl
 // With the experts on the CPU, what is left of a card holds whole layers.
 void fill_cards(const Machine& machine, Footprint& footprint) {
     for (int pool = 1; pool < int(footprint.pools.size()); ++pool) {
-        double room = machine.gpus[pool - 1].integrated ? 0 : gpu_room(machine, footprint, pool);
+        double room =
+            machine.gpus[pool - 1].integrated || machine.gpus[pool - 1].worker ? 0 : gpu_room(machine, footprint, pool);
         for (auto layer = footprint.layers.rbegin(); layer != footprint.layers.rend(); ++layer) {
             if (layer->dense_pool == pool && (room -= layer->bytes) >= 0) layer->pool = pool;
         }
@@ -70,12 +71,18 @@ int Plan::slots() const {
     return fit == Fit::No ? 0 : int(count);
 }
 
+const Gpu* first_gpu(const Machine& machine) {
+    const auto found =
+        std::find_if(machine.gpus.begin(), machine.gpus.end(), [](const Gpu& gpu) { return !gpu.worker; });
+    return found == machine.gpus.end() ? nullptr : &*found;
+}
+
 // The host's weights and scratch are pinned, which an integrated GPU pays for out of its own limit.
 double gpu_room(const Machine& machine, const Footprint& footprint, int pool) {
     const Gpu& gpu = machine.gpus[pool - 1];
     const Footprint::Pool& host = footprint.pools[kHostPool];
     return double(gpu.free_bytes) - kGpuMargin - footprint.pools[pool].total() -
-           (gpu.integrated && pool == 1 ? host.dense + host.compute : 0);
+           (gpu.integrated && &gpu == first_gpu(machine) ? host.dense + host.compute : 0);
 }
 
 Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& trial, Footprint measured,
@@ -103,7 +110,7 @@ Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& tri
         pools[i].room = double(machine.gpus[i - 1].free_bytes) - kGpuMargin;
         pools[i].used = pools[i].room - room;
         pools[i].share = share_of(room, pools[i].expert_bytes);
-        all_fit &= pools[i].share >= 1;
+        all_fit &= pools[i].share >= 1 && !machine.gpus[i - 1].worker;
         if (!integrated(i)) continue;
         host.room += machine.gpus[i - 1].carve_out_bytes;
         ram += double(machine.gpus[i - 1].carve_out_bytes) - footprint.pools[i].total();
@@ -116,8 +123,11 @@ Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& tri
     const double ram_share = share_of(ram, experts_in_ram);
     for (size_t i = 1; i < pools.size(); ++i) {
         if (integrated(i)) pools[i].share = std::min(pools[i].share, ram_share);
-        pools[i].share = wishes.share.value_or(pools[i].share);
+        const std::optional<Capacity>& worker = machine.gpus[i - 1].worker;
+        pools[i].share = worker ? std::min(pools[i].share, worker->share_of(pools[i].expert_bytes))
+                                : wishes.share.value_or(pools[i].share);
         pools[i].used += pools[i].slot_bytes();
+        if (worker) continue;
         ram -= integrated(i) ? pools[i].slot_bytes() : 0;
         on_gpus += pools[i].share < 1 ? pools[i].expert_bytes : 0;
         in_gpu_slots += pools[i].share < 1 ? pools[i].slot_bytes() : 0;

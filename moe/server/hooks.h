@@ -16,7 +16,7 @@ public:
 
     // Settles what the user has left open. False, after a log line, if the model cannot be served.
     bool loading(common_params& params);
-    void loaded();
+    bool loaded();
     void unloading();
 
     // The slot's state is about to make way: for that task, or with null for another slot.

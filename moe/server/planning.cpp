@@ -9,6 +9,7 @@
 #include "log.h"
 #include "mtmd.h"
 #include "os/system.h"
+#include "server/recovery.h"
 #include "speculative.h"
 
 namespace moe {
@@ -99,6 +100,7 @@ bool parse_arguments(common_params& params, const std::function<bool()>& parse) 
 void plan_server(common_params& params) {
     const Settings settings = parse_settings(process_variables());
     prefer_store(params, settings);
+    if (may_lose_workers()) params.fit_params = false;  // it would split the layers by what is free at the moment
     const bool automatic = settings.slots && settings.slots->unit == Budget::Unit::Auto;
     if (!automatic && !(settings.slots && mode() == "choose")) return;
     const LoadPlan planned = plan(params, settings, false);

@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "include/server_calls.h"
 #include "log.h"
 
 namespace moe {
@@ -164,7 +165,7 @@ void PromptStore::continue_save(int slot, server_prompt& prompt, uint64_t until_
     }
 }
 
-// False if the conversation would push its own start out.
+// False if the conversation would push its own start out, or if a lost worker has left zeros in the payload.
 bool PromptStore::queue(Lineage& lineage, PromptFile& file, std::string payload) {
     file.folder = lineage.folder;
     file.id = ids_() | 1;
@@ -176,7 +177,7 @@ bool PromptStore::queue(Lineage& lineage, PromptFile& file, std::string payload)
         bytes += cells.bytes();
         if (cells.first < file.first) file.parent = cells.id;
     }
-    if (bytes > bound_ - bound_ / 32) return false;
+    if (bytes > bound_ - bound_ / 32 || !lost_worker().empty()) return false;
     writer_->write(file, std::move(payload));
     return true;
 }

@@ -9,7 +9,7 @@ constexpr int kShareOfSlots = 3;          // two stages at a time leave the hott
 constexpr int kPicksForAll = 16;          // with this many for each expert, nearly all are used
 
 // Whether these layers' experts take at most that part of each bank that cannot hold all of its own.
-bool fits(const Shape& shape, int first, int end, int divisor) {
+bool fits(const Shape& shape, int first, int end, double divisor) {
     std::vector<int> experts(shape.capacity.size());
     for (int layer = first; layer < end; ++layer) {
         const int bank = shape.bank_of_layer[layer];
@@ -49,6 +49,21 @@ std::vector<Stage> plan_stages(const Shape& shape, const std::vector<Stop>& stop
         stages[i].read_until = dense ? std::min(stages[i].ahead, last) : 0;
     }
     return stages;
+}
+
+Stage own_part(const Stage& stage, const std::vector<int>& all, const std::vector<int>& own) {
+    const auto before = [&](size_t layer) {
+        return int(layer < all.size() ? std::lower_bound(own.begin(), own.end(), all[layer]) - own.begin()
+                                      : own.size());
+    };
+    return {before(stage.first), before(stage.end), 0, stage.read_until ? before(all.size() - 1) : 0};
+}
+
+Stage reach_ahead(const Shape& shape, Stage own) {
+    own.ahead = std::min(shape.layers(), own.end + 1);
+    while (own.ahead < shape.layers() && fits(shape, own.first, own.ahead + 1, kShareOfSlots / 2.0)) ++own.ahead;
+    own.read_until = std::min(own.read_until, own.ahead);
+    return own;
 }
 
 }  // namespace moe

@@ -25,4 +25,10 @@ struct Stop {
 std::vector<Stage> plan_stages(const Shape& shape, const std::vector<Stop>& stops, int tokens, int micro_batches,
                                bool everywhere);
 
+// With several machines. The part of a stage that falls to one whose layers are those `own` of `all` the blocks; its
+// `read_until` is the most that may be read whole.
+Stage own_part(const Stage& stage, const std::vector<int>& all, const std::vector<int>& own);
+// Has that machine hold as many of its next layers as it has room for, so that its drive works while others compute.
+Stage reach_ahead(const Shape& shape, Stage own);
+
 }  // namespace moe

@@ -70,6 +70,7 @@ void Streamer::begin_batch(Batch batch) noexcept {
     batch_start_ = environment_.now_ns();
     remap_before_ = stats_.remap_ns;
     visit_.prompt = (batch_.tokens > settings_.max_batch && !batch_.decode) || batch_.stage;
+    if (batch_.stage && batch_.stage->opens) opening_ = batch_.stage->opens;
     failed_ = false;
     attempt([&] {
         for (const SharedFile& shard : index_.shards) {
@@ -148,7 +149,7 @@ void Streamer::choose(int layer, Substitution::Scores scores, int top_k, int tok
 
 void Streamer::take_route(int layer, int top_k, int tokens, Input input) {
     visit_ = {layer, ids_.data(), top_k, tokens, visit_.prompt};
-    if (batch_.stage) visit_.pass = Visit::Pass{std::exchange(batch_.stage->opens, 0), batch_.stage->later};
+    if (batch_.stage) visit_.pass = Visit::Pass{std::exchange(opening_, 0), batch_.stage->later};
     lease_ = &no_lease_;
     passes_ = 1;
     looked_ahead_ = batch_.dry;

@@ -113,6 +113,7 @@ private:
     std::thread::id batch_thread_;
     uint64_t batch_start_ = 0, remap_before_ = 0;
     Stage stage_;
+    int opening_ = 0;  // a pass's tokens, until its first route here
     Visit visit_;
     std::vector<int32_t> ids_, slot_of_expert_;
     std::vector<Cache::Prospect> prospects_;

@@ -118,3 +118,15 @@ TEST_CASE("a card without room for slots keeps the dense layers, and the experts
     CHECK(!plan.trial.gpu_layers);
     CHECK(plan.pools[kHostPool].slot_bytes() > 20 * GiB);
 }
+
+TEST_CASE("layers go where there is memory, then where the drive is fast, in turns") {
+    using Counts = std::vector<int>;
+    CHECK(count_layers({{60, 0, 1}, {20, 0, 1}}, 40, 1) == Counts{30, 10});
+    CHECK(count_layers({{10, 0, 2}, {10, 0, 1}}, 50, 1) == Counts{30, 20});
+    CHECK(count_layers({{99, 0.25, 3}, {99, 0.25, 1}}, 40, 1) == Counts{30, 10});
+    CHECK(count_layers({1, 0, 2}, 10) == Counts{3, 0, 7});
+    CHECK(deal_layers({4, 2}, 6, [](int, int) { return true; }) == Counts{0, 0, 1, 0, 0, 1});
+    CHECK(deal_layers({3, 3}, 3, [](int machine, int layer) { return machine || layer >= 3; }) ==
+          Counts{1, 1, 1, 0, 0, 0});
+    CHECK(deal_layers({1, 2}, 1, [](int, int layer) { return layer != 1; }) == Counts{0, -1, 1});
+}

@@ -1,4 +1,6 @@
 // Batches, reads and faults, in virtual time.
+#include <numeric>
+
 #include "tests/simulated.h"
 
 using namespace moe;
@@ -209,4 +211,18 @@ TEST_CASE_FIXTURE(Simulated, "a refill leaves alone the pin of a part-read exper
     cache.loading();
     cache.stage(0, 0);
     CHECK_NOTHROW(cache.route({0, ids + 2, 2, 1, false}, {}));
+}
+
+TEST_CASE("a machine reads its next layers while a stage runs elsewhere") {
+    Simulated simulated(ToyModel(12, 8, 2));
+    Rig rig = simulated.start({"SLOTS=50%", "CHUNK_KB=0"});
+    std::vector<int> all(24), own(12);
+    std::iota(all.begin(), all.end(), 0);
+    std::iota(own.begin(), own.end(), 12);
+    const Stage stage = reach_ahead(rig.streamer->live_shape(), own_part({0, 1, 2, 2}, all, own));
+    CHECK(stage == Stage{0, 0, 4, 4});
+    rig.streamer->begin_batch({1, nullptr, false, false, {}, nullptr, Streamer::Staging{stage, 1}});
+    CHECK(rig.streamer->end_batch() == "");
+    simulated.machine.pass(kSecond);
+    CHECK(simulated.machine.offsets.size() == 3 * 8 * 4);
 }

@@ -1,11 +1,12 @@
 import argparse
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from pymoe import budget, estimate, hub, limits, native, stream
 from pymoe.bench import drive
+from pymoe.clusters import Cluster, add_machines, describe
 from pymoe.commands import MODEL_HELP, Result, add_device, number
 from pymoe.display import progress, size, table
 from pymoe.errors import InputError
@@ -21,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--machine",
         metavar="NAME|FILE",
-        help="plan for another machine: strix-halo-128, nvidia-12-32, amd-16-32, laptop-16, ... or a doctor's report",
+        action="append",
+        help="plan for another machine: strix-halo-128, nvidia-12-32, amd-16-32, laptop-16, ... or a doctor's report; "
+        "repeat it for a server and its workers",
     )
     parser.add_argument("--trace", type=Path, metavar="FILE", help="the model's own routes, for a narrower range")
     parser.add_argument(
@@ -68,7 +71,8 @@ def run(args: argparse.Namespace) -> Result:
     trace = Trace(args.trace) if args.trace else None
     server = budget.Server(args.ctx_size, args.ubatch_size, args.cache_ram, args.device)
     plans: list[Forecast] = []
-    settings = budget.with_prompt_store(stream.from_environment(slots="auto", machine=args.machine))
+    clusters: list[Cluster] = []
+    settings = budget.with_prompt_store(stream.from_environment(slots="auto", machine=args.machine and args.machine[0]))
     other = native.call("machine", settings.machine) if settings.machine else None
     threads = 0 if other else args.threads or native.default_threads()
     with tempfile.TemporaryDirectory() as scratch, progress("planning", len(args.models)) as advance:
@@ -89,6 +93,9 @@ def run(args: argparse.Namespace) -> Result:
                         prompt_tok_s=speeds["prompt_tok_s"],
                     )
                 )
+                if len(args.machine or ()) > 1:
+                    each = [budget.choose(path, server, replace(settings, machine=m), memory) for m in args.machine]
+                    clusters += add_machines(name, facts, args.machine, each, trace)
             advance(1)
 
     assumptions = [
@@ -101,8 +108,10 @@ def run(args: argparse.Namespace) -> Result:
         else "hit rates lie between the best and the worst model measured; --trace narrows this",
         "the context is short: attention slows a long one down",
     ]
+    if clusters:
+        assumptions.append(f"a token takes {1000 * estimate.HOP_S:g} ms to change machines")
     header = ("model", "file", "slots", "memory", "context", "batch", "decode tok/s", "prompt tok/s")
     return Result(
-        {"plans": plans, "assumptions": assumptions},
-        table(header, map(row, plans)) + "\n\nAssuming that\n- " + "\n- ".join(assumptions),
+        {"plans": plans, "clusters": clusters, "assumptions": assumptions},
+        table(header, map(row, plans)) + describe(clusters) + "\n\nAssuming that\n- " + "\n- ".join(assumptions),
     )

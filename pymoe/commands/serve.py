@@ -1,14 +1,14 @@
 import argparse
-import ipaddress
 import json
 import os
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from pymoe import budget, hub, native, programs, server_flags, stream
+from pymoe import budget, hub, native, network, programs, server_flags, stream
 from pymoe.commands import MODEL_HELP, SLOTS_HELP, Result
 from pymoe.display import size
 from pymoe.errors import Error, InputError
@@ -81,7 +81,7 @@ def model_flags(args: argparse.Namespace) -> list[str]:
 def describe(plan: budget.Plan, settings: stream.Stream, automatic: bool) -> str:
     held = f"{plan.slots} of {plan.experts} experts in slots ({size(plan.memory.slots)})"
     return (
-        f"{'resident' if plan.resident and automatic else held} on {plan.device}; "
+        f"{'resident' if plan.resident and automatic else held} on {'the machines' if plan.split else plan.device}; "
         f"context {plan.context} tokens for one request, prompt batches of {plan.pass_tokens} in steps of {plan.batch}"
         + (f", RAM tier {settings.ram}" if settings.ram else "")
     )
@@ -110,13 +110,6 @@ def kv_hint(plan: budget.Plan, flags: list[str], variables: Mapping[str, str]) -
     return [hint] if slots >= WORTH_A_HINT * plan.slots else []
 
 
-def is_local(host: str) -> bool:
-    try:
-        return host == "localhost" or host.endswith(".sock") or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
 def address_lines(server: Mapping[str, Any]) -> list[str]:
     def address(host: str) -> str:
         name, scheme = f"[{host}]" if ":" in host else host, "https" if server["https"] else "http"
@@ -124,7 +117,7 @@ def address_lines(server: Mapping[str, Any]) -> list[str]:
 
     hosts = server["hosts"].split(",")
     lines = [f"serving at {' and '.join(map(address, hosts))}"]
-    if not all(map(is_local, hosts)) and not server["has_key"]:
+    if not all(map(network.is_local, hosts)) and not server["has_key"]:
         lines.append("warning: anyone who can reach that address can use the server. Set a key with --api-key KEY")
     return lines
 
@@ -144,6 +137,8 @@ def run(args: argparse.Namespace) -> Result:
     flags = [*model_flags(args), "--metrics"]
     rest = [*(["--host", "127.0.0.1"] if given(args.passed, "HOST", "--host") is None else []), *args.passed]
     automatic = native.call("check_variables", native.variable_list(settings.variables()))["auto"]
+    if args.model is not None and given(rest, "RPC", "--rpc"):
+        os.environ.update(network.drive_variable(Path(flags[1]), settings))
     answer = budget.ask(flags + rest, settings.variables())
 
     data: dict[str, Any]
@@ -159,7 +154,8 @@ def run(args: argparse.Namespace) -> Result:
         hints = kv_hint(plan, flags + rest, settings.variables()) if automatic and answer["server"]["plain_kv"] else []
         if settings.ram is None and plan.tier_bytes:
             settings = replace(settings, ram=f"{plan.tier_bytes >> 20}M")
-        lines, variables = [describe(plan, settings, automatic), *hints], settings.variables()
+        lines = [describe(plan, settings, automatic), *([plan.split] if plan.split else []), *hints]
+        variables = settings.variables()
 
     flags += rest
     lines.append(shlex.join([*(f"{name}={value}" for name, value in variables.items()), "llama-server", *flags]))

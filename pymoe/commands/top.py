@@ -17,6 +17,7 @@ from pymoe.keyboard import quit_key
 
 SHADES = " ▁▂▃▄▅▆▇█"
 SAMPLE = re.compile(r'^pymoe_(\w+?)(?:_total)?(?:\{layer="(\d+)"\})? (\d+)$', re.MULTILINE)
+WORKER = re.compile(r'^pymoe_worker_(\w+?)(?:_total)?\{worker="(.*)"\} (\d+)$', re.MULTILINE)
 REQUESTS = re.compile(r"^llamacpp:requests_processing (\d+)$", re.MULTILINE)
 
 PROGRESS = ("prompt_tokens_done", "prompt_tokens_left")
@@ -51,8 +52,12 @@ def scrape(url: str, key: str | None) -> dict[str, Any]:
     samples = SAMPLE.findall(text)
     figures: dict[str, Any] = {name: int(value) for name, layer, value in samples if not layer}
     if "slots" not in figures:
-        raise Error(f"the server at {address} is not streaming: its model is resident or asleep")
+        raise Error(f"the server at {address} is not streaming: its model is resident, asleep or without a worker")
+    workers: dict[str, dict[str, int]] = {}
+    for name, worker, value in WORKER.findall(text):
+        workers.setdefault(worker, {})[name] = int(value)
     return figures | {
+        "workers": workers,
         "requests": sum(map(int, REQUESTS.findall(text))),
         "layers": {layer: int(value) for _, layer, value in samples if layer},
         "time": time.monotonic(),
@@ -82,10 +87,25 @@ def name_limit(view: dict[str, Any]) -> str:
     return "the drive: more slots, a smaller quant or a faster drive would help"
 
 
+def hit_rate(change: dict[str, int]) -> float | None:
+    return 1 - max(0, change["misses"] - change["ram_hits"]) / change["used"] if change["used"] else None
+
+
+def worker_view(before: dict[str, int], now: dict[str, int], seconds: float) -> dict[str, Any]:
+    change = {name: max(0, value - before.get(name, value)) for name, value in now.items()}
+    return {
+        **{name: now[name] for name in ("layers", "slots", "slot_bytes")},
+        "hit_rate": hit_rate(change),
+        "drive_bytes_per_s": change["bytes_read"] / seconds,
+        "drive_busy_share": min(1, change["drive_ms"] / (1000 * seconds)),
+        "waiting_share": min(1, change["wait_ms"] / (1000 * seconds)),
+    }
+
+
 def difference(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     before, now = (dict.fromkeys(OPTIONAL, 0) | sample for sample in (before, now))
     seconds = now["time"] - before["time"]
-    change = {name: max(0, now[name] - before[name]) for name in now if name not in ("layers", "time")}
+    change = {name: max(0, now[name] - before[name]) for name in now if name not in ("layers", "time", "workers")}
     # Compute is added up when a batch ends, so in the middle of a long one take it from the clock.
     batches = change["decode_tokens"] + change["prompt_tokens"]
     counted = batches and not in_one_prompt(before, now)
@@ -100,7 +120,7 @@ def difference(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
         "prompt_seconds_left": now["prompt_tokens_left"] / prompt_rate
         if now["prompt_tokens_left"] and prompt_rate
         else None,
-        "hit_rate": 1 - max(0, change["misses"] - change["ram_hits"]) / change["used"] if change["used"] else None,
+        "hit_rate": hit_rate(change),
         "ram_hit_rate": change["ram_hits"] / change["used"] if change["used"] else None,
         "drive_bytes_per_s": change["bytes_read"] / seconds,
         "drive_busy_share": drive_share,
@@ -112,6 +132,10 @@ def difference(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
         **{name: change[name] for name in ("used", "read_errors")},
         **{name: now[name] for name in ("slots", "slot_bytes", "direct_io", "experts_per_layer", "layers")},
         **{name: now[name] for name in ("ram_slots", "ram_resident", "requests", *PROGRESS)},
+        "workers": {
+            address: worker_view(before.get("workers", {}).get(address, {}), figures, seconds)
+            for address, figures in now.get("workers", {}).items()
+        },
     }
     return view | {"limit": name_limit(view)}
 
@@ -123,6 +147,15 @@ def render_prompt(view: dict[str, Any]) -> str:
     seconds = view["prompt_seconds_left"]
     estimate = "" if seconds is None else f", {timedelta(seconds=round(seconds))} left"
     return f"prompt    {done:,} of {done + left:,} tokens ({100 * done // (done + left)}%){estimate}\n"
+
+
+def render_workers(view: dict[str, Any]) -> str:
+    return "".join(
+        f"worker    {printable(address)}: {each['layers']} layers, {each['slots']} slots, "
+        f"hit rate {'-' if each['hit_rate'] is None else format(each['hit_rate'], '.1%')}, "
+        f"{each['drive_bytes_per_s'] / 1e9:.2f} GB/s, waiting {each['waiting_share']:.0%} of the time\n"
+        for address, each in view.get("workers", {}).items()
+    )
 
 
 def render(url: str, view: dict[str, Any]) -> str:
@@ -145,6 +178,7 @@ def render(url: str, view: dict[str, Any]) -> str:
         f"hit rate  {'-' if view['hit_rate'] is None else format(view['hit_rate'], '.1%')}\n"
         f"{tier}drive     {view['drive_bytes_per_s'] / 1e9:.2f} GB/s{mirrors}\n"
         f"time      {split if view['used'] or view.get('prompt_tokens_left') else '-'}\n"
+        f"{render_workers(view)}"
         f"layers    |{shades}|  share of each in slots\n\n"
         f"limited by {view['limit']}"
     )

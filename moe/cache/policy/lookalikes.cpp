@@ -59,7 +59,7 @@ void Lookalikes::record(const Visit& visit) {
     layer_ = visit.layer;
     // A prompt's last layer sees only its final tokens.
     const int later = visit.pass ? visit.pass->later : 0, rows = visit.pass ? visit.tokens : batch_tokens_;
-    if (tokens_ < later + rows) tokens_ = later + rows;  // the pass was opened by a batch that failed
+    if (tokens_ < later + rows) tokens_ = later + rows;  // whatever a caller says of its pass
     for (int back = 0; back < std::min(rows, kTokens - later); ++back) {
         for (int rank = 0; rank < top_k_; ++rank) {
             const bool given = back < visit.tokens && rank < visit.top_k;

@@ -105,12 +105,19 @@ bool ServerHooks::loading(common_params& params) try {
     return false;
 }
 
-void ServerHooks::loaded() {
+bool ServerHooks::loaded() {
+    if (const std::string error = start_workers(*server_.ctx_tgt); !error.empty()) {
+        SRV_ERR("%s\n", error.c_str());
+        return false;
+    }
     const std::lock_guard lock(mutex_);
     parts_ = std::make_unique<Parts>(server_, store_bytes_);
+    return true;
 }
 
 void ServerHooks::unloading() {
+    if (const std::string loss = lost_worker(); !loss.empty())
+        SRV_WRN("unloading until the next request: %s\n", loss.c_str());
     const std::lock_guard lock(mutex_);
     parts_.reset();
 }
@@ -156,7 +163,8 @@ bool ServerHooks::take_checkpoint(server_slot& slot, const std::shared_ptr<commo
 }
 
 int ServerHooks::decode(int first, const std::function<int()>& process) {
-    return parts_->batches.decode(first, process);
+    const int status = parts_->batches.decode(first, process);
+    return status == 0 && !confirm_outputs(*server_.ctx_tgt) ? -3 : status;
 }
 
 int ServerHooks::tokens_in_flight(const server_slot& slot) const {

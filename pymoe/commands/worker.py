@@ -1,0 +1,47 @@
+import argparse
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+
+from pymoe import hub, native, network, programs, stream
+from pymoe.commands import SLOTS_HELP, Result, add_device, add_model, number
+from pymoe.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("--host", default="127.0.0.1", help="an IPv4 address of this machine; default: %(default)s")
+    parser.add_argument("--port", type=number(1, 65535), default=50052, help="default: %(default)s")
+    add_device(parser)
+    parser.add_argument("--moe-slots", metavar="N", help=f"{SLOTS_HELP} (the default), of this worker's layers")
+
+
+def run(args: argparse.Namespace) -> Result:
+    settings = stream.from_environment(slots=args.moe_slots)
+    try:
+        address = socket.gethostbyname(args.host)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"--host {args.host!r} is no IPv4 address, nor the name of one: {error}") from error
+    # Not hub.resolve for a file: its other shards may be absent.
+    model = hub.resolve(args.model) if hub.parse(args.model) else Path(args.model).expanduser()
+    if not model.is_file():
+        raise InputError(f"there is no file {model}")
+    named = args.device or settings.device
+    device = native.find_device(named) if named else ""
+    variables = settings.variables() | network.drive_variable(model, settings)
+
+    if not network.is_local(address):
+        print(
+            f"pymoe: warning: a worker has no authentication or encryption. Anyone who can reach {address}:{args.port} "
+            "can read its conversations and run code as this user. Use a private link, WireGuard or an SSH tunnel",
+            file=sys.stderr,
+            flush=True,
+        )
+    if args.json:
+        print(json.dumps({"host": address, "port": args.port, "model": str(model), "variables": variables}), flush=True)
+    threads = args.threads or native.default_threads()
+    programs.become(
+        "pymoe-worker", [str(model), f"{address}:{args.port}", device, str(threads)], os.environ | variables
+    )
