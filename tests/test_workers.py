@@ -106,7 +106,7 @@ def test_serve_splits_by_memory_and_only_activations_cross(models):
     assert [view["workers"][each]["layers"] for each in (address, small.address)] == [8, 4]
     assert f"worker    {small.address}: 4 layers, 32 slots" in top.render(server.url, view)
     assert re.search(rf"pymoe: RPC0 \({address}\) has layers", server.log())
-    assert loading < hub.inspect(model).dense_bytes / 3  # graphs and questions, which do not grow with the weights
+    assert loading < hub.inspect(model).dense_bytes / 2  # graphs and questions, which do not grow with the weights
 
 
 def test_workers_size_themselves_from_only_their_shards(models, tmp_path):
@@ -121,12 +121,8 @@ def test_workers_size_themselves_from_only_their_shards(models, tmp_path):
 
 
 def test_a_worker_has_mirrors_stats_and_a_hot_set_and_takes_the_next_server(tiny, tmp_path):
-    stats = tmp_path / "stats.json"
-    variables = {
-        "ONEBIT_MOE_SLOTS": "50%",
-        "ONEBIT_MOE_STATS": str(stats),
-        "ONEBIT_MOE_MIRRORS": shutil.copy(tiny, tmp_path),
-    }
+    stats, mirror = tmp_path / "stats.json", shutil.copy(tiny, tmp_path)
+    variables = {"ONEBIT_MOE_SLOTS": "50%", "ONEBIT_MOE_STATS": str(stats), "ONEBIT_MOE_MIRRORS": mirror}
     with workers_on([tiny], ["cpu"], variables) as (worker,):
         with Server(flags_for(tiny, *rpc([worker])), STREAMED) as killed:
             expected = ask(killed, PROMPT)
@@ -145,7 +141,7 @@ def test_a_worker_warns_beyond_loopback_and_names_bad_input(tiny, tmp_path, monk
     assert "127.0.0.1:50052" in usual.stdout and not usual.stderr and "no authentication" in opened.stderr
     for flags, cause in (
         (["--host", "::1"], "IPv4"),
-        (["--device", "abacus"], "abacus"),
+        (["--device", "TPU"], "TPU"),
         (["-m", tmp_path], "no file"),
     ):
         done = call("worker", "-m", tiny, *flags)

@@ -97,6 +97,7 @@ static std::string describe_workers(const Report& report) {
             [&](const Report& each) { return each.counter(figure.name); });
     add("layers", "Layers whose experts it streams", [](const Report& each) { return each.blocks.size(); });
     add("slots", "Experts that fit in its memory", [](const Report& each) { return each.slots; });
+    add("ram_slots", "Experts that fit in its RAM tier", [](const Report& each) { return each.ram_slots; });
     add("slot_bytes", "Memory taken by its slots", [](const Report& each) { return each.slot_bytes; });
     return out;
 }

@@ -101,7 +101,7 @@ std::string Streamer::end_batch() {
         (visit_.prompt ? stats_.prompt_tokens : stats_.decode_tokens) +=
             batch_.stage ? batch_.stage->tokens : batch_.tokens;
         if (batch_.stage) stats_.one_pass_tokens += batch_.stage->tokens;
-        if (!visit_.prompt) prefetcher_.end_decode_batch(elapsed);
+        if (!visit_.prompt && !index_.layers.empty()) prefetcher_.end_decode_batch(elapsed);
         if (trace_) trace_->end_batch();
         caretaker_.after_batch();
     }

@@ -42,6 +42,5 @@ def run(args: argparse.Namespace) -> Result:
     if args.json:
         print(json.dumps({"host": address, "port": args.port, "model": str(model), "variables": variables}), flush=True)
     threads = args.threads or native.default_threads()
-    programs.become(
-        "pymoe-worker", [str(model), f"{address}:{args.port}", device, str(threads)], os.environ | variables
-    )
+    arguments = [str(model), f"{address}:{args.port}", device, str(threads)]
+    programs.become("pymoe-worker", arguments, os.environ | variables)

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <condition_variable>
+#include <cstring>
 #include <filesystem>
 
 #include "ggml/machines.h"
@@ -112,7 +113,8 @@ int run_worker(const std::string& model, const std::string& endpoint, const std:
     pthread_sigmask(SIG_BLOCK, &stopping, nullptr);
     ggml_log_set(
         [](ggml_log_level level, const char* text, void*) {
-            if (level == GGML_LOG_LEVEL_WARN || level == GGML_LOG_LEVEL_ERROR) fputs(text, stderr);
+            const bool trouble = level == GGML_LOG_LEVEL_WARN || level == GGML_LOG_LEVEL_ERROR;
+            if (trouble && !strstr(text, "peer closed")) fputs(text, stderr);
         },
         nullptr);
     ggml_backend_load_all();

@@ -55,7 +55,7 @@ Json WorkerSession::receive(const Json& message, ggml_tensor* tensor, uint64_t b
     if (action == "assign") {
         assign(message);
     } else if (action == "router") {
-        describe(number(message.at("block"), 0, kMaxBlocks, "layer"), message.at("names"));
+        describe(message);
     } else if (action == "begin") {
         begin(message);
     } else if (action == "keep" && tensor) {
@@ -129,9 +129,11 @@ bool WorkerSession::load(ggml_tensor& tensor) {
     return true;
 }
 
-void WorkerSession::describe(int block, const RouterNames& names) {
+void WorkerSession::describe(const Json& message) {
+    const int block = number(message.at("block"), 0, kMaxBlocks, "layer");
     const int layer = index_ ? index_->layer_of_block(block) : -1;
     require(layer >= 0, "a message names an unknown layer");
+    const RouterNames names = message.at("names");
     const int experts = index_->layers[layer].experts;
     const auto router = setup_.model.tensors.find(names.weights);
     if (router == setup_.model.tensors.end()) return;  // in a shard that it lacks

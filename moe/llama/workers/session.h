@@ -32,7 +32,7 @@ private:
     Json open(const Json& message, uint64_t buffer_bytes);
     void assign(const Json& message);
     bool load(ggml_tensor& tensor);
-    void describe(int block, const RouterNames& names);
+    void describe(const Json& message);
     void start(uint64_t other_bytes, uint64_t buffer_bytes);
     void begin(const Json& message);
     void keep(uint64_t place, const ggml_tensor& tensor);
