@@ -26,7 +26,9 @@ def take(total: int) -> tuple[list[mmap.mmap], float, int]:
     """Returns the memory, the rate at which it was taken, and the least that was available meanwhile."""
     pieces, start, least = [], time.monotonic(), meminfo("MemAvailable")
     for taken in range(STEP, total, STEP):
-        pieces.append(mmap.mmap(-1, STEP, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE))
+        pieces.append(mmap.mmap(-1, STEP, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+        pieces[-1].madvise(mmap.MADV_HUGEPAGE)  # small pages come too slowly
+        pieces[-1][:: mmap.PAGESIZE] = bytes(STEP // mmap.PAGESIZE)
         least = min(least, meminfo("MemAvailable"))
         time.sleep(max(0, start + taken / RATE - time.monotonic()))
     return pieces, total / (time.monotonic() - start), least

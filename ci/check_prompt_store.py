@@ -1,7 +1,7 @@
 """By hand: python ci/check_prompt_store.py MODEL
 
-What the prompt store costs. `decode` has a server that saves and one that does not take turns in one long
-conversation. `restore` then has a new server restore it, in turn with a plain read of the store's files.
+What the prompt store costs. `decode` has a server that saves and one that does not take turns at conversations that
+replace each other. `restore` has a new server restore a long one, in turn with a plain read of the store's files.
 """
 
 import argparse
@@ -37,7 +37,7 @@ def words(count: int, seed: int) -> list[int]:
 def start(args: argparse.Namespace, cache: Path | None) -> Server:
     """With a store in `cache`, or with none."""
     facts = hub.inspect(args.model)
-    context = args.tokens + args.rounds * TURNS * (args.turn + args.decode) + 64
+    context = max(args.tokens, args.turn + args.decode) + 64
     flags = ["-m", args.model, "-c", context, "-b", 8192, "-t", args.threads, "-dev", args.device]
     flags += ["-np", 1, "--cache-ram", 0, "-fit", "off", "--no-repack", "--metrics"]
     if context > facts.context_length:
@@ -63,11 +63,10 @@ class Sample:
 
 
 def converse(args: argparse.Namespace, server: Server, tokens: list[int]) -> Sample:
-    """Adds TURNS turns to `tokens`."""
+    """Holds TURNS conversations, and adds their answers to `tokens`."""
     before, began, decode_ms = server.counters().get("prompt_store_written_bytes", 0), time.perf_counter(), 0.0
     for _ in range(TURNS):
-        tokens += words(args.turn, len(tokens))
-        reply = server.complete(tokens, args.decode)
+        reply = server.complete(words(args.turn, 1 + len(tokens)), args.decode)
         tokens += reply["tokens"]
         decode_ms += reply["timings"]["predicted_ms"]
     whole_s = time.perf_counter() - began
@@ -78,8 +77,7 @@ def converse(args: argparse.Namespace, server: Server, tokens: list[int]) -> Sam
 
 def check_decode(args: argparse.Namespace, saving: Server) -> bool:
     with start(args, None) as plain:
-        plain.complete(words(args.tokens, 0), 1)
-        sides: list[tuple[Server, list[int], list[Sample]]] = [(s, words(args.tokens, 0), []) for s in (saving, plain)]
+        sides: list[tuple[Server, list[int], list[Sample]]] = [(s, [], []) for s in (saving, plain)]
         for turn in range(args.rounds):
             for server, tokens, samples in sides[:: -1 if turn % 2 else 1]:
                 samples.append(converse(args, server, tokens))
@@ -90,7 +88,7 @@ def check_decode(args: argparse.Namespace, saving: Server) -> bool:
     print(f"whole turns take longer by {spread(whole, '+.1%')}")
     written = statistics.median(sample.written for sample in ours)
     print(f"{size(written)} written during {TURNS} turns; {'same' if our_tokens == their_tokens else 'OTHER'} tokens")
-    return our_tokens == their_tokens and statistics.median(slowdowns) < MOST_SLOWDOWN
+    return written > 0 and our_tokens == their_tokens and statistics.median(slowdowns) < MOST_SLOWDOWN
 
 
 def read_rate(files: Sequence[Path]) -> float:
@@ -152,8 +150,8 @@ def main() -> int:
     parser.add_argument("model", type=Path)
     parser.add_argument("--rows", nargs="+", choices=("decode", "restore"), default=["decode", "restore"])
     parser.add_argument("--tokens", type=number(256), default=30_000)
-    parser.add_argument("--turn", type=number(1), default=200, help="tokens added before each answer")
-    parser.add_argument("--decode", type=number(2), default=64, help="tokens in each answer")
+    parser.add_argument("--turn", type=number(1), default=256, help="tokens of each short conversation's prompt")
+    parser.add_argument("--decode", type=number(2), default=128, help="tokens in each answer")
     parser.add_argument("--rounds", type=number(1), default=9)
     parser.add_argument("--slots", default="25%")
     parser.add_argument("--device", default="none", help="as llama-server's -dev")

@@ -33,7 +33,7 @@ def serving(args: argparse.Namespace, count: int, stream: Stream, context: int =
     with ExitStack() as stack:
         worker = ["-m", args.model, "--device", "cpu", "-t", args.threads]
         addresses = [stack.enter_context(Worker(worker, variables)).address for _ in range(count)]
-        yield stack.enter_context(Server(flags + (["--rpc", ",".join(addresses)] if count else []), variables))
+        yield stack.enter_context(Server((["--rpc", ",".join(addresses)] if count else []) + flags, variables))
 
 
 def steps(args: argparse.Namespace, count: int) -> list[int]:

@@ -9,7 +9,11 @@ class PieceReader {
 public:
     static constexpr uint64_t kPieceBytes = 16 * MiB;
 
-    PieceReader(Environment& environment, SharedFile file, uint64_t longest = kPieceBytes);
+    PieceReader(Environment& environment, SharedFile file, uint64_t longest = kPieceBytes,
+                std::shared_ptr<Pages> memory = nullptr);
+
+    // Another reader may have it once this one has finished, which spares faulting it in again.
+    const std::shared_ptr<Pages>& memory() const { return memory_; }
 
     // Returns at once, so that two files can be read side by side.
     void start(uint64_t offset, uint64_t bytes);
@@ -18,7 +22,7 @@ public:
 
 private:
     const Shards file_;
-    const std::shared_ptr<Pages> memory_;
+    std::shared_ptr<Pages> memory_;
     Stats uncounted_;
     Read read_;
     Reader::Owner reader_;

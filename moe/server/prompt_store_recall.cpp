@@ -17,7 +17,10 @@ public:
 
     // Good until the next call. Throws an Error about culprit().
     std::string_view next() {
-        if (taken_) reading_.pop_front();
+        if (taken_) {
+            spare_ = reading_[0].memory();
+            reading_.pop_front();
+        }
         uint64_t ahead = 0;
         for (size_t i = taken_; i < std::min(files_.size(), taken_ + kFilesAhead) && ahead < kMostBytesAhead; ++i) {
             if (i == taken_ + reading_.size()) start(files_[culprit_ = i]);
@@ -36,13 +39,14 @@ public:
 private:
     void start(PromptFile& file) {
         file.read_header();  // one that was still queued had no checksum yet
-        reading_.emplace_back(environment_, environment_.open(file.path()), file.payload_bytes)
+        reading_.emplace_back(environment_, environment_.open(file.path()), file.payload_bytes, std::move(spare_))
             .start(file.header_bytes(), file.payload_bytes);
     }
 
     Environment& environment_;
     std::vector<PromptFile> files_;
     std::deque<PieceReader> reading_;
+    std::shared_ptr<Pages> spare_;
     size_t taken_ = 0, culprit_ = 0;
     bool checking_ = false;
 };
