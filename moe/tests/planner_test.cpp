@@ -128,5 +128,5 @@ TEST_CASE("layers go where there is memory, then where the drive is fast, in tur
     CHECK(deal_layers({4, 2}, 6, [](int, int) { return true; }) == Counts{0, 0, 1, 0, 0, 1});
     CHECK(deal_layers({3, 3}, 3, [](int machine, int layer) { return machine || layer >= 3; }) ==
           Counts{1, 1, 1, 0, 0, 0});
-    CHECK(deal_layers({1, 2}, 1, [](int, int layer) { return layer != 1; }) == Counts{0, -1, 1});
+    CHECK(deal_layers({3}, 1, [](int, int layer) { return layer != 1; }) == Counts{0, -1, 0});
 }
