@@ -12,7 +12,8 @@ from support import call, call_json, pymoe_command
 
 from pymoe import cli
 from pymoe.agents import AGENTS
-from pymoe.bench.server import Server, free_port
+from pymoe.bench.server import Server
+from pymoe.bench.service import free_port
 
 KEY = "s3cret key"
 MODEL = 'team/it\'s "a" model:Q4'

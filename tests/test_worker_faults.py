@@ -13,7 +13,8 @@ import rpc_peer
 from rpc_peer import REMOTE, Client, listening, op, tensor
 from support import STREAMED, TINY, ask, call, light_flags, tokens_for, wait_until
 
-from pymoe.bench.server import Server, free_port
+from pymoe.bench.server import Server
+from pymoe.bench.service import free_port
 from pymoe.bench.worker import Worker
 from pymoe.errors import Error
 from pymoe.samples import synthetic

@@ -1,0 +1,64 @@
+"""A child process that serves on a port, with its output kept."""
+
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from pymoe.errors import Error
+from pymoe.stream import without_settings
+
+Self = TypeVar("Self", bound="Service")
+
+_ports_given: set[int] = set()
+_ports_lock = threading.Lock()
+
+
+def free_port() -> int:
+    """Never the same twice: a server that is still starting has not bound its own yet."""
+    with _ports_lock:
+        while True:
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", 0))
+                port = probe.getsockname()[1]
+            if port not in _ports_given:
+                _ports_given.add(port)
+                return port
+
+
+class Service:
+    def __init__(
+        self, name: str, words: Sequence[object], variables: Mapping[str, str] | None, ready: Callable[[], bool]
+    ) -> None:
+        """Returns once `ready` says so."""
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        start = time.monotonic()
+        self.process = subprocess.Popen(
+            list(map(str, words)), env=without_settings() | dict(variables or {}), stdout=self._log, stderr=self._log
+        )
+        try:
+            while not ready():
+                if self.process.poll() is not None:
+                    raise Error(f"{name} exited with {self.process.returncode}:\n{self.log()[-1500:]}")
+                time.sleep(0.05)
+        except BaseException:
+            self.kill()
+            raise
+        self.load_s = time.monotonic() - start
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def log(self) -> str:
+        return Path(self._log.name).read_text(errors="replace")
