@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from support import DEVICES, PROMPT, TINY, assert_exact, assert_streamed, tokens_for
+from support import DEVICES, PROMPT, TINY, assert_exact, assert_streamed, run_batches, tokens_for, wait_until
 
 import pymoe
 from pymoe import hub, programs, quality, samples
@@ -79,14 +79,7 @@ def test_several_sequences(tiny, device, batch):
 
 
 MODES = [{"policy": name} for name in ("lru", "lfu", "slru", "g-lru", "g-lfu", "arc", "lru2", "w-tinylfu")]
-MODES += [
-    {"per_layer": True},
-    {"prefetch": 0},
-    {"prefetch": 3},
-    {"overlap": False},
-    {"max_batch": 0},
-    {"max_batch": 64},
-]
+MODES += [{"per_layer": True}, {"prefetch": 0}, {"overlap": False}, {"max_batch": 0}, {"max_batch": 64}]
 MODES += [{"engine": "threads"}, {"io": 1, "chunk_kb": 1}, {"chunk_kb": 0}, {"staging": True}, {"subst": 0}]
 
 
@@ -95,8 +88,25 @@ MODES += [{"engine": "threads"}, {"io": 1, "chunk_kb": 1}, {"chunk_kb": 0}, {"st
 def test_every_mode(tiny, device, mode, caplog):
     stats = assert_exact(tiny, pymoe.Stream(slots="40%", **mode), device, PROMPT[:10], (1, 10))
     assert stats.engine == mode.get("engine", "threads" if "with threads instead" in caplog.text else "uring")
-    if "prefetch" in mode:
-        assert (stats.prefetch_hits > 0) == (mode["prefetch"] > 0)
+    if mode.get("prefetch") == 0:
+        assert stats.prefetched == stats.prefetch_hits == 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_predicted_experts(tiny, device):
+    with (
+        pymoe.Model(tiny, device=device, context=256) as reference,
+        pymoe.Model(tiny, pymoe.Stream(slots="40%", prefetch=3), device, context=256) as streamed,
+    ):
+        expected = run_batches(reference, PROMPT[:10], (1, 10))
+
+        def decodes_with_a_hit():
+            assert identical(run_batches(streamed, PROMPT[:10], (1, 10)), expected)
+            return streamed.stats.prefetch_hits > 0
+
+        # No token waits for the predictor's thread, so on busy cores a short run can end without it.
+        wait_until(decodes_with_a_hit, 120)
+    assert_streamed(streamed.stats, device, path=tiny)
 
 
 @pytest.mark.parametrize(("slots", "repack"), [(2, True), ("25%", True), ("100%", None)])

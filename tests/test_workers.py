@@ -67,13 +67,17 @@ def test_three_cpus_equal_one_and_read_a_prompts_experts_once(models, kind):
         with Server(flags_for(model, *rpc(workers, 1, 1, 1)), variables) as server:
             server.complete(PROMPT, 1, cache_prompt=False)
             prompted = server.counters()
-            assert ask(server, PROMPT, 8, cache_prompt=False) == alone(model)
+
+            def decodes_with_predictions():
+                assert ask(server, PROMPT, 8, cache_prompt=False) == alone(model)
+                return all(figures["prefetched"] > 0 for figures in assert_all_streamed(server, workers).values())
+
+            wait_until(decodes_with_predictions, 120)  # no token waits for a predictor's thread
             seen, total = assert_all_streamed(server, workers), server.counters()
         assert all("streaming with 32 of 64 experts" in worker.log() for worker in workers)
     assert "has layers 0,3,6,9; RPC1" in server.log() and "CPU has layers 2,5,8,11" in server.log()
     assert prompted["one_pass_tokens"] >= 96 and prompted["bytes_read"] < 1.25 * hub.inspect(model).expert_bytes
     assert total["evictions"] > sum(figures["evictions"] for figures in seen.values())  # the server's own
-    assert all(figures["prefetched"] > 0 for figures in seen.values())
 
 
 def test_a_vulkan_worker_equals_the_same_split_resident(tiny):
