@@ -27,7 +27,8 @@ def admit_model(on_gpu: bool) -> None:
 def _end_idle_workers() -> None:
     """The child would wait for ever for this thread's OpenMP workers. The parent starts new ones as it needs them."""
     with suppress(OSError, AttributeError):
-        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(OMP_PAUSE_HARD)
+        # Found through the library that links it, because a wheel renames OpenMP's own.
+        ctypes.CDLL("libggml-base.so", os.RTLD_NOLOAD).omp_pause_resource_all(OMP_PAUSE_HARD)
 
 
 def _skip_the_drivers_exit() -> None:
