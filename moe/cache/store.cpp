@@ -17,6 +17,7 @@ bool HostStore::prepare_some() {
     const std::lock_guard lock(mutex_);
     if (has_holes_ || populated_ >= pages_->size()) return false;
     pages_->populate(populated_, kStep);
+    if (had_holes_) pages_->collapse(populated_, kStep);  // lending split them, which slows the matmuls
     populated_ += kStep;
     return true;
 }
@@ -29,7 +30,7 @@ void HostStore::release(int slot) {
 
 void HostStore::take_back_all() {
     const std::lock_guard lock(mutex_);
-    has_holes_ = false;
+    had_holes_ = std::exchange(has_holes_, false) || had_holes_;
     populated_ = 0;
     pages_->allow_holes(false);
     pages_->lock();

@@ -33,7 +33,7 @@ private:
     const std::shared_ptr<Pages> pages_;
     std::mutex mutex_;
     uint64_t populated_ = 0;
-    bool has_holes_ = false;
+    bool has_holes_ = false, had_holes_ = false;
 };
 
 // Slots that a drive cannot write to.

@@ -11,7 +11,7 @@ namespace moe {
 namespace {
 
 constexpr uint64_t kHugePage = 2 * MiB;
-constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older C libraries do not name
+constexpr int kPopulateWrite = 23, kCollapse = 25;  // MADV_ values that older C libraries do not name
 
 }  // namespace
 
@@ -54,6 +54,10 @@ void Pages::release(uint64_t offset, uint64_t bytes) const {
 
 void Pages::populate(uint64_t offset, uint64_t bytes) const {
     madvise(data_ + offset, std::min(bytes, minus(size_, offset)), kPopulateWrite);
+}
+
+void Pages::collapse(uint64_t offset, uint64_t bytes) const {
+    madvise(data_ + offset, std::min(bytes, minus(size_, offset)), kCollapse);
 }
 
 }  // namespace moe

@@ -17,6 +17,8 @@ public:
     bool lock() const;
     // Faults a range in without changing it.
     void populate(uint64_t offset, uint64_t bytes) const;
+    // Joins small pages into huge ones, where the kernel can.
+    void collapse(uint64_t offset, uint64_t bytes) const;
     // Until it is undone, ranges can be released, and stay so.
     void allow_holes(bool allow) const;
     void release(uint64_t offset, uint64_t bytes) const;
