@@ -30,7 +30,8 @@ void HostStore::release(int slot) {
 
 void HostStore::take_back_all() {
     const std::lock_guard lock(mutex_);
-    had_holes_ = std::exchange(has_holes_, false) || had_holes_;
+    has_holes_ = false;
+    had_holes_ = true;
     populated_ = 0;
     pages_->allow_holes(false);
     pages_->lock();
