@@ -11,6 +11,11 @@ else()
     set(PYMOE_CACHE $ENV{HOME}/.cache/pymoe)
 endif()
 
+option(PYMOE_VULKAN "Build the Vulkan back end" ON)
+option(PYMOE_WORKERS "Build the RPC back end and pymoe-worker" ON)
+option(PYMOE_FOR_THIS_MACHINE "A quicker build, with only this CPU's kernels" OFF)
+option(PYMOE_TEST_TOOLS "Also build what only the tests need" OFF)
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_PLATFORM_NO_VERSIONED_SONAME ON)  # a wheel cannot hold symlinks

@@ -1,81 +1,124 @@
 # Adds our sources to upstream's targets, so that the patches need only call them.
 set(moe ${PROJECT_SOURCE_DIR}/moe)
-set(ggml_src ${PYMOE_LLAMA_DIR}/ggml/src)
+set(upstream ${PYMOE_LLAMA_DIR})
+set(ggml_src ${upstream}/ggml/src)
+set(server ${upstream}/tools/server)
 
-# Only the patched files get our include path; changing the others' flags would rebuild them all.
-function(see_moe target)
+# Gives patched files the header that declares their hooks. An #include in a patch would break whenever upstream's
+# own change, and flags for a whole target would rebuild it all.
+function(declare_hooks target header)
     set_property(SOURCE ${ARGN} TARGET_DIRECTORY ${target} APPEND PROPERTY INCLUDE_DIRECTORIES ${moe})
+    if(header)
+        set_property(SOURCE ${ARGN} TARGET_DIRECTORY ${target} APPEND PROPERTY COMPILE_OPTIONS -include ${header})
+    endif()
 endfunction()
 
-# What runs inside ggml's own libraries.
-set(stream_table ${moe}/ggml/stream_table.cpp)
-set(in_vulkan ${moe}/ggml/vulkan_handover.cpp ${moe}/ggml/vulkan_copy_queue.cpp)
-target_sources(ggml-base PRIVATE ${stream_table})
-target_sources(ggml-vulkan PRIVATE ${in_vulkan})
-see_moe(ggml-base ${ggml_src}/ggml-cpu/ggml-cpu.c ${ggml_src}/ggml-cpu/repack.cpp ${ggml_src}/ggml-backend.cpp
-        ${stream_table})
-see_moe(ggml-vulkan ${ggml_src}/ggml-vulkan/ggml-vulkan.cpp ${in_vulkan})
-set_property(SOURCE ${stream_table} TARGET_DIRECTORY ggml-base PROPERTY COMPILE_OPTIONS ${MOE_WARNINGS})
-set_property(SOURCE ${in_vulkan} TARGET_DIRECTORY ggml-vulkan
-             PROPERTY COMPILE_OPTIONS ${MOE_WARNINGS} -isystem ${ggml_src}/ggml-vulkan -isystem ${ggml_src})
+# Compiles files of ours as part of one of upstream's targets, whose headers in SYSTEM raise no warning.
+function(add_inside target)
+    cmake_parse_arguments(PARSE_ARGV 1 "" "" "" "SYSTEM;OPTIONS")
+    target_sources(${target} PRIVATE ${_UNPARSED_ARGUMENTS})
+    list(TRANSFORM _SYSTEM PREPEND -isystem)
+    set_source_files_properties(${_UNPARSED_ARGUMENTS} TARGET_DIRECTORY ${target} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+                                INCLUDE_DIRECTORIES ${moe} COMPILE_OPTIONS "${MOE_WARNINGS};${_SYSTEM};${_OPTIONS}")
+endfunction()
 
-set(rpc ${ggml_src}/ggml-rpc)
-see_moe(ggml-rpc ${rpc}/ggml-rpc.cpp ${rpc}/transport.cpp)
-set_property(SOURCE ${rpc}/ggml-rpc.cpp TARGET_DIRECTORY ggml-rpc PROPERTY COMPILE_OPTIONS -fno-access-control)
+# The same for one that includes a source file of upstream's, to reach its private types, and so takes its place.
+function(wrap target original ours)
+    set_source_files_properties(${original} TARGET_DIRECTORY ${target} PROPERTIES HEADER_FILE_ONLY ON)
+    cmake_path(GET original PARENT_PATH folder)
+    add_inside(${target} ${ours} OPTIONS -fno-access-control SYSTEM ${folder} ${ARGN})
+endfunction()
+
+# One of our own targets, over upstream's headers in these folders.
+function(bind target)
+    target_compile_options(${target} PRIVATE ${MOE_WARNINGS})
+    target_include_directories(${target} SYSTEM PRIVATE ${upstream}/ggml/include ${ARGN})
+endfunction()
+
+# ggml and its back ends.
+wrap(ggml-base ${ggml_src}/ggml-backend.cpp ${moe}/bind/ggml/inside/backend.cpp)
+add_inside(ggml-base ${moe}/bind/ggml/inside/stream_table.cpp)
+declare_hooks(ggml-base "" ${ggml_src}/ggml-cpu/ggml-cpu.c ${ggml_src}/ggml-cpu/repack.cpp)
+
+if(PYMOE_VULKAN)
+    file(GLOB in_vulkan CONFIGURE_DEPENDS ${moe}/backends/vulkan/*.cpp)
+    add_inside(ggml-vulkan ${in_vulkan} SYSTEM ${ggml_src}/ggml-vulkan ${ggml_src})
+    declare_hooks(ggml-vulkan backends/vulkan/hooks.h ${ggml_src}/ggml-vulkan/ggml-vulkan.cpp)
+    target_link_libraries(ggml-vulkan PRIVATE $<LINK_ONLY:moe-core>)
+endif()
+
+if(PYMOE_WORKERS)
+    wrap(ggml-rpc ${ggml_src}/ggml-rpc/ggml-rpc.cpp ${moe}/bind/rpc/backend/backend.cpp ${ggml_src})
+    wrap(ggml-rpc ${ggml_src}/ggml-rpc/transport.cpp ${moe}/bind/rpc/backend/transport.cpp)
+    target_link_libraries(ggml-rpc PRIVATE moe-core)
+endif()
 
 # The streamer for any ggml graph.
-file(GLOB on_ggml CONFIGURE_DEPENDS ${moe}/ggml/*.cpp)
-list(REMOVE_ITEM on_ggml ${stream_table} ${in_vulkan})
+file(GLOB on_ggml CONFIGURE_DEPENDS ${moe}/bind/ggml/*.cpp ${moe}/backends/cpu/*.cpp)
 add_library(moe-ggml STATIC ${on_ggml})
-target_include_directories(moe-ggml SYSTEM PRIVATE ${ggml_src})
+bind(moe-ggml ${ggml_src})
 target_link_libraries(moe-ggml PUBLIC moe-core ggml)
 
-file(GLOB in_llama CONFIGURE_DEPENDS ${moe}/llama/*.cpp ${moe}/llama/workers/*.cpp ${moe}/api/*.cpp)
-add_library(moe-llama OBJECT ${in_llama})
+# libllama.
+file(GLOB in_llama CONFIGURE_DEPENDS ${moe}/bind/llama/*.cpp ${moe}/bind/llama/pass/*.cpp ${moe}/bind/llama/plan/*.cpp
+     ${moe}/bind/rpc/*.cpp ${moe}/bind/api/*.cpp)
+add_library(moe-llama OBJECT ${in_llama} source_version.h)
+bind(moe-llama ${upstream}/src ${upstream}/include ${ggml_src} ${PROJECT_BINARY_DIR})
 target_compile_definitions(moe-llama PRIVATE LLAMA_SHARED)
-target_include_directories(moe-llama SYSTEM PRIVATE ${PYMOE_LLAMA_DIR}/src ${PYMOE_LLAMA_DIR}/include ${PYMOE_LLAMA_DIR}/vendor)
-set_property(SOURCE ${moe}/llama/memory_mark.cpp ${moe}/llama/sequence_state.cpp
-             PROPERTY COMPILE_OPTIONS -fno-access-control)
-# A server and its workers must agree on upstream's graphs and on every message.
-set(agreed "")
-foreach(file ${PROJECT_SOURCE_DIR}/vendor/pin.json ${moe}/ggml/rpc_wire.h ${moe}/llama/workers/protocol.h ${moe}/base/stats.h)
-    file(READ ${file} text)
-    string(SHA256 agreed "${agreed}${text}")
-endforeach()
-string(SUBSTRING ${agreed} 0 8 agreed)
-set_property(SOURCE ${moe}/llama/workers/protocol.cpp
-             PROPERTY COMPILE_DEFINITIONS PYMOE_PROTOCOL_VERSION="${SKBUILD_PROJECT_VERSION}+${agreed}")
+target_compile_options(moe-llama PRIVATE -fno-access-control)
+target_precompile_headers(moe-llama PRIVATE <nlohmann/json.hpp> <llama-model.h> <llama-context.h> <random> <regex>)
 target_link_libraries(moe-llama PRIVATE moe-ggml)
+set_target_properties(moe-ggml moe-llama PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_link_libraries(llama PRIVATE moe-llama moe-ggml)
+wrap(llama ${upstream}/src/llama.cpp ${moe}/bind/llama/inside/llama.cpp ${upstream}/include)
+declare_hooks(llama bind/llama/hooks.h ${upstream}/src/llama-model.cpp ${upstream}/src/llama-graph.cpp
+              ${upstream}/src/llama-context.cpp ${upstream}/src/llama-batch.cpp)
 
-foreach(target moe-ggml moe-llama)
-    set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden)
-    target_compile_options(${target} PRIVATE ${MOE_WARNINGS})
-    target_include_directories(${target} SYSTEM PRIVATE ${PYMOE_LLAMA_DIR}/ggml/include)
-endforeach()
+# A server and its workers must agree on upstream's graphs and on every message, so on all that could shape either.
+file(GLOB_RECURSE agreed CONFIGURE_DEPENDS ${moe}/*.h ${moe}/*.cpp ${PROJECT_SOURCE_DIR}/patches/*.patch)
+list(FILTER agreed EXCLUDE REGEX "/moe/tests/[^/]*$")
+add_custom_command(
+    OUTPUT source_version.h
+    COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/source_version.py source_version.h ${SKBUILD_PROJECT_VERSION}
+            ${PROJECT_SOURCE_DIR}/vendor/pin.json ${agreed}
+    DEPENDS ${agreed} ${PROJECT_SOURCE_DIR}/vendor/pin.json
+    VERBATIM)
 
-see_moe(llama ${PYMOE_LLAMA_DIR}/src/llama.cpp ${PYMOE_LLAMA_DIR}/src/llama-model.cpp ${PYMOE_LLAMA_DIR}/src/llama-graph.cpp
-        ${PYMOE_LLAMA_DIR}/src/llama-context.cpp ${PYMOE_LLAMA_DIR}/src/llama-batch.cpp
-        ${PYMOE_LLAMA_DIR}/src/llama-model-loader.cpp)
-see_moe(llama-common ${PYMOE_LLAMA_DIR}/common/common.cpp)
-set(server ${PYMOE_LLAMA_DIR}/tools/server)
-see_moe(server-context ${server}/server.cpp ${server}/server-context.cpp ${server}/server-chat.cpp
-        ${server}/server-common.cpp ${server}/server-queue.cpp)
+# Upstream's programs.
+declare_hooks(llama-common bind/server/common_hooks.h ${upstream}/common/common.cpp ${upstream}/common/speculative.cpp)
+declare_hooks(llama-common bind/server/hub_hooks.h ${upstream}/common/hf-cache.cpp)
 
-file(GLOB in_server CONFIGURE_DEPENDS ${moe}/server/*.cpp)
+set(server_headers ${server} ${upstream}/tools/mtmd ${upstream}/common ${upstream}/vendor ${upstream}/include)
+file(GLOB in_server CONFIGURE_DEPENDS ${moe}/bind/server/*.cpp)
 add_library(moe-server STATIC ${in_server})
-target_compile_options(moe-server PRIVATE ${MOE_WARNINGS})
-target_include_directories(moe-server SYSTEM PRIVATE ${server} ${PYMOE_LLAMA_DIR}/tools/mtmd ${PYMOE_LLAMA_DIR}/common
-                           ${PYMOE_LLAMA_DIR}/vendor ${PYMOE_LLAMA_DIR}/vendor/hash/xxhash)
+bind(moe-server ${server_headers})
+target_compile_options(moe-server PRIVATE -fno-access-control)
+target_precompile_headers(moe-server PRIVATE <server-queue.h>)
 target_link_libraries(moe-server PRIVATE moe-core llama-common mtmd server-context)
 target_link_libraries(server-context PRIVATE $<LINK_ONLY:moe-server>)
+wrap(server-context ${server}/server-context.cpp ${moe}/bind/server/inside/server_context.cpp ${server_headers})
+declare_hooks(server-context bind/server/planning.h ${server}/server.cpp)
+declare_hooks(server-context bind/server/recovery.h ${server}/server-queue.cpp)
+declare_hooks(server-context bind/server/agent_tools.h ${server}/server-chat.cpp ${server}/server-common.cpp)
+declare_hooks(server-context bind/server/system_messages.h ${server}/server-common.cpp)
 
-add_executable(pymoe-download ${moe}/programs/download.cpp)
-target_compile_options(pymoe-download PRIVATE ${MOE_WARNINGS})
-target_include_directories(pymoe-download SYSTEM PRIVATE ${PYMOE_LLAMA_DIR}/common ${PYMOE_LLAMA_DIR}/vendor)
-target_link_libraries(pymoe-download PRIVATE llama-common)
+foreach(program cli perplexity)
+    set_source_files_properties(${upstream}/tools/${program}/main.cpp TARGET_DIRECTORY llama-${program}
+                                PROPERTIES HEADER_FILE_ONLY ON)
+    add_inside(llama-${program} ${moe}/bind/programs/checked_main.cpp OPTIONS -DUPSTREAM_MAIN=llama_${program})
+endforeach()
 
-add_executable(pymoe-worker ${moe}/programs/worker.cpp)
-target_compile_options(pymoe-worker PRIVATE ${MOE_WARNINGS})
-target_include_directories(pymoe-worker PRIVATE ${moe})
-target_link_libraries(pymoe-worker PRIVATE llama)
+if(PYMOE_WORKERS)
+    add_executable(pymoe-worker ${moe}/bind/programs/worker.cpp)
+    bind(pymoe-worker)
+    target_include_directories(pymoe-worker PRIVATE ${moe})
+    target_link_libraries(pymoe-worker PRIVATE llama)
+endif()
+
+# No token waits for these, and they compile in two thirds of the time.
+if(PYMOE_FOR_THIS_MACHINE)
+    foreach(target llama-common cpp-httplib server-context llama-server-impl llama-cli-impl llama-bench-impl
+            llama-perplexity-impl llama-quantize-impl llama-gguf-split moe-server)
+        target_compile_options(${target} PRIVATE -O1)
+    endforeach()
+endif()

@@ -1,7 +1,9 @@
 # What goes into the wheel: pymoe/_native holds the libraries, upstream's programs and the bindings.
 set(native pymoe/_native)
-set(programs llama-server llama-cli llama-bench llama-perplexity llama-quantize llama-gguf-split pymoe-download
-    pymoe-worker)
+set(programs llama-server llama-cli llama-bench llama-perplexity llama-quantize llama-gguf-split)
+if(PYMOE_WORKERS)
+    list(APPEND programs pymoe-worker)
+endif()
 set(libraries llama ggml ggml-base llama-common mtmd llama-server-impl llama-cli-impl llama-bench-impl
     llama-perplexity-impl llama-quantize-impl ${GGML_AVAILABLE_BACKENDS})
 
@@ -25,7 +27,6 @@ install(FILES ${PYMOE_LLAMA_DIR}/vendor/cpp-httplib/LICENSE DESTINATION ${native
 install(DIRECTORY ${PYMOE_LLAMA_DIR}/licenses DESTINATION ${native})
 
 # For the tests: upstream's writer of a tiny model per architecture, given enough experts to choose between.
-option(PYMOE_TEST_TOOLS "Also build what only the tests need" OFF)
 if(PYMOE_TEST_TOOLS)
     set(upstream_writer ${PYMOE_LLAMA_DIR}/tests/test-llama-archs.cpp)
     file(READ ${upstream_writer} source)
@@ -39,6 +40,7 @@ if(PYMOE_TEST_TOOLS)
     file(COPY_FILE ${PROJECT_BINARY_DIR}/write-architectures.in ${PROJECT_BINARY_DIR}/write-architectures.cpp ONLY_IF_DIFFERENT)
     add_executable(write-architectures ${PROJECT_BINARY_DIR}/write-architectures.cpp)
     target_include_directories(write-architectures PRIVATE ${PYMOE_LLAMA_DIR}/tests)
+    target_compile_options(write-architectures PRIVATE -O1)
     target_link_libraries(write-architectures PRIVATE llama-common)
     install(PROGRAMS $<TARGET_FILE:write-architectures> DESTINATION ${native})
 

@@ -1,6 +1,4 @@
-# Finds what the Vulkan backend and the reader need, or says what to install.
-set(install_hint "On Debian or Ubuntu: sudo apt-get install libvulkan-dev glslc spirv-headers liburing-dev libssl-dev")
-
+# Finds what the Vulkan backend needs, or says what to install.
 function(fetch_tools folder)
     if(NOT EXISTS ${folder}/complete)
         message(STATUS "The system's are too old or missing, so fetching ${ARGN} from conda-forge into ${folder}")
@@ -8,9 +6,14 @@ function(fetch_tools folder)
     endif()
 endfunction()
 
+if(NOT PYMOE_VULKAN)
+    return()
+endif()
+
 find_package(Vulkan QUIET COMPONENTS glslc)
 if(NOT Vulkan_LIBRARY OR NOT Vulkan_INCLUDE_DIR OR NOT Vulkan_GLSLC_EXECUTABLE)
-    message(FATAL_ERROR "pymoe needs the Vulkan loader, its headers and glslc. ${install_hint}")
+    message(FATAL_ERROR "pymoe needs the Vulkan loader, its headers and glslc. On Debian or Ubuntu: sudo apt-get install "
+                        "libvulkan-dev glslc spirv-headers. To do without a GPU: -C cmake.define.PYMOE_VULKAN=OFF")
 endif()
 
 execute_process(

@@ -9,7 +9,9 @@ execute_process(
     COMMAND_ERROR_IS_FATAL ANY)
 include(${CMAKE_CURRENT_LIST_DIR}/toolchain.cmake)
 
-foreach(option BUILD_SHARED_LIBS GGML_VULKAN GGML_RPC GGML_BACKEND_DL GGML_CPU_ALL_VARIANTS LLAMA_BUILD_COMMON LLAMA_BUILD_TOOLS
+set(GGML_VULKAN ${PYMOE_VULKAN} CACHE BOOL "" FORCE)
+set(GGML_RPC ${PYMOE_WORKERS} CACHE BOOL "" FORCE)
+foreach(option BUILD_SHARED_LIBS GGML_BACKEND_DL GGML_CPU_ALL_VARIANTS LLAMA_BUILD_COMMON LLAMA_BUILD_TOOLS
         LLAMA_BUILD_SERVER LLAMA_OPENSSL)
     set(${option} ON CACHE BOOL "")
 endforeach()
@@ -18,6 +20,16 @@ foreach(option GGML_NATIVE GGML_RPC_RDMA GGML_CCACHE LLAMA_USE_PREBUILT_UI LLAMA
 endforeach()
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
     set(GGML_CPU_VARIANTS x64 haswell alderlake icelake zen4)
+    if(PYMOE_FOR_THIS_MACHINE)
+        execute_process(COMMAND ${CMAKE_C_COMPILER} -march=native -dM -E -x c /dev/null OUTPUT_VARIABLE features)
+        set(marks __x86_64__ __AVX2__ __AVXVNNI__ __AVX512VBMI2__ __AVX512BF16__)
+        set(variants ${GGML_CPU_VARIANTS})
+        foreach(variant mark IN ZIP_LISTS variants marks)
+            if(features MATCHES "${mark} ")
+                set(GGML_CPU_VARIANTS ${variant})
+            endif()
+        endforeach()
+    endif()
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
     # Upstream's variants, each with the flag that it is built with. SME needs GCC 14.
     include(CheckCCompilerFlag)

@@ -1,4 +1,4 @@
-# The streamer's core. By itself this folder builds only the core's tests, in seconds:
+# The core: all that needs no llama.cpp. By itself this folder builds only the core's tests:
 #   cmake -S moe -B build/moe -G Ninja [-DMOE_SANITIZE=thread|address|none] && cmake --build build/moe && build/moe/moe-tests
 cmake_minimum_required(VERSION 3.24)
 project(moe CXX)
@@ -29,19 +29,27 @@ elseif(MOE_SANITIZE)
     endif()
 endif()
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS base/*.cpp os/*.cpp io/*.cpp cache/*.cpp predict/*.cpp stream/*.cpp plan/*.cpp
-     lab/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS engine/*.cpp platform/linux/*.cpp conversations/*.cpp cluster/*.cpp lab/*.cpp)
 add_library(moe-core STATIC ${sources})
 set_target_properties(moe-core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_compile_features(moe-core PUBLIC cxx_std_17)
 target_compile_options(moe-core PRIVATE ${MOE_WARNINGS})
 target_include_directories(moe-core PUBLIC .)
 target_link_libraries(moe-core PUBLIC Threads::Threads ${URING_LIBRARY})
+set(usual_headers <algorithm> <atomic> <condition_variable> <deque> <functional> <list> <map> <memory> <mutex> <optional>
+    <random> <set> <string> <thread> <vector>)
+target_precompile_headers(moe-core PRIVATE ${usual_headers})
 
-if(PROJECT_IS_TOP_LEVEL)
+# It uses two libraries that upstream carries too. By itself it takes the system's copies.
+if(NOT PROJECT_IS_TOP_LEVEL)
+    target_include_directories(moe-core SYSTEM PUBLIC ${PYMOE_LLAMA_DIR}/vendor PRIVATE ${PYMOE_LLAMA_DIR}/vendor/hash/xxhash)
+else()
+    find_package(nlohmann_json REQUIRED)
+    find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
     find_package(doctest REQUIRED)
     file(GLOB tests CONFIGURE_DEPENDS tests/*.cpp)
     add_executable(moe-tests ${tests})
     target_compile_options(moe-tests PRIVATE ${MOE_WARNINGS})
+    target_precompile_headers(moe-tests PRIVATE ${usual_headers} <filesystem> <fstream>)
     target_link_libraries(moe-tests PRIVATE moe-core doctest::doctest)
 endif()

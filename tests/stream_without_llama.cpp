@@ -3,8 +3,8 @@
 #include <cstring>
 #include <random>
 
-#include "ggml/streamed_weights.h"
-#include "os/system.h"
+#include "bind/ggml/streamed_weights.h"
+#include "platform/platform.h"
 
 using namespace moe;
 

@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "io/reader.h"
+#include "engine/io/reader.h"
 
 namespace moe {
 

@@ -1,7 +1,7 @@
 // Random reads of the settings' size and depth, through the reader that streams experts.
 #pragma once
 
-#include "os/environment.h"
+#include "engine/os/environment.h"
 
 namespace moe {
 

@@ -1,8 +1,8 @@
 // Times a trace through the live cache, with real reads and no model.
 #pragma once
 
-#include "base/stats.h"
-#include "io/index.h"
+#include "engine/base/stats.h"
+#include "engine/io/index.h"
 #include "lab/trace.h"
 
 namespace moe {

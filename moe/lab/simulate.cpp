@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "cache/cache.h"
+#include "engine/cache/cache.h"
 
 namespace moe {
 namespace {

@@ -8,8 +8,8 @@
 #include <set>
 #include <utility>
 
-#include "io/index.h"
-#include "stream/trace_writer.h"
+#include "engine/io/index.h"
+#include "engine/stream/trace_writer.h"
 
 namespace moe {
 namespace {

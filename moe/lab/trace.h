@@ -1,8 +1,8 @@
 // A recording of routes, read from any of the formats in docs/tools.md.
 #pragma once
 
-#include "cache/policy/policy.h"
-#include "os/environment.h"
+#include "engine/cache/policy/policy.h"
+#include "engine/os/environment.h"
 
 namespace moe {
 

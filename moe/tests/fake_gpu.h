@@ -5,7 +5,7 @@
 #include <deque>
 #include <mutex>
 
-#include "cache/store.h"
+#include "engine/cache/store.h"
 
 namespace moe::test {
 
@@ -29,15 +29,13 @@ public:
         land_writes();
     }
 
-    void copy(int from, int to) override {
-        settle();
-        for (auto& slots : parts_) slots.at(to) = slots.at(from);
-    }
-
     void resize(int slots) override {
         settle();
-        for (auto& part : parts_) part.resize(slots, std::vector<uint8_t>(part[0].size()));
+        if (slots > most_slots) throw Error("the device has no room");
+        most_at_once = std::max<int>(most_at_once, parts_[0].size() + slots);
+        for (auto& part : parts_) part.assign(slots, std::vector<uint8_t>(part[0].size(), 0xEE));
     }
+    int most_slots = INT32_MAX, most_at_once = 0;  // that a resize may allocate, and that one has held
 
     uint8_t* allocate(uint64_t bytes) override { return ram_.emplace_back(bytes).data(); }
     void release(uint8_t* ram) override {

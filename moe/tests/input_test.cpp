@@ -1,6 +1,6 @@
 // Everything that we parse or size: variables, layouts, traces, hot sets and memory limits.
 #include "lab/simulate.h"
-#include "os/memory.h"
+#include "platform/linux/system.h"
 #include "tests/simulated.h"
 
 using namespace moe;
@@ -77,7 +77,7 @@ TEST_CASE("a layout stays inside its budget and its bindings") {
     CHECK(lay("1M").bytes() <= MiB);
     CHECK(lay("1M").bytes() > MiB - 40960);
     CHECK(contains(error_of([&] { lay("0"); }), "the smallest value that works is 2"));
-    const Layout split = lay("100%", {0, false, 9120 * 32});
+    const Layout split = lay("100%", {0, false, 0, 9120 * 32});
     CHECK(split.slots() == 128);
     CHECK(split.banks.size() == 4);
     CHECK(contains(error_of([&] { require_room(split, 100, 50, "RAM"); }), "at most 57"));

@@ -1,5 +1,5 @@
-#include "io/mirror_file.h"
-#include "io/mirror_writer.h"
+#include "engine/io/mirror_file.h"
+#include "engine/io/mirror_writer.h"
 #include "tests/simulated.h"
 
 using namespace moe;

@@ -1,5 +1,6 @@
 // The planner's properties, on models that are formulas. tests/test_plan.py puts real headers to it.
-#include "plan/plan.h"
+#include "cluster/split.h"
+#include "engine/plan/plan.h"
 #include "tests/support.h"
 
 using namespace moe;

@@ -3,7 +3,7 @@
 #include <numeric>
 #include <set>
 
-#include "io/mirrors.h"
+#include "engine/io/mirrors.h"
 
 namespace moe::test {
 namespace {

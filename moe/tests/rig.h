@@ -1,7 +1,7 @@
 // Drives a streamer as the backends do, and checks every lease's bytes.
 #pragma once
 
-#include "stream/streamer.h"
+#include "engine/stream/streamer.h"
 #include "tests/fake_gpu.h"
 #include "tests/toy_model.h"
 

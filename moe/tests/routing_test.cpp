@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "predict/predictor.h"
-#include "predict/substitution.h"
+#include "engine/predict/predictor.h"
+#include "engine/predict/substitution.h"
 #include "tests/support.h"
 
 using namespace moe;

@@ -1,5 +1,5 @@
 // The whole streamer on a virtual machine, with everything drawn from a seed.
-#include "io/mirror_file.h"
+#include "engine/io/mirror_file.h"
 #include "tests/simulated.h"
 
 using namespace moe;

@@ -7,7 +7,7 @@
 #include <fstream>
 #include <random>
 
-#include "base/settings.h"
+#include "engine/base/settings.h"
 
 namespace moe::test {
 

@@ -1,5 +1,5 @@
 // Real files, engines and threads: what ThreadSanitizer is for.
-#include "os/system.h"
+#include "platform/platform.h"
 
 #include <fcntl.h>
 #include <liburing.h>

@@ -1,7 +1,7 @@
 // A small model in two shards and two size classes. Nothing is aligned, and each file ends with an expert's last byte.
 #pragma once
 
-#include "io/index.h"
+#include "engine/io/index.h"
 #include "tests/support.h"
 
 namespace moe::test {

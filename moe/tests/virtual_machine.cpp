@@ -12,39 +12,56 @@ std::string drive_of(const std::string& path) {
     return path.substr(0, path.find('/', 1));
 }
 
-class VirtualFile final : public File {
+}  // namespace
+
+class VirtualMachine::Opened final : public File {
 public:
-    VirtualFile(const std::string& path, std::shared_ptr<Inode> opened, uint32_t alignment) : inode(std::move(opened)) {
-        facts_ = {path, inode->content.size(), inode->modified_ns, hash(drive_of(path)), inode->number, alignment};
+    Opened(VirtualMachine& machine, const std::string& path, bool sealed)
+        : inode(machine.inodes_.at(path)), machine_(machine), sealed_(sealed) {
+        facts_ = {path, inode->content.size(), inode->modified_ns, hash(drive_of(path)), inode->number, machine.alignment_};
     }
 
-    bool unchanged() const override { return inode->modified_ns == facts_.modified_ns; }
+    bool unchanged() const override { return sealed_ || inode->modified_ns == facts_.modified_ns; }
     bool direct(uint64_t, uint64_t) const override { return direct_; }
     void give_up_direct() const override { direct_ = false; }
     void drop_from_page_cache(uint64_t, uint64_t) const override {}
-    int descriptor(bool) const override { return -1; }
+    std::string lasting_name() const override { return path(); }
+
+    std::string read(uint64_t offset, uint64_t bytes) const override {
+        do machine_.use_drive(inode->faults->stall ? 100 * kMillisecond : 0);
+        while (inode->faults->stall);
+        if (machine_.happens(inode->faults->fail)) throw Error("cannot read " + path() + ": " + describe_errno(EIO));
+        return inode->content.substr(std::min<uint64_t>(offset, inode->content.size()), bytes);
+    }
 
     const std::shared_ptr<Inode> inode;
 
 private:
+    VirtualMachine& machine_;
+    const bool sealed_;
     mutable bool direct_ = true;
 };
 
-class VirtualOutput final : public Output {
+class VirtualMachine::Written final : public Output {
 public:
-    explicit VirtualOutput(std::shared_ptr<Inode> inode) : inode_(std::move(inode)) {}
+    Written(VirtualMachine& machine, std::shared_ptr<Inode> inode) : machine_(machine), inode_(std::move(inode)) {}
 
     void append(std::string_view bytes) override {
-        inode_->content += bytes;
-        ++inode_->modified_ns;
+        const bool fails = machine_.happens(inode_->faults->fail_write);
+        inode_->content += bytes.substr(0, fails ? bytes.size() / 2 : bytes.size());
+        inode_->modified_ns = std::max(inode_->modified_ns + 1, machine_.date_ns());
+        if (fails) throw Error("cannot write: " + describe_errno(ENOSPC));
     }
     void sync() override {}
+    void write_out() override {
+        machine_.use_drive(inode_->faults->write_ns);
+        while (inode_->faults->stall_writes) machine_.use_drive(100 * kMillisecond);
+    }
 
 private:
+    VirtualMachine& machine_;
     const std::shared_ptr<Inode> inode_;
 };
-
-}  // namespace
 
 // Reads share a pipe, and the bytes land only as each is answered.
 class VirtualMachine::Queue final : public ReadQueue {
@@ -71,9 +88,9 @@ public:
 
 private:
     static const Inode& inode_of(const Request& request) {
-        return *static_cast<const VirtualFile*>(request.file)->inode;
+        return *static_cast<const Opened*>(request.file)->inode;
     }
-    bool happens(int chance) { return chance > 0 && int(machine_.draw(100)) < chance; }
+    bool happens(int chance) { return machine_.happens(chance); }
 
     void answer_at(uint64_t time, Request& request) {
         machine_.schedule(time, [this, &request] {
@@ -112,22 +129,38 @@ class VirtualMachine::Sleeper final : public Signal {
 public:
     explicit Sleeper(VirtualMachine& machine) : machine_(machine) {}
 
-    void notify() override {}
+    void notify() override {
+        for (const auto& ring : std::exchange(alarms_, {})) machine_.schedule(machine_.now_, ring);
+    }
+
     bool wait(const std::function<bool()>& holds, uint64_t timeout_ns, uint64_t) override {
         for (const uint64_t deadline = machine_.now_ + timeout_ns; !holds();) {
-            if (!machine_.run_one(deadline)) return false;
+            if (Fiber* fiber = machine_.running_; fiber && machine_.now_ < deadline) {
+                alarms_.push_back(machine_.alarm(deadline));
+                fiber->suspend();
+            } else if (fiber || !machine_.run_one(deadline)) {
+                return false;
+            }
         }
         return true;
     }
 
 private:
     VirtualMachine& machine_;
+    std::vector<std::function<void()>> alarms_;
 };
 
 // It takes a while to wake, which is how its steps come to fall between any two of the batch's.
 class VirtualMachine::Thread final : public Worker {
 public:
-    Thread(VirtualMachine& machine, Step step) : machine_(machine), step_(std::move(step)) { wake(); }
+    Thread(VirtualMachine& machine, Step step) : machine_(machine), step_(std::move(step)) {
+        if (machine.workers_block) fiber_.emplace([this] { run(); });
+        wake();
+    }
+    ~Thread() override {
+        ending_ = true;
+        while (fiber_ && running_) machine_.pass(kMillisecond);
+    }
 
     void wake() override {
         if (running_)
@@ -143,23 +176,31 @@ private:
         machine_.schedule(*due_ = time, [this, time, alive = std::weak_ptr(due_)] {
             if (alive.expired() || *due_ != time) return;
             *due_ = UINT64_MAX;
-            running_ = true;
-            const uint64_t pause = step_();
-            running_ = false;
-            if (std::exchange(woken_, false)) return wake();
-            if (pause != kUntilWoken) run_within(1 + pause);
+            if (!ending_) fiber_ ? machine_.resume(*fiber_) : run();
         });
+    }
+
+    void run() {
+        running_ = true;
+        const uint64_t pause = step_();
+        running_ = false;
+        if (std::exchange(woken_, false)) return wake();
+        if (pause != kUntilWoken) run_within(1 + pause);
     }
 
     VirtualMachine& machine_;
     const Step step_;
     const std::shared_ptr<uint64_t> due_ = std::make_shared<uint64_t>(UINT64_MAX);
-    bool running_ = false, woken_ = false;
+    bool running_ = false, woken_ = false, ending_ = false;
+    std::optional<Fiber> fiber_;
 };
 
 VirtualMachine::~VirtualMachine() {
-    for (const auto& entry : faults_) entry.second->stall = false;
-    while (in_flight_ > 0) run_one(UINT64_MAX);
+    for (const auto& entry : faults_) entry.second->stall = entry.second->stall_writes = false;
+    while (in_flight_ > 0 || !kept_.empty()) {
+        while (in_flight_ > 0) run_one(UINT64_MAX);
+        std::exchange(kept_, {});
+    }
 }
 
 bool VirtualMachine::run_one(uint64_t until) {
@@ -169,24 +210,82 @@ bool VirtualMachine::run_one(uint64_t until) {
     return due;
 }
 
+void VirtualMachine::resume(Fiber& fiber) {
+    running_ = &fiber;
+    fiber.resume();
+    running_ = nullptr;
+}
+
+std::function<void()> VirtualMachine::alarm(uint64_t ns) {
+    const auto ring = [this, sleeper = std::make_shared<Fiber*>(running_)] {
+        if (*sleeper) resume(*std::exchange(*sleeper, nullptr));
+    };
+    schedule(ns, ring);
+    return ring;
+}
+
 void VirtualMachine::sleep_until(uint64_t ns) {
+    if (running_) {
+        alarm(ns);
+        return running_->suspend();
+    }
     while (run_one(ns)) {
     }
+}
+
+void VirtualMachine::use_drive(uint64_t ns) {
+    drive_calls_by_test += !running_;
+    if (running_ && (ns || happens(10))) pass(ns + draw(100 * kMicrosecond));
 }
 
 Faults& VirtualMachine::faults(const std::string& drive) {
     return *faults_.try_emplace(drive, std::make_shared<Faults>()).first->second;
 }
 
-bool VirtualMachine::exists(const std::string& path) {
+std::optional<FileStatus> VirtualMachine::status(const std::string& path) {
+    use_drive();
+    if (const auto found = inodes_.find(path); found != inodes_.end())
+        return FileStatus{true, false, found->second->content.size(), found->second->modified_ns};
     const std::string folder = path.size() > 2 && path.back() == '.' ? path.substr(0, path.size() - 1) : path + "/";
     const auto next = inodes_.lower_bound(folder);
-    return inodes_.count(path) || (!path.empty() && next != inodes_.end() && next->first.rfind(folder, 0) == 0);
+    if (path.empty() || next == inodes_.end() || next->first.rfind(folder, 0) != 0) return {};
+    return FileStatus{false, true};
 }
 
-SharedFile VirtualMachine::open(const std::string& path) {
-    if (!inodes_.count(path)) throw Error("cannot open " + path + ": " + describe_errno(ENOENT));
-    return std::make_shared<VirtualFile>(path, inodes_[path], alignment_);
+std::vector<std::string> VirtualMachine::list(const std::string& folder) {
+    use_drive();
+    if (happens(faults(drive_of(folder)).refuse_open)) throw Error("cannot list " + folder + ": " + describe_errno(EMFILE));
+    std::vector<std::string> names;
+    const size_t start = folder.size() + 1;
+    for (auto each = inodes_.lower_bound(folder + "/"); each != inodes_.end() && each->first.rfind(folder + "/", 0) == 0; ++each) {
+        const std::string name = each->first.substr(start, each->first.find('/', start) - start);
+        if (names.empty() || names.back() != name) names.push_back(name);
+    }
+    return names;
+}
+
+SharedFile VirtualMachine::open(const std::string& path, bool sealed) {
+    use_drive();
+    if (!inodes_.count(path)) throw Missing("cannot open " + path + ": " + describe_errno(ENOENT));
+    if (happens(inodes_[path]->faults->refuse_open)) throw Error("cannot open " + path + ": " + describe_errno(EMFILE));
+    return std::make_shared<Opened>(*this, path, sealed);
+}
+
+std::unique_ptr<Output> VirtualMachine::create_private(const std::string& path) {
+    use_drive();
+    if (happens(faults(drive_of(path)).refuse_open)) throw Error("cannot write " + path + ": " + describe_errno(EMFILE));
+    return create(path, 0);
+}
+
+bool VirtualMachine::set_modified(const std::string& path, uint64_t date_ns) {
+    use_drive();
+    if (inodes_.count(path)) inodes_[path]->modified_ns = date_ns;
+    return inodes_.count(path);
+}
+
+void VirtualMachine::remove(const std::string& path) {
+    use_drive();
+    inodes_.erase(path);
 }
 
 std::unique_ptr<Output> VirtualMachine::create(const std::string& path, uint64_t kept) {
@@ -194,10 +293,12 @@ std::unique_ptr<Output> VirtualMachine::create(const std::string& path, uint64_t
     std::shared_ptr<Inode>& inode = inodes_[path];
     if (!inode) inode = std::make_shared<Inode>(Inode{"", hash(path), 0, faults_[drive_of(path)]});
     inode->content.resize(kept);
-    return std::make_unique<VirtualOutput>(inode);
+    return std::make_unique<Written>(*this, inode);
 }
 
 void VirtualMachine::rename(const std::string& from, const std::string& to) {
+    use_drive();
+    if (!inodes_.count(from)) throw Missing("cannot write " + to + ": " + describe_errno(ENOENT));
     inodes_[to] = inodes_.extract(from).mapped();
 }
 

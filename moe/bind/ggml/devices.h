@@ -1,0 +1,29 @@
+// What streaming needs to know about ggml's devices.
+#pragma once
+
+#include <map>
+
+#include "engine/cache/layout.h"
+#include "include/copy_queue.h"
+#include "include/device_traits.h"
+
+namespace moe {
+
+bool is_cpu(ggml_backend_dev_t device);
+// From its back end.
+ggml_device_traits traits_of(ggml_backend_dev_t device);
+
+// Null for a device that cannot stream.
+const ggml_copy_calls* copy_calls(ggml_backend_dev_t device);
+
+struct DeviceChoice {
+    std::function<ggml_backend_dev_t(int block)> usual;
+    std::vector<ggml_backend_dev_t> gpus;  // that may be named instead
+    std::map<ggml_backend_dev_t, double> shares = {};
+};
+
+// Puts each layer on the device that ONEBIT_MOE_DEVICE names, or else on its own. Lists those used in `devices`.
+std::vector<Placement> place_layers(const Index& index, const DeviceChoice& choice, const std::string& name,
+                                    std::vector<ggml_backend_dev_t>& devices);
+
+}  // namespace moe

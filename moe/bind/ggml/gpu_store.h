@@ -1,0 +1,40 @@
+// Slots in GPU memory, laid out as expert tensors whose third dimension counts slots.
+#pragma once
+
+#include "ggml-cpp.h"
+#include "bind/ggml/transfers.h"
+
+namespace moe {
+
+class GpuStore final : public DeviceStore, public Bus {
+public:
+    // Where the memory is mapped (unified memory, resizable BAR), reads are written straight into it.
+    GpuStore(const Index& index, const Bank& bank, std::shared_ptr<Transfers> transfers, bool force_staging);
+    ~GpuStore() override { transfers_->drain(); }
+
+    ggml_tensor* tensor(int part) const { return tensors_[part]; }
+
+    void write(int slot, int part, uint64_t at, const uint8_t* data, size_t size) override;
+    void flush() override { transfers_->flush(); }
+    void resize(int slots) override;
+
+    uint8_t* allocate(uint64_t bytes) override { return transfers_->allocate(bytes); }
+    void release(uint8_t* ram) override { transfers_->release(ram); }
+    Ticket upload(const std::vector<Move>& moves) override { return move(moves, true); }
+    Ticket download(const std::vector<Move>& moves) override { return move(moves, false); }
+    void wait(Ticket ticket) override { transfers_->wait(ticket); }
+
+private:
+    void give_memory(int slots);
+    Ticket move(const std::vector<Move>& moves, bool to_device);
+
+    const std::shared_ptr<Transfers> transfers_;
+    const bool force_staging_;
+    ggml_context_ptr context_;
+    std::vector<ggml_backend_buffer_ptr> buffers_;
+    ggml_tensor* tensors_[kMaxParts] = {};
+    uint8_t* mapped_[kMaxParts] = {};
+    std::vector<ggml_copy> copies_;
+};
+
+}  // namespace moe

@@ -1,0 +1,153 @@
+#include "bind/ggml/streamed_weights.h"
+
+#include "bind/ggml/gpu_store.h"
+#include "backends/cpu/repack.h"
+#include "engine/io/mirrors.h"
+
+namespace moe {
+namespace {
+
+// While --fit places the layers, `auto` holds two layers' experts.
+Budget provisional_budget(const Index& index) {
+    return {Budget::Unit::Count, double(std::max(2 * index.experts, int(index.layers.size())))};
+}
+
+uint64_t tier_bytes(const Index& index, const Layout& layout, uint64_t asked) {
+    const std::vector<int> places = count_places(index, layout, asked);
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < places.size(); ++i) bytes += places[i] * layout.banks[i].slot_bytes;
+    return bytes;
+}
+
+}  // namespace
+
+StreamedWeights::StreamedWeights(Environment& environment, Index index, const Placeholders& placeholders,
+                                 Options options)
+    : index_(std::move(index)), routing_(index_.layers.size()) {
+    Settings& settings = options.settings;
+    if (index_.layers.empty()) {  // it only counts the batches
+        settings.warm = settings.elastic = false;
+        settings.prefetch = 0;
+        settings.ram_bytes = 0;
+        settings.mirrors.clear();
+    }
+    const std::vector<Placement> placements = place_layers(index_, options.choice, settings.device, devices_);
+    const bool provisional = settings.slots->unit == Budget::Unit::Auto;
+    layout_ =
+        lay_out(index_, placements, provisional ? provisional_budget(index_) : *settings.slots, settings.per_layer);
+    Banks banks(layout_.banks.size());
+    Stores stores = options.dry ? Stores() : make_stores(options, banks);
+    connect(placeholders, banks, options.dry);
+    if (options.dry) return;
+
+    // Repacking costs every miss CPU time, so by default it is for slots that are filled only once.
+    const bool repacked = options.may_repack && settings.repack.value_or(layout_.slots() == index_.total_experts()) &&
+                          connect_repacking(placeholders, stores);
+    const Log& log = options.log;
+    streamer_ = std::make_unique<Streamer>(environment, settings, index_, layout_, std::move(stores),
+                                           open_mirrors(environment, index_, options.shard_names, settings, log), log);
+    if (index_.layers.empty()) return;
+    log(format("streaming with %d of %d experts (%s) in slots on %s%s", layout_.slots(), index_.total_experts(),
+               format_size(layout_.bytes()).c_str(), report().device.c_str(), repacked ? ", repacked" : ""));
+    if (settings.subst > 0)
+        log(format("ONEBIT_MOE_SUBST=%g substitutes missing experts: the results are not exact", settings.subst));
+}
+
+Stores StreamedWeights::make_stores(Options& options, Banks& banks) const {
+    uint64_t& asked = options.settings.ram_bytes.emplace(options.settings.ram_bytes.value_or(0));
+    if (asked && std::all_of(devices_.begin(), devices_.end(), is_cpu)) {
+        options.log("ONEBIT_MOE_RAM is ignored: the slots are in RAM themselves");
+        asked = 0;
+    }
+    // Duplicates only spare write-backs, so they give way.
+    const uint64_t useful = std::min(asked, minus(index_.total_bytes(), layout_.bytes()));
+    if (useful > options.available_ram) {
+        throw Error(format("ONEBIT_MOE_RAM asks for %s and %s is available: lower it", format_size(useful).c_str(),
+                           format_size(options.available_ram).c_str()));
+    }
+    if (tier_bytes(index_, layout_, asked) + layout_.bytes() > options.available_ram) asked = useful;
+    const uint64_t available = minus(options.available_ram, tier_bytes(index_, layout_, asked));
+
+    Stores stores = make_host_stores(index_, layout_, available, true, options.log);
+    for (ggml_backend_dev_t device : devices_) {
+        if (is_cpu(device)) continue;
+        uint64_t bytes = 0;
+        for (const Bank& bank : layout_.banks) bytes += device_of(bank) == device ? bank.slots * bank.slot_bytes : 0;
+        const ggml_device_traits traits = traits_of(device);
+        const uint64_t room = traits.unified ? available + traits.carve_out_bytes : UINT64_MAX;
+        require_room(layout_, bytes, std::min(room, traits.free_bytes), ggml_backend_dev_name(device));
+
+        const auto transfers = std::make_shared<Transfers>(device, *copy_calls(device),
+                                                           options.pinnable.value_or(traits.pinnable_bytes));
+        for (size_t i = 0; i < stores.size(); ++i) {
+            if (device_of(layout_.banks[i]) != device) continue;
+            const auto store =
+                std::make_shared<GpuStore>(index_, layout_.banks[i], transfers, options.settings.staging);
+            stores[i] = {nullptr, store, store, traits.unified};
+            for (int part = 0; part < kMaxParts; ++part) banks[i][part] = store->tensor(part);
+        }
+    }
+    return stores;
+}
+
+// The scheduler runs a matmul where its weight's buffer is, so each placeholder gets one on its device.
+void StreamedWeights::connect(const Placeholders& placeholders, const Banks& banks, bool dry) {
+    for (ggml_backend_dev_t device : devices_) {
+        const auto& buffer = empty_buffers_.emplace_back(
+            ggml_backend_buft_alloc_buffer(ggml_backend_dev_buffer_type(device), dry ? 0 : 256));
+        if (!buffer) throw Error(format("%s is out of memory: lower ONEBIT_MOE_SLOTS", ggml_backend_dev_name(device)));
+        ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    }
+    for (int layer = 0; layer < int(index_.layers.size()); ++layer) {
+        const auto& parts = index_.layers[layer].parts;
+        const Placement& placement = layout_.bank(layer).placement;
+        for (int part = 0; part < int(parts.size()); ++part) {
+            Stream& stream = streams_.emplace_back(ggml_expert_stream{
+                &kExpertCalls, this, layer, part, int(parts.size()), banks[layout_.bank_of_layer[layer]][part], 0});
+            if (!ggml_expert_stream_register(&stream)) throw Error("this process streams too many models: close one");
+            ggml_tensor* tensor = placeholders.at(parts[part].tensor.name);
+            ggml_expert_stream_attach(tensor, &stream);
+            tensor->buffer = empty_buffers_[placement.device].get();
+            // On the host, an address that faults: code that ignores the stream must not compute from garbage.
+            if (!dry)
+                tensor->data =
+                    placement.host ? reinterpret_cast<void*>(64) : ggml_backend_buffer_get_base(tensor->buffer);
+        }
+    }
+}
+
+// Whether any part will be repacked.
+bool StreamedWeights::connect_repacking(const Placeholders& placeholders, const Stores& stores) {
+    ggml_backend_buffer_t buffer = empty_buffers_.emplace_back(make_repack_buffer()).get();
+    bool any = false;
+    for (int layer = 0; buffer && layer < int(index_.layers.size()); ++layer) {
+        HostStore* const store = stores[layout_.bank_of_layer[layer]].host.get();
+        const auto& parts = index_.layers[layer].parts;
+        for (int part = 0; store && part < int(parts.size()); ++part) {
+            ggml_tensor* tensor = placeholders.at(parts[part].tensor.name);
+            if (!use_repacked_kernel(tensor, buffer)) continue;
+            store->on_arrival(part, [like = *tensor](uint8_t* data) { repack_part(like, data); });
+            any = true;
+        }
+    }
+    return any;
+}
+
+void StreamedWeights::begin_batch(Streamer::Batch batch) {
+    streamer_->begin_batch(std::move(batch));
+    claimed_layer_ = -1;
+}
+
+bool StreamedWeights::claim(int layer, const ggml_tensor* ids) {
+    const bool same_layer = std::exchange(claimed_layer_, layer) == layer;
+    return std::exchange(claimed_ids_, ids) != ids || !same_layer;
+}
+
+Report StreamedWeights::report() const {
+    Report result = streamer_->report();
+    for (ggml_backend_dev_t device : devices_)
+        result.device += (result.device.empty() ? "" : ",") + std::string(ggml_backend_dev_name(device));
+    return result;
+}
+
+}  // namespace moe

@@ -1,0 +1,145 @@
+#include "bind/ggml/transfers.h"
+
+#include <cstring>
+#include <utility>
+
+namespace moe {
+namespace {
+
+constexpr int kPieces = 64;
+constexpr uint64_t kPieceBytes = 256 * KiB;
+constexpr uint64_t kFetchBytes = 2 * MiB;
+constexpr size_t kPiecesAtOnce = 8;  // a submission takes longer than one piece's copy
+
+}  // namespace
+
+Transfers::~Transfers() {
+    if (queue_) calls_.close(queue_);
+}
+
+uint8_t* Transfers::add(const ggml_tensor* tensor, bool force_staging) {
+    if (!queue_) queue_ = calls_.open(tensor);
+    if (!queue_) throw Error(format("cannot open %s for uploads", ggml_backend_dev_name(device_)));
+    auto* const mapped = static_cast<uint8_t*>(force_staging ? nullptr : calls_.mapped_data(tensor));
+    const std::lock_guard lock(mutex_);
+    if (!mapped && !std::exchange(stages_, true)) {
+        uint8_t* const memory = pin(kPieces * kPieceBytes);
+        for (int i = 0; i < kPieces; ++i) pieces_.emplace_back(memory + i * kPieceBytes, 0);
+    }
+    return mapped;
+}
+
+uint8_t* Transfers::allocate(uint64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    auto pageable = bytes > pinnable_ ? std::make_unique<Pages>(bytes) : nullptr;
+    uint8_t* const memory = pageable ? pageable->data() : pin(bytes);
+    if (pageable) pageable->lock();
+    if (pageable && !fetched_) fetched_ = pin(2 * kFetchBytes);
+    if (!pageable) pinnable_ -= bytes;
+    allocations_[memory] = {bytes, std::move(pageable)};
+    return memory;
+}
+
+void Transfers::release(uint8_t* memory) {
+    const std::lock_guard lock(mutex_);
+    const auto allocation = allocations_.extract(memory);
+    if (allocation.mapped().pageable) return;
+    pinnable_ += allocation.mapped().bytes;
+    calls_.release(queue_, memory);
+}
+
+bool Transfers::is_pinned(const uint8_t* memory) {
+    const std::lock_guard lock(mutex_);
+    return !std::prev(allocations_.upper_bound(memory))->second.pageable;
+}
+
+// Mapped device memory is not cached, so the CPU reads it far too slowly.
+void Transfers::fetch(const ggml_tensor* tensor, uint64_t offset, uint8_t* data, size_t size) {
+    const auto piece = [&](size_t at) {
+        return ggml_copy{tensor, offset + at, std::min(size - at, kFetchBytes), fetched_ + at % (2 * kFetchBytes)};
+    };
+    Bus::Ticket ticket = submit({piece(0)}, false);
+    for (size_t at = 0; at < size; at += kFetchBytes) {
+        wait(std::exchange(ticket, at + kFetchBytes < size ? submit({piece(at + kFetchBytes)}, false) : 0));
+        memcpy(data + at, piece(at).host, piece(at).bytes);
+    }
+}
+
+void Transfers::settle() {
+    std::unique_lock lock(mutex_);
+    send_staged();
+    const Bus::Ticket ticket = last_;
+    lock.unlock();
+    wait(ticket);
+}
+
+uint8_t* Transfers::pin(uint64_t bytes) {
+    if (void* memory = calls_.allocate(queue_, bytes)) return static_cast<uint8_t*>(memory);
+    throw Error(format("%s cannot pin another %s of RAM: lower ONEBIT_MOE_RAM", ggml_backend_dev_name(device_),
+                       format_size(bytes).c_str()));
+}
+
+Bus::Ticket Transfers::submit(const std::vector<ggml_copy>& copies, bool to_device) {
+    const std::lock_guard lock(mutex_);
+    send_staged();
+    return send(copies, to_device);
+}
+
+Bus::Ticket Transfers::send(const std::vector<ggml_copy>& copies, bool to_device) {
+    if (const uint64_t ticket = calls_.submit(queue_, copies.data(), copies.size(), to_device)) return last_ = ticket;
+    throw Error(format("%s refused a copy", ggml_backend_dev_name(device_)));
+}
+
+void Transfers::wait(Bus::Ticket ticket) {
+    if (!calls_.wait(queue_, ticket)) throw Error(format("%s failed a copy", ggml_backend_dev_name(device_)));
+}
+
+void Transfers::stage(const ggml_tensor* tensor, uint64_t offset, const uint8_t* data, size_t size) {
+    for (size_t done = 0; done < size; done += kPieceBytes) {
+        const ggml_copy copy{tensor, offset + done, std::min(size - done, kPieceBytes), take_piece()};
+        memcpy(copy.host, data + done, copy.bytes);
+        const auto overlaps = [&](const ggml_copy& other) {
+            return other.tensor == tensor && other.offset < copy.offset + copy.bytes &&
+                   copy.offset < other.offset + other.bytes;
+        };
+        const std::lock_guard lock(mutex_);
+        staged_one_.notify_all();
+        // One submission's copies run in any order.
+        if (std::any_of(staged_.begin(), staged_.end(), overlaps)) send_staged();
+        staged_.push_back(copy);
+        if (staged_.size() >= kPiecesAtOnce) send_staged();
+    }
+}
+
+uint8_t* Transfers::take_piece() {
+    std::unique_lock lock(mutex_);
+    staged_one_.wait(lock, [this] { return !pieces_.empty() || !staged_.empty(); });
+    if (pieces_.empty()) send_staged();
+    const auto [piece, ticket] = pieces_.front();
+    pieces_.pop_front();
+    lock.unlock();
+    calls_.wait(queue_, ticket);  // a failure shows at flush()
+    return piece;
+}
+
+void Transfers::send_staged() {
+    if (staged_.empty()) return;
+    last_staged_ = send(staged_, true);
+    for (const ggml_copy& copy : staged_) pieces_.emplace_back(static_cast<uint8_t*>(copy.host), last_staged_);
+    staged_.clear();
+}
+
+void Transfers::flush() {
+    std::unique_lock lock(mutex_);
+    send_staged();
+    const Bus::Ticket ticket = last_staged_;
+    lock.unlock();
+    wait(ticket);
+}
+
+void Transfers::drain() {
+    const std::lock_guard lock(mutex_);
+    if (queue_) calls_.wait(queue_, last_);
+}
+
+}  // namespace moe

@@ -1,0 +1,116 @@
+// What the hooks in upstream's programs ask of libllama. It is no part of the stable interface.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "bind/llama/load_options.h"
+
+namespace moe {
+
+struct Load {
+    std::vector<std::string> paths;
+    llama_model_params model;
+    llama_context_params context;
+};
+
+struct LoadRequest {
+    Load target;
+    std::optional<Load> draft = {};  // without paths, a context on the target's weights
+    pymoe_server server = {};
+    bool projector_on_gpu = true, prompt_store = false;
+    bool choose_context = false, choose_batch = false, choose_micro_batch = false;
+    bool choose_layers = false, choose_tier = false;
+    uint64_t memory = 0;  // replaces the RAM that may be used
+    bool pretend = false;
+};
+
+struct LoadPlan {
+    bool fits, has_experts;
+    uint32_t context, batch, micro_batch;
+    std::optional<int> gpu_layers;
+    int32_t prompt_cache_mib, checkpoints;
+    std::string json;
+    std::vector<std::string> lines;
+    std::optional<PlannedLoad> load;  // with SLOTS=auto
+};
+
+inline constexpr const char* kNoMemoryLeft =
+    "ONEBIT_MOE_SLOTS=auto finds no memory left for experts: lower --ctx-size, --ubatch-size or --cache-ram, or use a "
+    "smaller quant";
+
+// Throws.
+PYMOE_API LoadPlan plan_load(LoadRequest request, const Settings& settings);
+
+// As load_model(), for a model that is to have this context. Without options, it takes the calling thread's.
+PYMOE_API llama_model* load_for_context(const std::vector<std::string>& paths, const llama_model_params& model,
+                                        const llama_context_params& context, const LoadOptions* options);
+
+// Between these, a model's batches read no expert. They nest, and the model may be null.
+PYMOE_API void begin_warm_up(const llama_model* model);
+PYMOE_API void end_warm_up(const llama_model* model);
+// Whether any batch in this process has failed for a read or a worker.
+PYMOE_API bool any_batch_failed();
+
+struct ExpectedBatch {
+    // Where upstream would have ended the batch. A micro-batch ends there instead.
+    struct Break {
+        int32_t after;  // tokens of the batch
+        // If set, gives the room for the sequence's partial state at the break, which covers those positions.
+        std::function<uint8_t*(size_t bytes, llama_pos first, llama_pos last)> checkpoint;
+    };
+
+    std::vector<Break> breaks;  // in order, and only in a batch of one sequence
+    llama_seq_id sequence = 0;
+    std::function<void(double share)> progress;
+};
+
+// `process` gives the context that batch.
+PYMOE_API int process_expected(llama_context& context, const ExpectedBatch& batch, const std::function<int()>& process);
+// Whether a batch reads each expert once, so that one long batch beats several short ones.
+PYMOE_API bool passes_once(const llama_context& context);
+// The devices and settings that libllama has settled on, as far as they change what a sequence's state comes to.
+PYMOE_API std::string describe_computation(const llama_context& context);
+
+// Workers. Each of the strings is a cause, or empty.
+
+// Has them size their slots. Otherwise the first batch does.
+PYMOE_API std::string start_workers(llama_context& context);
+// It does not wait, and any thread may ask.
+PYMOE_API std::string lost_worker(const llama_model& model);
+// The worker's own main(). An empty device is the usual one.
+PYMOE_API int run_worker(const std::string& model, const std::string& endpoint, const std::string& device, int threads);
+
+// A sequence's state, in two parts: cells that are only ever appended to, and a *head* that each token replaces
+// (sliding windows and recurrent state). Reading a part that does not fit throws; clear the sequence then.
+// Writing one throws if a worker is lost.
+class PYMOE_API SequenceState {
+public:
+    // The window of a sliding-window model counts as appended to if it is kept whole.
+    SequenceState(llama_context& context, llama_seq_id sequence, bool whole_window);
+    ~SequenceState();
+
+    // If not, the cells of all positions and the head come as one piece, from write_cells().
+    bool divisible() const;
+    bool has_head() const;
+    llama_pos first_in_head() const;
+    // How many more tokens are sure to find cells, in batches of any length.
+    int room() const;
+
+    // Appends those at positions [first, end). Returns the fewest that any cache has of them.
+    size_t write_cells(llama_pos first, llama_pos end, std::string& bytes) const;
+    // Keeps those before `end`, but needs room for all.
+    void read_cells(std::string_view bytes, llama_pos end);
+    void write_head(std::string& bytes) const;
+    void read_head(std::string_view bytes);
+
+private:
+    struct Parts;
+    const std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace moe

@@ -1,0 +1,98 @@
+// Compiled with -fno-access-control, which spares patching nine of upstream's headers.
+#include "bind/llama/pass/memory_mark.h"
+
+#include "llama-kv-cache-dsa-iswa.h"
+#include "llama-kv-cache-dsa.h"
+#include "llama-kv-cache-iswa.h"
+#include "llama-kv-cache-msa.h"
+#include "llama-kv-cache.h"
+#include "llama-memory-hybrid-idx.h"
+#include "llama-memory-hybrid-iswa.h"
+#include "llama-memory-hybrid.h"
+#include "llama-memory-recurrent.h"
+#include "bind/llama/exactly.h"
+
+namespace moe {
+
+// A member that upstream adds may be state that has to be rewound too. When one of these fails, look at what is new,
+// keep() it if a micro-batch changes it, and update the size.
+#if defined(__GLIBCXX__) && UINTPTR_MAX == UINT64_MAX
+static_assert(sizeof(llama_kv_cells) == 18584);
+static_assert(sizeof(llama_kv_cache) == 400);
+static_assert(sizeof(llama_kv_cache_context) == 152);
+static_assert(sizeof(llama_memory_recurrent) == 200);
+static_assert(sizeof(llama_memory_recurrent::mem_cell) == 72);
+static_assert(sizeof(llama_memory_recurrent_context) == 64);
+static_assert(sizeof(llama_kv_cache_iswa) == 32);
+static_assert(sizeof(llama_kv_cache_iswa_context) == 64);
+static_assert(sizeof(llama_kv_cache_dsa) == 46560);
+static_assert(sizeof(llama_kv_cache_dsa_context) == 64);
+static_assert(sizeof(llama_kv_cache_dsa_iswa) == 32);
+static_assert(sizeof(llama_kv_cache_dsa_iswa_context) == 64);
+static_assert(sizeof(llama_kv_cache_msa) == 46568);
+static_assert(sizeof(llama_kv_cache_msa_context) == 72);
+static_assert(sizeof(llama_memory_hybrid) == 32);
+static_assert(sizeof(llama_memory_hybrid_context) == 64);
+static_assert(sizeof(llama_memory_hybrid_iswa) == 32);
+static_assert(sizeof(llama_memory_hybrid_iswa_context) == 64);
+static_assert(sizeof(llama_memory_hybrid_idx) == 47600);
+static_assert(sizeof(llama_memory_hybrid_idx_context) == 1176);
+#endif
+
+MemoryMark::MemoryMark(llama_memory_context_i& context) {
+    add(&context);
+}
+
+template <class... Values>
+void MemoryMark::keep(Values&... values) {
+    (savers_.push_back([&values] { return [&values, saved = values] { values = saved; }; }), ...);
+}
+
+void MemoryMark::add(llama_memory_context_i* context) {
+    const auto pair = [this](auto* both, const auto& first, const auto& second) {
+        keep(both->i_next);
+        add(first.get());
+        add(second.get());
+        micro_batches_ = &both->ubatches;
+    };
+    if (!context) return;
+    if (auto* cells = exactly<llama_kv_cache_context>(context)) {
+        keep(cells->i_cur, cells->kv->v_cells, cells->kv->v_heads);
+        micro_batches_ = &cells->ubatches;
+        overwrites_ |= cells->kv->n_swa > 0;
+    } else if (auto* recurrent = exactly<llama_memory_recurrent_context>(context)) {
+        llama_memory_recurrent& memory = *recurrent->mem;
+        keep(recurrent->i_next, memory.head, memory.used, memory.n, memory.rs_z, memory.rs_idx, memory.cells);
+        micro_batches_ = &recurrent->ubatches;
+        overwrites_ = true;
+    } else if (auto* windowed = exactly<llama_kv_cache_iswa_context>(context)) {
+        pair(windowed, windowed->ctx_base, windowed->ctx_swa);
+    } else if (auto* sparse = exactly<llama_kv_cache_dsa_context>(context)) {
+        pair(sparse, sparse->ctx_mla, sparse->ctx_lid);
+    } else if (auto* sparse_windowed = exactly<llama_kv_cache_dsa_iswa_context>(context)) {
+        pair(sparse_windowed, sparse_windowed->ctx_dsa, sparse_windowed->ctx_swa);
+    } else if (auto* blocks = exactly<llama_kv_cache_msa_context>(context)) {
+        pair(blocks, blocks->ctx_base, blocks->ctx_idx);
+    } else if (auto* hybrid = exactly<llama_memory_hybrid_context>(context)) {
+        pair(hybrid, hybrid->ctx_attn, hybrid->ctx_recr);
+    } else if (auto* hybrid_windowed = exactly<llama_memory_hybrid_iswa_context>(context)) {
+        pair(hybrid_windowed, hybrid_windowed->ctx_attn, hybrid_windowed->ctx_recr);
+    } else if (auto* indexed = exactly<llama_memory_hybrid_idx_context>(context)) {
+        keep(indexed->i_cur, indexed->i_kpool);
+        savers_.push_back([indexed] { return indexed->mem->mark_pools(); });
+        add(indexed->ctx_idx.get());
+        pair(indexed, indexed->ctx_attn, indexed->ctx_recr);
+    } else {
+        known_ = false;
+    }
+}
+
+void MemoryMark::set() {
+    for (const auto& save : savers_) restorers_.push_back(save());
+}
+
+void MemoryMark::rewind() const {
+    for (const Restore& restore : restorers_) restore();
+}
+
+}  // namespace moe

@@ -1,0 +1,133 @@
+// Puts a load to the planner, and has the loader follow the plan.
+#include "bind/llama/plan/budget.h"
+
+#include <algorithm>
+
+#include "bind/llama/plan/machines.h"
+#include "llama-model.h"
+#include "bind/llama/plan/dry_model.h"
+#include "bind/llama/header.h"
+#include "bind/llama/model_stream.h"
+#include "bind/llama/plan/plan_json.h"
+
+namespace moe {
+namespace {
+
+constexpr uint32_t kAssumedContext = 32768;
+
+// A described machine's GPUs stand for this one's, in order.
+Machine machine_for(const LoadRequest& request, const Settings& settings, std::vector<ggml_backend_dev_t> devices) {
+    devices.erase(devices.begin());
+    const Machine own = describe_machine(devices);
+    Machine machine = settings.machine.empty() ? own : read_machine(settings.machine);
+    machine.gpus.resize(std::min(machine.gpus.size(), own.gpus.size()));
+    machine.gpus.insert(machine.gpus.end(), own.gpus.begin() + machine.gpus.size(), own.gpus.end());
+    if (request.memory) machine.usable_bytes = request.memory;
+    if (!settings.pace.empty()) machine.drive_rate = settings.pace[0] * 1e9;
+    machine.drive_rate *= 1 + settings.mirrors.size();
+    if (settings.machine.empty()) machine.threads = std::max(1, request.target.context.n_threads_batch);
+    return machine;
+}
+
+void describe_workers(const Workers& workers, const std::vector<ggml_backend_dev_t>& devices, Machine& machine) {
+    for (const Workers::Worker& worker : workers.all()) {
+        Gpu& gpu = machine.gpus[std::find(devices.begin(), devices.end(), worker.link.device) - devices.begin() - 1];
+        gpu = {worker.link.address, worker.offer.free_bytes};
+        gpu.memory_rate = worker.offer.memory_rate;
+        gpu.compute_rate = worker.offer.compute_rate;
+        gpu.worker = worker.offer.capacity;
+    }
+}
+
+// Throws if they are too few.
+double given_share(const llama_model& model, const Settings& settings) {
+    const StreamedWeights& weights = *model.moe_stream->weights;
+    if (weights.index().layers.empty()) return 1;
+    std::vector<Placement> placements;
+    for (const int bank : weights.layout().bank_of_layer) placements.push_back(weights.layout().banks[bank].placement);
+    return double(lay_out(weights.index(), placements, *settings.slots, settings.per_layer).bytes()) /
+           weights.layout().bytes();
+}
+
+Wishes wishes_of(const LoadRequest& request, const Settings& settings, const llama_model& model) {
+    const llama_context_params& context = request.target.context;
+    const bool automatic = settings.slots->unit == Budget::Unit::Auto;
+    Wishes wishes;
+    wishes.longest_context = std::max(1, llama_model_n_ctx_train(&model));
+    wishes.contexts = context.kv_unified ? 1 : context.n_seq_max;
+    if (!request.choose_context) wishes.context = context.n_ctx ? context.n_ctx : wishes.longest_context;
+    if (!request.choose_batch) wishes.batch = context.n_batch;
+    if (!request.choose_micro_batch)
+        wishes.micro_batch =
+            std::min(context.n_ubatch ? context.n_ubatch : context.n_batch, wishes.batch.value_or(UINT32_MAX));
+    wishes.may_move_layers = request.choose_layers && !hook::has_workers(model);
+    wishes.may_move_experts = automatic && settings.device.empty();
+    if (!automatic && model.moe_stream) wishes.share = given_share(model, settings);
+    wishes.most_tier_bytes = settings.ram_bytes.value_or(request.choose_tier && automatic ? UINT64_MAX : 0);
+
+    const pymoe_server& server = request.server;
+    wishes.prompt_cache_bytes = uint32_t(server.prompt_cache_mib) * MiB;
+    wishes.prompt_cache_chosen = server.prompt_cache_chosen && server.prompt_cache_mib >= 0;
+    wishes.checkpoints = std::max(0, server.checkpoints);
+    wishes.checkpoints_chosen = server.checkpoints_chosen;
+    wishes.prompt_store = request.prompt_store;
+    return wishes;
+}
+
+PlannedLoad for_loader(const Plan& plan, const Machine& machine, DryModel& dry) {
+    PlannedLoad planned{plan.resident, plan.tier_bytes, plan.pinnable_bytes, machine.reserve_bytes};
+    for (size_t i = 0; i < plan.pools.size(); ++i) planned.shares[dry.devices()[i]] = plan.pools[i].share;
+    const std::vector<Layer>& layers = dry.model().moe_stream->weights->index().layers;
+    for (size_t i = 0; i < layers.size(); ++i) {
+        if (plan.footprint.layers[i].pool == kHostPool) planned.cpu_blocks.insert(layers[i].block);
+    }
+    return planned;
+}
+
+}  // namespace
+
+LoadRequest expected_load(std::vector<std::string> paths, const llama_model_params& params, const LoadOptions& options) {
+    LoadRequest request{{std::move(paths), params, options.context.value_or(llama_context_default_params())}};
+    if (!options.context) request.target.context.n_ctx = kAssumedContext;
+    if (!options.server) return request;
+    request.server = *options.server;
+    if (!request.server.draft && !request.server.mtp) return request;
+    request.draft = request.target;
+    request.draft->paths = request.server.draft ? shard_paths(request.server.draft) : std::vector<std::string>();
+    if (request.server.mtp) request.draft->context.ctx_type = LLAMA_CONTEXT_TYPE_MTP;
+    return request;
+}
+
+LoadPlan plan_load(LoadRequest request, const Settings& settings) {
+    std::vector<ggml_backend_dev_t> pretended;
+    if (request.pretend && !(request.target.model.devices && !request.target.model.devices[0])) {
+        pretended = pretend_devices(read_machine(settings.machine));
+        request.target.model.devices = pretended.data();
+        if (request.draft) request.draft->model.devices = pretended.data();
+    }
+    DryModel dry(request, settings);
+    Machine machine = machine_for(request, settings, dry.devices());
+    const std::shared_ptr<Workers> workers = dry.model().moe_stream ? dry.model().moe_stream->workers : nullptr;
+    if (workers) describe_workers(*workers, dry.devices(), machine);
+    const Wishes wishes = wishes_of(request, settings, dry.model());
+    const Plan plan = make_plan(machine, wishes, [&](const Trial& trial) { return dry.measure(trial); });
+
+    std::vector<std::string> names;
+    for (ggml_backend_dev_t device : dry.devices()) names.push_back(ggml_backend_dev_name(device));
+    Json described = describe(plan, machine, names);
+    described["split"] = workers ? workers->describe_split() : "";
+    const bool follows = dry.model().moe_stream && !wishes.share && plan.fit != Plan::Fit::No;
+    return {plan.fit != Plan::Fit::No,
+            !plan.footprint.layers.empty(),
+            plan.trial.context,
+            plan.batch,
+            plan.trial.micro_batch,
+            plan.trial.gpu_layers,
+            int32_t(plan.prompt_cache_bytes / MiB),
+            plan.checkpoints,
+            text_of(described),
+            explain(described),
+ follows ? std::optional(for_loader(plan, machine, dry)) : std::nullopt};
+}
+
+}  // namespace moe

@@ -1,0 +1,12 @@
+// ONEBIT_MOE_SLOTS=auto, for a load that no server has planned.
+#pragma once
+
+#include "engine/base/settings.h"
+#include "bind/llama/calls.h"
+
+namespace moe {
+
+// With the context and the server that the options expect.
+LoadRequest expected_load(std::vector<std::string> paths, const llama_model_params& params, const LoadOptions& options);
+
+}  // namespace moe

@@ -1,0 +1,105 @@
+#include "bind/llama/plan/machines.h"
+
+#include "ggml-backend-impl.h"
+#include "bind/ggml/devices.h"
+#include "platform/platform.h"
+#include "backends/described.h"
+
+namespace moe {
+namespace {
+
+struct Pretence {
+    Pretence(Gpu described, size_t number);
+    static Pretence& of(ggml_backend_dev_t device) { return *static_cast<Pretence*>(device->context); }
+
+    const Gpu gpu;
+    const std::string name;
+    ggml_backend_reg registry = {};
+    ggml_backend_device device = {};
+    ggml_backend_buffer_type buffers = {};
+};
+
+ggml_backend_t start_backend(ggml_backend_dev_t device, const char*) {
+    static ggml_guid guid = {'p', 'y', 'm', 'o', 'e'};
+    ggml_backend_i calls = {};
+    calls.get_name = [](ggml_backend_t backend) { return ggml_backend_dev_name(backend->device); };
+    calls.free = [](ggml_backend_t backend) { delete backend; };
+    return new ggml_backend{&guid, calls, device, nullptr};
+}
+
+Pretence::Pretence(Gpu described, size_t number) : gpu(std::move(described)), name(described::kName + std::to_string(number)) {
+    using Device = ggml_backend_dev_t;
+    registry.api_version = GGML_BACKEND_API_VERSION;
+    registry.iface.get_name = [](ggml_backend_reg_t) { return described::kName; };
+    registry.iface.get_proc_address = [](ggml_backend_reg_t, const char* wanted) -> void* {
+        static ggml_copy_calls none = {};
+        if (std::string_view(wanted) == GGML_BACKEND_DEVICE_TRAITS)
+            return reinterpret_cast<void*>(described::common_traits);
+        return std::string_view(wanted) == GGML_BACKEND_COPY_CALLS ? &none : nullptr;
+    };
+
+    buffers.device = &device;
+    buffers.iface.get_name = [](ggml_backend_buffer_type_t type) { return ggml_backend_dev_name(type->device); };
+    buffers.iface.alloc_buffer = [](ggml_backend_buffer_type_t, size_t) { return ggml_backend_buffer_t(); };
+    buffers.iface.get_alignment = [](ggml_backend_buffer_type_t) { return size_t(described::kBindingAlignment); };
+
+    device.reg = &registry;
+    device.context = this;
+    ggml_backend_device_i& calls = device.iface;
+    calls.get_name = [](Device self) { return of(self).name.c_str(); };
+    calls.get_description = [](Device self) { return of(self).gpu.name.c_str(); };
+    calls.get_memory = [](Device self, size_t* free, size_t* total) { *free = *total = of(self).gpu.free_bytes; };
+    calls.get_type = [](Device self) {
+        return of(self).gpu.integrated ? GGML_BACKEND_DEVICE_TYPE_IGPU : GGML_BACKEND_DEVICE_TYPE_GPU;
+    };
+    calls.get_props = [](Device self, ggml_backend_dev_props* properties) {
+        properties->name = ggml_backend_dev_name(self);
+        properties->description = ggml_backend_dev_description(self);
+        properties->type = ggml_backend_dev_type(self);
+        ggml_backend_dev_memory(self, &properties->memory_free, &properties->memory_total);
+    };
+    calls.init_backend = start_backend;
+    calls.get_buffer_type = [](Device self) { return &of(self).buffers; };
+    calls.supports_op = [](Device, const ggml_tensor* node) { return node->op != GGML_OP_CUSTOM; };
+    calls.supports_buft = [](Device self, ggml_backend_buffer_type_t type) { return type == &of(self).buffers; };
+    calls.offload_op = [](Device, const ggml_tensor* node) {
+        return node->op != GGML_OP_GET_ROWS && node->ne[node->op == GGML_OP_MUL_MAT_ID ? 2 : 1] >= 32;
+    };
+}
+
+}  // namespace
+
+Machine describe_machine(const std::vector<ggml_backend_dev_t>& gpus) {
+    const HostMemory memory = system_environment().memory();
+    Machine machine{memory.usable(), memory.reserve(), system_environment().cores()};
+    for (ggml_backend_dev_t device : gpus) {
+        const ggml_device_traits traits = traits_of(device);
+        Gpu& gpu = machine.gpus.emplace_back(Gpu{ggml_backend_dev_description(device), traits.free_bytes, traits.unified,
+                                                 traits.carve_out_bytes, traits.watchdog, traits.pinnable_bytes});
+        if (!gpu.integrated) continue;
+        const Gpu& like = built_in_machines().at("strix-halo-128").gpus[0];
+        std::tie(gpu.memory_rate, gpu.compute_rate, gpu.bus_rate) =
+            std::tie(like.memory_rate, like.compute_rate, like.bus_rate);
+    }
+    return machine;
+}
+
+std::vector<ggml_backend_dev_t> default_gpus() {
+    std::vector<ggml_backend_dev_t> found;
+    for (const auto type : {GGML_BACKEND_DEVICE_TYPE_GPU, GGML_BACKEND_DEVICE_TYPE_IGPU}) {
+        for (size_t i = 0; i < ggml_backend_dev_count(); ++i) {
+            if (ggml_backend_dev_type(ggml_backend_dev_get(i)) == type) found.push_back(ggml_backend_dev_get(i));
+        }
+        if (!found.empty()) break;
+    }
+    return found;
+}
+
+std::vector<ggml_backend_dev_t> pretend_devices(const Machine& machine) {
+    std::vector<ggml_backend_dev_t> devices;
+    for (const Gpu& gpu : machine.gpus) devices.push_back(&(new Pretence(gpu, devices.size()))->device);
+    devices.push_back(nullptr);
+    return devices;
+}
+
+}  // namespace moe

@@ -1,0 +1,17 @@
+// From ggml's devices to the planner's description of a machine, and back.
+#pragma once
+
+#include "ggml-backend.h"
+#include "engine/plan/machine.h"
+
+namespace moe {
+
+// This one, with these of its GPUs.
+Machine describe_machine(const std::vector<ggml_backend_dev_t>& gpus);
+// Those that a model would use, unless it is told otherwise.
+std::vector<ggml_backend_dev_t> default_gpus();
+
+// Stand-ins for another machine's GPUs, ending in null. They are good for dry loads alone, and are never freed.
+std::vector<ggml_backend_dev_t> pretend_devices(const Machine& machine);
+
+}  // namespace moe

@@ -1,0 +1,67 @@
+// What the patched server-context.cpp calls, in the order in which it does. inside/ defines these.
+#pragma once
+
+#include "bind/server/agent_reply.h"
+#include "bind/server/planning.h"
+#include "bind/server/recovery.h"
+
+struct server_context_impl;
+struct server_slot;
+
+namespace moe {
+
+class ServerHooks {
+public:
+    explicit ServerHooks(server_context_impl& server);
+    ~ServerHooks();
+
+    // Settles what the user has left open. These two are false, after a log line, if the model cannot be served.
+    bool loading(common_params& params);
+    bool loaded();
+    void unloading();
+    // After a sleep. False if the server is to end without a model.
+    bool load_again();
+
+    // A task has come while a batch runs.
+    void interrupted_by(const server_task& task);
+    // False if the task has been put back, to wait until what those slots hold is saved.
+    bool admit(server_task& task, server_slot& slot, const std::vector<server_slot*>& for_children);
+    void purging(server_slot& slot);
+    // Lets requests wait or go on, starts new ones from what is stored, and saves what is due.
+    void before_batch();
+    // A request goes on from that many of its slot's tokens.
+    void reused(server_slot& slot, int tokens);
+
+    // True to have the batch filled further, past a place where upstream ended it.
+    bool extend_batch();
+    bool extending() const;
+    // True if the checkpoint lies within the batch, and gets its data as that runs.
+    bool take_checkpoint(server_slot& slot, const std::shared_ptr<common_prompt_checkpoint>& checkpoint);
+    // Runs the batch from that token on.
+    int decode(int first, const std::function<int()>& process);
+    // The slot's tokens that the running batch has yet to take through.
+    int tokens_in_flight(const server_slot& slot) const;
+    // What to add to the message of a batch that has failed.
+    std::string explain_failure() const;
+
+    // Any thread may ask these.
+
+    // In Prometheus' text format.
+    std::string metrics() const;
+    // Why the server is not healthy, or nothing.
+    std::string check_health() const { return recovery_.check_health(); }
+
+private:
+    struct Parts;
+
+    bool refuse(const std::string& cause);
+
+    server_context_impl& server_;
+    mutable Recovery recovery_;
+    uint64_t store_bytes_ = 0;
+    std::string load_failure_;
+    mutable std::mutex mutex_;  // for replacing the parts
+    std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace moe

@@ -1,0 +1,174 @@
+// Upstream's server-context.cpp, which alone knows the server and its slots, and hooks.h's definitions.
+// Compiled with -fno-access-control.
+#include "bind/server/hooks.h"
+
+#include <server-context.cpp>
+
+#include "bind/server/inside/long_batches.h"
+#include "bind/server/inside/server_seats.h"
+#include "conversations/conversations.h"
+#include "engine/base/stats.h"
+
+namespace moe {
+namespace {
+
+std::optional<StoreOptions> store_options(uint64_t bytes) {
+    const auto log = [](const std::string& line) { LOG_WRN("prompt-store: %s\n", line.c_str()); };
+    if (!bytes) return {};
+    return StoreOptions{system_environment().cache_folder() + "/prompts", bytes, log};
+}
+
+}  // namespace
+
+struct ServerHooks::Parts {
+    Parts(server_context_impl& server, std::optional<StoreOptions> store)
+        : seats(server, store.has_value()),
+          batches(server.slots, server.batch, seats.contexts(), [&server](server_slot& slot) { server.send_partial_response(slot, {}, true); }),
+          conversations(system_environment(), seats, std::move(store), [](const std::string& line) { SRV_INF("%s\n", line.c_str()); }) {}
+
+    ServerSeats seats;
+    LongBatches batches;
+    Conversations conversations;
+};
+
+void limit_outputs(common_params& params) {
+    const auto limits = server_output_limits(params);
+    params.n_outputs_max = limits.total;
+    params.n_outputs_max_per_seq = limits.per_seq;
+}
+
+ServerHooks::ServerHooks(server_context_impl& server) : server_(server), recovery_(server.queue_tasks) {
+    server.queue_tasks.moe_recovery = &recovery_;
+}
+
+ServerHooks::~ServerHooks() = default;
+
+bool ServerHooks::refuse(const std::string& cause) {
+    SRV_ERR("%s\n", (load_failure_ = cause).c_str());
+    return false;
+}
+
+bool ServerHooks::loading(common_params& params) try {
+    const Settings settings = parse_settings(process_variables());
+    plan_server(params, settings, [this](const std::string& cause) { load_failure_ = cause; });
+    store_bytes_ = settings.prompt_store_bytes;
+    return true;
+} catch (const std::exception& error) {
+    return refuse(error.what());
+}
+
+bool ServerHooks::loaded() {
+    if (const std::string error = start_workers(*server_.ctx_tgt); !error.empty()) return refuse(error);
+    end_warm_up(server_.model_tgt);
+    if (server_.model_dft != server_.model_tgt) end_warm_up(server_.model_dft);
+    const std::optional<StoreOptions> store = store_options(llama_get_memory(server_.ctx_tgt) ? store_bytes_ : 0);
+    if (store && !server_.sleeping)
+        SRV_INF("conversations are kept on the drive, unencrypted, in %s; ONEBIT_MOE_PROMPT_STORE=0 turns that off\n", store->root.c_str());
+    auto parts = std::make_unique<Parts>(server_, store);
+    recovery_.watch(server_.model_tgt);
+    const std::lock_guard lock(mutex_);
+    parts_ = std::move(parts);
+    return true;
+}
+
+void ServerHooks::unloading() {
+    recovery_.watch(nullptr);
+    std::unique_lock lock(mutex_);
+    const std::unique_ptr<Parts> closing = std::move(parts_);
+    lock.unlock();
+}
+
+bool ServerHooks::load_again() {
+    return recovery_.load_again([this] {
+        load_failure_ = "there may be too little memory for its context; the server's log has the cause";
+        try {
+            if (server_.load_model(server_.params_base)) return std::string();
+        } catch (const std::exception& error) {
+            load_failure_ = error.what();
+        }
+        server_.destroy();
+        if (server_.callback_state) server_.callback_state(SERVER_STATE_SLEEPING, {});
+        return load_failure_;
+    });
+}
+
+void ServerHooks::interrupted_by(const server_task& task) {
+    if (task.type != SERVER_TASK_TYPE_CANCEL) return;
+    pymoe_interrupt_model(server_.model_tgt);
+    pymoe_interrupt_model(server_.model_dft);
+}
+
+bool ServerHooks::admit(server_task& task, server_slot& slot, const std::vector<server_slot*>& for_children) {
+    ServerSeats& seats = parts_->seats;
+    const bool may_go_on = task.params.cache_prompt && !task.is_stateless() && are_lora_equal(slot.prompt.lora, server_.get_task_lora(task));
+    Conversations::Arrival arrival{&seats.of(slot), may_go_on ? int(slot.prompt.tokens.get_common_prefix(task.tokens)) : 0};
+    const bool empties_idle = server_.params_base.cache_idle_slots && server_.params_base.kv_unified;
+    for (server_slot& other : server_.slots) {
+        const bool goes = empties_idle || std::count(for_children.begin(), for_children.end(), &other);
+        if (goes && &other != &slot && !other.is_processing()) arrival.others.push_back(&seats.of(other));
+    }
+    if (parts_->conversations.admit(arrival)) return true;
+    const std::lock_guard lock(server_.queue_tasks.mutex_tasks);
+    server_.queue_tasks.queue_tasks_deferred.push_front(std::move(task));  // its turn has come
+    return false;
+}
+
+void ServerHooks::purging(server_slot& slot) {
+    parts_->conversations.purging(parts_->seats.of(slot));
+}
+
+void ServerHooks::before_batch() {
+    if (!parts_) return;
+    parts_->conversations.before_batch();
+    parts_->batches.begin();
+}
+
+void ServerHooks::reused(server_slot& slot, int tokens) {
+    parts_->seats.of(slot).begin_prompt(tokens);
+    parts_->conversations.reused(parts_->seats.of(slot), tokens);
+}
+
+bool ServerHooks::extend_batch() {
+    return parts_->batches.extend();
+}
+
+bool ServerHooks::extending() const {
+    return parts_->batches.extending();
+}
+
+bool ServerHooks::take_checkpoint(server_slot& slot, const std::shared_ptr<common_prompt_checkpoint>& checkpoint) {
+    const int tokens = int(checkpoint->n_tokens);
+    if (slot.task->params.message_spans.is_user_start(tokens))
+        parts_->conversations.checkpoint_at_user(parts_->seats.of(slot), {tokens, checkpoint});
+    return parts_->batches.take(checkpoint);
+}
+
+int ServerHooks::decode(int first, const std::function<int()>& process) {
+    return parts_->batches.decode(first, process);
+}
+
+int ServerHooks::tokens_in_flight(const server_slot& slot) const {
+    return parts_->batches.in_flight(slot);
+}
+
+std::string ServerHooks::explain_failure() const {
+    const char* cause = pymoe_context_error(server_.ctx_tgt);
+    return cause && *cause ? std::string(" Streaming experts failed: ") + cause : "";
+}
+
+std::string ServerHooks::metrics() const {
+    const std::lock_guard lock(mutex_);
+    if (!parts_) return "";
+    std::string text = pymoe_metrics();
+    text += metric("prompt_tokens_done", "Tokens computed of the prompts under way", parts_->batches.tokens_done);
+    text += metric("prompt_tokens_left", "Tokens yet to compute of the prompts under way", parts_->batches.tokens_left);
+    const PromptStore* store = parts_->conversations.store();
+    if (!store) return text;
+    return text + metric("prompt_store_written_bytes_total", "Bytes saved", store->written_bytes()) +
+           metric("prompt_store_read_bytes_total", "Bytes restored", store->counters().read_bytes) +
+           metric("prompt_store_restored_tokens_total", "Tokens restored", store->counters().restored_tokens) +
+           metric("prompt_store_restore_ms_total", "Time spent restoring", store->counters().restore_ns / 1e6) +
+           metric("prompt_store_pending", "Not 0 while a conversation has yet to be saved", store->pending());
+}
+
+}  // namespace moe

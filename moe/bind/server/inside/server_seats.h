@@ -1,0 +1,52 @@
+// conversations/seat.h's Seats, over upstream's server.
+#pragma once
+
+#include "bind/server/inside/slot_seat.h"
+
+namespace moe {
+
+class ServerSeats final : public Seats {
+public:
+    ServerSeats(server_context_impl& server, bool stores)
+        : server_(server),
+          contexts_{server.ctx_tgt, server.ctx_dft, server.spec.get(), server.params_base.swa_full, server.n_swa_reuse} {
+        if (stores) {
+            key_.emplace(server.params_base, *server.ctx_tgt, server.ctx_dft);
+            const SlotState state(contexts_, 0);
+            kind_ = {state.divisible(), state.has_head()};
+            if (kind_.has_head && (contexts_.window || !kind_.divisible))
+                kind_.reach = contexts_.window + int(llama_n_ubatch(contexts_.target)) + kReachMargin;
+        }
+        for (server_slot& slot : server.slots) all_.push_back(&seats_.emplace_back(server, slot, contexts_, key_));
+    }
+
+    SlotSeat& of(const server_slot& slot) { return seats_.at(slot.id); }
+    const Contexts& contexts() const { return contexts_; }
+
+    const std::vector<Seat*>& all() const override { return all_; }
+    int shared_cells() const override {
+        const bool grows = llama_get_memory(server_.ctx_tgt) && !llama_model_is_recurrent(server_.model_tgt);
+        return server_.params_base.kv_unified && grows ? server_.n_ctx : 0;
+    }
+    StateKind kind() const override { return kind_; }
+    bool purge_idle() override { return server_.try_clear_idle_slots(); }
+    void offer_again(const Seat& seat) override { server_.queue_tasks.pop_deferred_task(seat.number()); }
+
+    void wake() override {
+        server_task nothing(SERVER_TASK_TYPE_NEXT_RESPONSE);
+        nothing.id = server_.queue_tasks.get_new_id();
+        server_.queue_tasks.post(std::move(nothing));
+    }
+
+private:
+    static constexpr int kReachMargin = 256;  // a window's cells are padded to that
+
+    server_context_impl& server_;
+    const Contexts contexts_;
+    std::optional<PromptKey> key_;
+    StateKind kind_;
+    std::deque<SlotSeat> seats_;
+    std::vector<Seat*> all_;
+};
+
+}  // namespace moe

@@ -1,0 +1,28 @@
+// What, besides its tokens, decides a prompt's state. Each key has its own folder in the store.
+#pragma once
+
+#include "common.h"
+
+namespace moe {
+
+class PromptKey {
+public:
+    using Adapters = std::vector<common_adapter_lora_info>;
+
+    // It looks at the files now, which may be replaced while the server runs.
+    PromptKey(const common_params& params, const llama_context& target, const llama_context* draft);
+
+    // With these of the server's adapters.
+    std::string name(const Adapters& adapters) const;
+    // Of the folder in which an earlier version kept what is now computed otherwise. Empty if there is none.
+    std::string former_name(const Adapters& adapters) const;
+
+private:
+    std::string name_with(const Adapters& adapters, const char* revision) const;
+
+    const bool has_window_;
+    std::string common_;
+    std::map<std::string, std::string> adapter_files_;
+};
+
+}  // namespace moe

@@ -1,0 +1,241 @@
+// Routes and leases. cache_ahead.cpp has what is fetched before it is asked for.
+#include "engine/cache/cache.h"
+
+namespace moe {
+namespace {
+
+// std::stable_partition allocates.
+template <class Predicate>
+void move_to_front(std::vector<int32_t>& items, std::vector<int32_t>& scratch, Predicate first) {
+    scratch.clear();
+    size_t kept = 0;
+    for (const int32_t item : items) (first(item) ? items[kept++] : scratch.emplace_back()) = item;
+    std::copy(scratch.begin(), scratch.end(), items.begin() + kept);
+}
+
+}  // namespace
+
+Cache::Cache(const Shape& shape, std::unique_ptr<Policy> policy, Supply& supply, Stats& stats)
+    : shape_(shape),
+      supply_(supply),
+      stats_(stats),
+      directory_(shape_, std::move(policy)),
+      keys_(shape_.keys()),
+      routed_at_(shape_.layers()),
+      is_whole_(shape_.layers()),
+      is_routed_(shape_.experts) {
+    for (auto* list : {&routed_, &scratch_, &admitted_, &lease_.experts, &lease_.slots}) list->reserve(shape_.experts);
+    guesses_.reserve(directory_.slots());
+    loading_.reserve(directory_.slots());
+}
+
+int Cache::route(const Visit& visit, const Impatience& impatient) {
+    Lock lock(mutex_);
+    end_lease();
+    for (int32_t expert : routed_) is_routed_[expert] = false;
+    routed_.clear();
+    layer_ = visit.layer;
+    prompt_ = visit.prompt;
+    routed_at_[layer_] = ++now_;
+    directory_.policy().visit(visit);
+    // Walked backwards and then reversed, which orders a prompt's experts by their last use.
+    for (int i = visit.tokens * visit.top_k; i-- > 0;) {
+        const int32_t expert = visit.ids[i];
+        if (expert >= 0 && !std::exchange(is_routed_[expert], true)) routed_.push_back(expert);
+    }
+    std::reverse(routed_.begin(), routed_.end());
+    for (int32_t expert : routed_) count(shape_.key(layer_, expert));
+    drop_guesses(Which::Judged);
+    retire_loads();
+
+    const int capacity = pass_slots_ = directory_.capacity(shape_.bank_of_layer[layer_]);
+    if (capacity == 0) return passes_ = 0;  // a simulated budget that is split too finely
+    passes_ = std::max(1, (int(routed_.size()) + capacity - 1) / capacity);
+    exclusive_ = true;
+    if (passes_ == 1) lease(0, 0, lock, impatient);
+    exclusive_ = passes_ > 1;
+    return passes_;
+}
+
+void Cache::count(Key key) {
+    const Reason reason = std::exchange(keys_[key].reason, Reason::None);
+    const bool fetched = reason == Reason::Guess || reason == Reason::Sweep;
+    if (directory_.slot_of(key) != kNoSlot) directory_.policy().use(key);
+    if (whole(key) && !fetched) {
+        ++stats_.hits;
+        return;
+    }
+    const bool from_ram = fetched ? keys_[key].from_ram : supply_.in_ram(key);
+    const uint64_t early = reason == Reason::Guess && whole(key) ? progress(key) : 0;
+    if (!keys_[key].long_shot) earnings_.useful += early;
+    ++(early ? stats_.prefetch_hits : stats_.misses);
+    if (!early && from_ram) ++stats_.ram_hits;
+    if (!from_ram) stats_.needed_bytes += supply_.bytes(layer_);
+}
+
+const Lease& Cache::acquire(int pass, int part, const Impatience& impatient) {
+    if (passes_ == 1) return lease_;
+    Lock lock(mutex_);
+    end_lease();
+    lease(pass, part, lock, impatient);
+    return lease_;
+}
+
+void Cache::lease(int pass, int part, Lock& lock, const Impatience& impatient) {
+    const auto slot_of = [&](int32_t expert) { return directory_.slot_of(shape_.key(layer_, expert)); };
+    const int bank = shape_.bank_of_layer[layer_], parts = supply_.parts(layer_);
+    if (pass == 0) move_to_front(routed_, scratch_, [&](int32_t expert) { return slot_of(expert) != kNoSlot; });
+    if (passes_ == 1 && parts > 0)
+        move_to_front(routed_, scratch_, [&](int32_t e) { return slot_of(e) != kNoSlot && arrived(slot_of(e), 0); });
+    const size_t capacity = pass_slots_, first = pass * capacity;
+    const size_t last = std::min(routed_.size(), first + capacity);
+    lease_.layer = layer_;
+
+    // Residents are pinned before anything is evicted.
+    for (const bool resident : {true, false}) {
+        if (!resident) make_room(bank, int(last - first - lease_.experts.size()), lock, impatient);
+        for (size_t i = first; i < last; ++i) {
+            if ((slot_of(routed_[i]) != kNoSlot) != resident) continue;
+            const Key key = shape_.key(layer_, routed_[i]);
+            if (resident) directory_.pin(key);
+            // A prompt touches every expert in turn, which would leave the RAM tier with none that it needs next.
+            lease_.slots.push_back(resident ? directory_.slot_of(key) : admit(key, !prompt_));
+            lease_.experts.push_back(routed_[i]);
+            if (passes_ == 1 && is_staged(key)) keep(key);
+        }
+    }
+    supply_.commit();
+    for (int each = part; each < std::min(parts, passes_ == 1 ? parts : part + 1); ++each) {
+        for (int32_t expert : lease_.experts) fetch(shape_.key(layer_, expert), each, {});
+    }
+    if (!loading_.empty()) supply_.kick();
+}
+
+bool Cache::catch_up() {
+    const Lock lock(mutex_);
+    directory_.policy().catch_up();
+    return missing_headroom() > 0;
+}
+
+// With a few slots written back beforehand, a miss waits for its own upload alone.
+int Cache::missing_headroom() const {
+    const int bank = shape_.bank_of_layer[layer_];
+    if (prompt_ || exclusive_ || routed_.empty() || !supply_.writes_back(bank)) return 0;
+    const int headroom = std::min(2 * shape_.top_k, directory_.capacity(bank) / 32);
+    return std::min(headroom, directory_.unpinned_slots(bank)) - directory_.free_slots(bank);
+}
+
+void Cache::write_back() {
+    const Lock lock(mutex_);
+    while (missing_headroom() > 0) {
+        const auto [slot, evicted] = directory_.evict(shape_.key(layer_, routed_[0]));
+        note_eviction(evicted);
+        supply_.replace(slot, evicted, kNoKey, &directory_.policy());
+    }
+    supply_.commit();
+}
+
+void Cache::release(bool guesses) {
+    const Lock lock(mutex_);
+    end_lease();
+    exclusive_ = false;
+    if (guesses) drop_guesses(Which::Unstaged);
+}
+
+void Cache::end_lease() {
+    for (int32_t expert : lease_.experts) {
+        const Key key = shape_.key(lease_.layer, expert);
+        if (count_parts(key, Read::State::Busy) > 0) {  // only a failed batch leaves reads behind
+            note_loading(key);
+            supply_.cancel(directory_.slot_of(key));
+        }
+        directory_.unpin(key);
+    }
+    lease_.experts.clear();
+    lease_.slots.clear();
+}
+
+void Cache::retire_loads() {
+    supply_.commit();
+    const auto finished = [&](Key key) {
+        if (count_parts(key, Read::State::Busy) > 0) return false;
+        keys_[key].loading = false;
+        directory_.unpin(key);
+        if (count_parts(key, Read::State::Ready) == 0 && !directory_.pinned(key)) {
+            supply_.replace(directory_.slot_of(key), key, kNoKey, nullptr);
+            directory_.remove(key);
+            --stats_.resident[shape_.layer_of(key)];
+        }
+        return true;
+    };
+    loading_.erase(std::remove_if(loading_.begin(), loading_.end(), finished), loading_.end());
+}
+
+// Only guesses and reads left over can be in the way: a pass is no larger than its bank.
+void Cache::make_room(int bank, int slots, Lock& lock, const Impatience& impatient) {
+    if (directory_.unpinned_slots(bank) >= slots) return;
+    drop_guesses(Which::All);
+    const auto in_the_way = [&](Key key) {
+        const auto& leased = lease_.experts;
+        return shape_.bank_of(key) == bank &&
+               (shape_.layer_of(key) != layer_ ||
+                std::find(leased.begin(), leased.end(), shape_.expert_of(key)) == leased.end());
+    };
+    for (Key key : loading_) {
+        if (in_the_way(key)) supply_.cancel(directory_.slot_of(key));
+    }
+    for (Key key : loading_) {  // which nobody changes while the route is exclusive
+        for (int part = 0; part < parts_of(key) && in_the_way(key); ++part)
+            supply_.await(directory_.slot_of(key), part, lock, impatient);
+    }
+    retire_loads();
+}
+
+Slot Cache::admit(Key key, bool may_drop_from_ram) {
+    const auto [slot, evicted] = directory_.admit(key);
+    ++stats_.resident[shape_.layer_of(key)];
+    if (evicted != kNoKey) note_eviction(evicted);
+    keys_[key].from_ram = supply_.in_ram(key);
+    supply_.replace(slot, evicted, key, may_drop_from_ram ? &directory_.policy() : nullptr);
+    return slot;
+}
+
+void Cache::note_eviction(Key key) {
+    ++stats_.evictions;
+    --stats_.resident[shape_.layer_of(key)];
+}
+
+void Cache::fetch(Key key, int part, Urgency urgency) {
+    if (supply_.fetch(directory_.slot_of(key), key, part, urgency)) note_loading(key);
+}
+
+void Cache::note_loading(Key key) {
+    if (std::exchange(keys_[key].loading, true)) return;
+    directory_.pin(key);
+    loading_.push_back(key);
+}
+
+int Cache::count_parts(Key key, Read::State state) const {
+    int count = 0;
+    for (int part = 0; part < parts_of(key); ++part) count += supply_.state(directory_.slot_of(key), part) == state;
+    return count;
+}
+
+bool Cache::whole(Key key) const {
+    return directory_.slot_of(key) != kNoSlot &&
+           count_parts(key, Read::State::Empty) + count_parts(key, Read::State::Failed) == 0;
+}
+
+Slot Cache::whole_layer(int layer) {
+    if (!is_whole_[layer] && has_room_for_all(layer) && stats_.resident[layer] == shape_.experts) {
+        const Lock lock(mutex_);
+        Key key = shape_.key(layer, 0);
+        while (key < shape_.key(layer + 1, 0) && whole(key) && count_parts(key, Read::State::Busy) == 0) ++key;
+        if (key < shape_.key(layer + 1, 0)) return kNoSlot;
+        supply_.flush({directory_.home_of(layer)});
+        is_whole_[layer] = true;
+    }
+    return is_whole_[layer] ? directory_.home_of(layer) : kNoSlot;
+}
+
+}  // namespace moe

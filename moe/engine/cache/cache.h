@@ -1,0 +1,158 @@
+// Keeps experts in slots and has the missing ones fetched. The server, the replay and the simulator all run it.
+//
+// One thread at a time takes routes and leases. Any thread may call the rest.
+#pragma once
+
+#include "engine/cache/hot_set.h"
+#include "engine/cache/supply.h"
+
+namespace moe {
+
+// The experts that are pinned for one matmul, those already in memory first.
+struct Lease {
+    int layer = 0;
+    std::vector<int32_t> experts;
+    std::vector<Slot> slots;
+};
+
+class Cache {
+public:
+    // Why an expert is pinned ahead of its route.
+    enum class Reason : uint8_t { None, Guess, Sweep, Refill, Kept };
+    // Routes taken so far.
+    using Moment = uint64_t;
+    // When a prediction was made, and how many layers ahead.
+    struct Foresight {
+        Moment made = 0;
+        int ahead = 0;
+        bool long_shot = false;  // worth only the time in which the drive would idle
+    };
+
+    Cache(const Shape& shape, std::unique_ptr<Policy> policy, Supply& supply, Stats& stats);
+
+    // Takes a layer's route, ends the previous lease and drops guesses that the route proves wrong.
+    // Returns the passes needed: 1 unless the layer's bank is smaller than its distinct experts. A single pass is
+    // pinned at once, and its parts are read in the order of their use.
+    int route(const Visit& visit, const Impatience& impatient);
+    // With several passes, pins one and reads `part` alone, so that no byte is read twice. Take them in order, and
+    // finish with each before taking the next. Both calls throw an Error if they have to wait for slots and give up.
+    const Lease& acquire(int pass, int part, const Impatience& impatient);
+    // Blocks until that part of a leased slot is read, and throws an Error if it cannot be.
+    // Returns its bytes if the slot is in host memory. GPU slots also need flush().
+    const uint8_t* wait(Slot slot, int part, const Impatience& impatient) {
+        return supply_.require(slot, part, mutex_, impatient);
+    }
+    bool arrived(Slot slot, int part) const { return supply_.arrived(slot, part); }
+    void flush() { supply_.flush(lease_.slots); }
+    // Does what can wait until the layer's matmuls are under way. True if write_back() has work.
+    bool catch_up();
+    // Ends the lease, and with `guesses` those that are not staged.
+    void release(bool guesses);
+    size_t routed() const { return routed_.size(); }
+
+    // Starts fetching experts, and keeps those that it has, until their layer's route is known. Stops where slots run
+    // short; a refill takes free ones only. False if it comes too late, or during a route in passes.
+    bool prefetch(int layer, const std::vector<int32_t>& experts, Reason reason, Foresight foresight);
+    // From now on, these layers' experts stay in their slots once they have them, unless a route needs the room.
+    void stage(int first, int end);
+    // Fetches one expert of the saved hot set.
+    bool refill(const HotExpert& hot);
+    bool fill_tier();
+    // Frees a few slots whose experts the RAM tier has no copy of.
+    void write_back();
+
+    // Lending: cache_lending.cpp. The coldest experts go.
+    int lendable(int bank);
+    int lent(int bank);
+    // With the slots that are not lent.
+    Shape live_shape();
+    // Returns how many it could. The others are in use for now.
+    int lend_host_slots(int bank, int slots);
+    void take_back_host_slots(int bank, int slots);
+    // Only between batches, and it empties the bank. If it throws, the bank may be left with one slot.
+    void resize_device_bank(int bank, int slots);
+    // Both return the bytes: about that many, and at most that many.
+    uint64_t lend_tier(uint64_t bytes);
+    uint64_t take_back_tier(uint64_t bytes);
+
+    enum class Whereabouts : uint8_t { Drive, Ram, Slot };  // the last: or on its way there
+    struct Prospect {
+        Whereabouts whereabouts;
+        float heat;
+    };
+    // Of each of a layer's experts.
+    void survey(int layer, std::vector<Prospect>& prospects);
+    // The slot of a GPU layer's first expert, if all of them are in place for good, in order.
+    Slot whole_layer(int layer);
+    bool has_room_for_all(int layer) const { return directory_.home_of(layer) != kNoSlot; }
+    HotSet residents();
+    int loading();
+    Moment now() const { return now_; }
+    const Shape& shape() const { return shape_; }
+    const Supply& supply() const { return supply_; }
+
+    // Bytes of guesses, other than long shots, that had been asked for by the time their layer's route was known.
+    struct Earnings {
+        uint64_t useful = 0, wasted = 0;
+    };
+    Earnings earnings();
+
+private:
+    using Lock = Supply::Lock;
+    struct Held {
+        Key key;
+        Moment since;
+    };
+    struct KeyState {
+        Reason reason = Reason::None;
+        bool held = false, from_ram = false, long_shot = false;
+        bool loading = false;  // holds a pin, so that no other is given memory that is being written
+    };
+
+    int parts_of(Key key) const { return supply_.parts(shape_.layer_of(key)); }
+    int count_parts(Key key, Read::State state) const;
+    bool whole(Key key) const;
+    uint64_t progress(Key key) const { return supply_.progress(directory_.slot_of(key), parts_of(key)); }
+    void count(Key key);
+    void lease(int pass, int part, Lock& lock, const Impatience& impatient);
+    void end_lease();
+    int missing_headroom() const;
+    void make_room(int bank, int slots, Lock& lock, const Impatience& impatient);
+    Slot admit(Key key, bool may_drop_from_ram);
+    void note_eviction(Key key);
+    void vacate(int bank, int slots);
+    void fetch(Key key, int part, Urgency urgency);
+    void note_loading(Key key);
+    void retire_loads();
+    void hold(Key key, Reason reason);
+    void keep(Key key);
+    bool is_staged(Key key) const { return key >= staged_first_ && key < staged_end_; }
+    // Those of the routed layer; those of every layer that is not staged; all.
+    enum class Which { Judged, Unstaged, All };
+    void drop_guesses(Which which);
+
+    const Shape shape_;
+    Supply& supply_;
+    Stats& stats_;
+
+    std::mutex mutex_;
+    Directory directory_;
+    std::vector<KeyState> keys_;
+    std::atomic<Moment> now_{0};
+    std::vector<Moment> routed_at_;  // by layer
+    std::vector<uint8_t> is_whole_;  // by layer
+
+    int layer_ = 0, passes_ = 0, pass_slots_ = 0;
+    bool prompt_ = false;
+    bool exclusive_ = false;  // the route needs slots that it has not pinned yet
+    std::vector<int32_t> routed_, scratch_;
+    std::vector<uint8_t> is_routed_;
+    Lease lease_;
+
+    std::vector<Held> guesses_;
+    std::vector<Key> loading_, admitted_;
+    Key staged_first_ = 0, staged_end_ = 0;
+    Earnings earnings_;
+};
+
+}  // namespace moe

@@ -1,0 +1,138 @@
+// What the cache fetches before it is asked for, and what it tells those who decide that.
+#include "engine/cache/cache.h"
+
+namespace moe {
+
+bool Cache::prefetch(int layer, const std::vector<int32_t>& experts, Reason reason, Foresight foresight) {
+    const Lock lock(mutex_);
+    if (exclusive_ || routed_at_[layer] > foresight.made) return false;
+    retire_loads();
+    const int bank = shape_.bank_of_layer[layer];
+    const auto is_absent = [&](Key key) { return directory_.slot_of(key) == kNoSlot; };
+    for (const int32_t expert : experts) {
+        const Key key = shape_.key(layer, expert);
+        const bool room = directory_.unpinned_slots(bank) > directory_.capacity(bank) / 2 + shape_.top_k;
+        if (reason == Reason::Guess && room) keep(key);
+    }
+    const Priority priority = reason == Reason::Sweep                           ? Priority::Sweep
+                              : reason == Reason::Guess && !foresight.long_shot ? Priority::Guess
+                                                                                : Priority::Idle;
+    const Urgency urgency{priority, foresight.made + foresight.ahead};
+    admitted_.clear();
+    for (const int32_t expert : experts) {
+        const Key key = shape_.key(layer, expert);
+        // Some slots stay unpinned, so that the next miss need not wait for a guess to be called off.
+        const int spare =
+            reason == Reason::Refill ? directory_.free_slots(bank) : directory_.unpinned_slots(bank) - shape_.top_k;
+        if (is_absent(key) && spare <= 0) break;
+        // An earlier guess that was called off may have left a part of it.
+        const bool resumed =
+            reason != Reason::Refill && !is_absent(key) && keys_[key].reason == Reason::Kept && !whole(key);
+        if (resumed) {
+            keys_[key].reason = reason;
+        } else if (is_absent(key)) {
+            admit(key, reason == Reason::Guess);
+            if (reason != Reason::Refill) hold(key, reason);
+        } else {
+            for (int part = 0; keys_[key].loading && part < parts_of(key); ++part) fetch(key, part, urgency);  // sooner
+            continue;
+        }
+        keys_[key].long_shot = foresight.long_shot;
+        admitted_.push_back(key);
+    }
+
+    supply_.commit();
+    for (const Key key : admitted_) {
+        for (int part = 0; part < parts_of(key); ++part) fetch(key, part, urgency);
+        if (reason == Reason::Refill) directory_.unpin(key);  // no route will judge it
+    }
+    if (!loading_.empty()) supply_.kick();
+    if (reason == Reason::Guess) stats_.prefetched += admitted_.size();
+    if (reason == Reason::Refill) stats_.refilled += admitted_.size();
+    return true;
+}
+
+bool Cache::refill(const HotExpert& hot) {
+    Lock lock(mutex_);
+    if (hot.heat > 0) directory_.policy().restore_heat(shape_.key(hot.layer, hot.expert), hot.heat);
+    lock.unlock();
+    return prefetch(hot.layer, {hot.expert}, Reason::Refill, {now_, 0});
+}
+
+bool Cache::fill_tier() {
+    const Lock lock(mutex_);
+    return supply_.fill_tier();
+}
+
+void Cache::stage(int first, int end) {
+    const Lock lock(mutex_);
+    staged_first_ = shape_.key(first, 0);
+    staged_end_ = shape_.key(end, 0);
+    drop_guesses(Which::Unstaged);
+    for (Key key = staged_first_; key < staged_end_; ++key) keep(key);
+}
+
+void Cache::keep(Key key) {
+    if (directory_.slot_of(key) == kNoSlot || keys_[key].held) return;
+    directory_.pin(key);
+    hold(key, Reason::Kept);
+}
+
+// Takes over a pin.
+void Cache::hold(Key key, Reason reason) {
+    keys_[key].reason = reason;
+    keys_[key].held = true;
+    guesses_.push_back({key, now_});
+}
+
+void Cache::drop_guesses(Which which) {
+    const auto judged = [&](const Held& held) {
+        const Key key = held.key;
+        const bool forgotten = now_ > held.since + 2 * shape_.layers();  // its layer is not in these batches' graph
+        if (which != Which::All && is_staged(key)) return false;
+        if (which == Which::Judged && !forgotten && shape_.layer_of(key) != layer_) return false;
+        const Reason reason = std::exchange(keys_[key].reason, Reason::None);  // None if the route used it
+        if (reason == Reason::Guess) {
+            ++stats_.prefetch_wasted;
+            if (!keys_[key].long_shot) earnings_.wasted += progress(key);
+        }
+        if (reason == Reason::Guess || reason == Reason::Sweep) supply_.cancel(directory_.slot_of(key));
+        keys_[key].held = false;
+        directory_.unpin(key);
+        return true;
+    };
+    guesses_.erase(std::remove_if(guesses_.begin(), guesses_.end(), judged), guesses_.end());
+}
+
+void Cache::survey(int layer, std::vector<Prospect>& prospects) {
+    const Lock lock(mutex_);
+    prospects.clear();
+    for (Key key = shape_.key(layer, 0); key < shape_.key(layer + 1, 0); ++key) {
+        const Whereabouts elsewhere = supply_.in_ram(key) ? Whereabouts::Ram : Whereabouts::Drive;
+        prospects.push_back({whole(key) ? Whereabouts::Slot : elsewhere, directory_.policy().heat(key)});
+    }
+}
+
+HotSet Cache::residents() {
+    const Lock lock(mutex_);
+    HotSet experts;
+    for (Slot slot = 0; slot < directory_.slots(); ++slot) {
+        const Key key = directory_.key_in(slot);
+        if (key != kNoKey)
+            experts.push_back({shape_.layer_of(key), shape_.expert_of(key), directory_.policy().heat(key)});
+    }
+    return experts;
+}
+
+int Cache::loading() {
+    const Lock lock(mutex_);
+    if (!exclusive_) retire_loads();
+    return int(loading_.size());
+}
+
+Cache::Earnings Cache::earnings() {
+    const Lock lock(mutex_);
+    return earnings_;
+}
+
+}  // namespace moe

@@ -1,0 +1,79 @@
+// Giving memory back to the machine, and taking it again.
+#include "engine/cache/cache.h"
+
+namespace moe {
+
+// A route then needs no more passes than it did before.
+int Cache::lendable(int bank) {
+    const Lock lock(mutex_);
+    return std::max(0, directory_.capacity(bank) - shape_.experts - 2 * shape_.top_k);
+}
+
+int Cache::lent(int bank) {
+    const Lock lock(mutex_);
+    return shape_.capacity[bank] - directory_.capacity(bank);
+}
+
+Shape Cache::live_shape() {
+    const Lock lock(mutex_);
+    Shape live = shape_;
+    for (size_t bank = 0; bank < live.capacity.size(); ++bank) live.capacity[bank] = directory_.capacity(int(bank));
+    return live;
+}
+
+void Cache::vacate(int bank, int slots) {
+    directory_.drop_homes(bank);
+    const auto& banks = shape_.bank_of_layer;
+    const Key like = shape_.key(int(std::find(banks.begin(), banks.end(), bank) - banks.begin()), 0);
+    while (directory_.free_slots(bank) < slots) {
+        const auto [slot, evicted] = directory_.evict(like);
+        note_eviction(evicted);
+        supply_.replace(slot, evicted, kNoKey, nullptr);
+    }
+    supply_.commit();
+}
+
+int Cache::lend_host_slots(int bank, int slots) {
+    const Lock lock(mutex_);
+    if (exclusive_) return 0;
+    retire_loads();
+    if (directory_.unpinned_slots(bank) < slots) drop_guesses(Which::All);
+    slots = std::min(slots, directory_.unpinned_slots(bank));
+    vacate(bank, slots);
+    for (int i = 0; i < slots; ++i) supply_.release(directory_.lend(bank));
+    return slots;
+}
+
+void Cache::take_back_host_slots(int bank, int slots) {
+    const Lock lock(mutex_);
+    directory_.take_back(bank, slots);
+    if (directory_.capacity(bank) == shape_.capacity[bank]) supply_.stores()[bank].host->take_back_all();
+}
+
+void Cache::resize_device_bank(int bank, int slots) {
+    Lock lock(mutex_);
+    const auto reopen = [](bool* flag) { *flag = false; };
+    const std::unique_ptr<bool, decltype(reopen)> closed(&(exclusive_ = true), reopen);
+    const int before = directory_.capacity(bank);
+    make_room(bank, before, lock, [](uint64_t waited) { return waited > kSecond; });
+    std::fill(is_whole_.begin(), is_whole_.end(), false);
+    vacate(bank, before);
+    // By way of a single slot, so that the old memory and the new are never taken together.
+    DeviceStore& store = *supply_.stores()[bank].device;
+    store.resize(1);
+    directory_.keep_one(bank);
+    store.resize(slots);
+    directory_.take_back(bank, slots - 1);
+}
+
+uint64_t Cache::lend_tier(uint64_t bytes) {
+    const Lock lock(mutex_);
+    return supply_.lend_tier(bytes, directory_.policy());
+}
+
+uint64_t Cache::take_back_tier(uint64_t bytes) {
+    const Lock lock(mutex_);
+    return supply_.take_back_tier(bytes);
+}
+
+}  // namespace moe

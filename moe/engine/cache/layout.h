@@ -1,0 +1,48 @@
+// Turns a budget into banks of slots.
+//
+// A *slot* holds one expert's parts. A *bank* is a run of equal slots on one device, shared by
+// layers of one size class. Slots are numbered across all banks.
+#pragma once
+
+#include "engine/base/settings.h"
+#include "engine/cache/policy/policy.h"
+#include "engine/io/index.h"
+
+namespace moe {
+
+// Where one layer's experts are to be computed.
+struct Placement {
+    int device = 0;
+    bool host = true;
+    double share = 0;  // of the device's experts, under Budget::Unit::ByDevice
+    // From the device's back end.
+    uint64_t max_tensor_bytes = UINT64_MAX, max_tensor_weights = UINT64_MAX;
+    uint64_t binding_alignment = 1;  // of a weight's start
+};
+
+struct Bank {
+    std::vector<int> layers;
+    Placement placement;
+    int first_slot = 0;
+    int slots = 0;
+    uint64_t slot_bytes = 0;
+};
+
+struct Layout {
+    std::vector<Bank> banks;
+    std::vector<int> bank_of_layer;
+
+    int slots() const;
+    uint64_t bytes() const;
+    const Bank& bank(int layer) const { return banks[bank_of_layer[layer]]; }
+    Shape shape(const Index& index) const;
+};
+
+// Every bank gets the same share of its experts, or its device's, and at least one slot.
+// A budget that is too small for that throws, naming the smallest that works.
+Layout lay_out(const Index& index, const std::vector<Placement>& placements, Budget budget, bool per_layer);
+
+// Throws, naming a budget that fits, if the slots need more of some memory than it has.
+void require_room(const Layout& layout, uint64_t needed, uint64_t available, const char* memory);
+
+}  // namespace moe

@@ -1,0 +1,133 @@
+#include "engine/cache/ram_tier.h"
+
+#include <cstring>
+
+namespace moe {
+namespace {
+
+constexpr uint64_t kPieceBytes = 256 * MiB;
+constexpr int kFewestPieces = 4;
+constexpr int kCandidates = 64;  // the coldest of these is nearly as cold as the coldest of all
+
+// The driver's pinned memory may refuse a direct read, and must not be a late one's target.
+void land(const Read& read, uint64_t at, const uint8_t* data, size_t size) {
+    const auto& part = static_cast<const RamTier::PartRead&>(read);
+    part.place->bus->wait(part.place->last_move);
+    memcpy(part.memory + at, data, size);
+}
+
+}  // namespace
+
+// What the slots cannot hold comes first, and duplicates share the rest.
+std::vector<int> count_places(const Index& index, const Layout& layout, uint64_t bytes) {
+    const auto outside = [&](const Bank& bank) {
+        int experts = -bank.slots;
+        for (int layer : bank.layers) experts += index.layers[layer].experts;
+        return bank.placement.host ? 0 : experts;
+    };
+    double all_outside = 0, all_inside = 0;
+    for (const Bank& bank : layout.banks) {
+        all_outside += double(outside(bank)) * bank.slot_bytes;
+        all_inside += outside(bank) ? double(bank.slots) * bank.slot_bytes : 0;
+    }
+    std::vector<int> places;
+    for (const Bank& bank : layout.banks) {
+        places.push_back(!outside(bank) ? 0
+                                        : int(outside(bank) * std::min(1.0, bytes / all_outside) +
+                                              bank.slots * std::clamp((bytes - all_outside) / all_inside, 0.0, 1.0)));
+    }
+    return places;
+}
+
+RamTier::RamTier(const Index& index, const Layout& layout, const Stores& stores, uint64_t bytes)
+    : index_(index),
+      shape_(layout.shape(index)),
+      land_{land, {}},
+      place_of_(shape_.keys()),
+      in_slot_(shape_.keys()),
+      links_(shape_.keys()) {
+    for (const int count : count_places(index, layout, bytes)) {
+        const size_t bank = pools_.size();
+        Pool& pool = pools_.emplace_back(links_);
+        pool.bus = stores[bank].bus.get();
+        pool.like = &index.layers[layout.banks[bank].layers[0]];
+        pool.first = places();
+        const uint64_t each = pool.like->expert_bytes();
+        const int per_piece = int(std::clamp<uint64_t>(kPieceBytes / each, 1, count / kFewestPieces + 1));
+        for (int left = count; left > 0; left -= per_piece)
+            pool.pieces.push_back({std::min(left, per_piece), std::min(left, per_piece) * each});
+        for (int i = 0; i < count; ++i) {
+            Place& place = places_.emplace_back();
+            place.bus = pool.bus;
+            for (PartRead& part : place.parts) {
+                part.place = &place;
+                part.handler = &land_;
+            }
+        }
+    }
+    take_back(UINT64_MAX);
+}
+
+int RamTier::count(const Place& place, Read::State state) const {
+    return int(
+        std::count_if(place.parts, place.parts + parts_of(place), [&](const Read& r) { return r.state == state; }));
+}
+
+void RamTier::set_in_slot(Key key, bool in_slot) {
+    in_slot_[key] = in_slot;
+    pool_of(key).duplicates.remove(key);
+    if (in_slot && find(key) && find(key)->pins == 0) pool_of(key).duplicates.push(key);
+}
+
+RamTier::Place* RamTier::take_spare(Key key) {
+    Pool& pool = pool_of(key);
+    if (pool.free.empty()) return pool.duplicates.size() ? give(*find(pool.duplicates.oldest()), key) : nullptr;
+    Place& place = *pool.free.back();
+    pool.free.pop_back();
+    return give(place, key);
+}
+
+RamTier::Place* RamTier::take_from_colder(Key key, const Policy& policy) {
+    Pool& pool = pool_of(key);
+    Place* coldest = nullptr;
+    float lowest = policy.heat(key);
+    for (int left = std::min(kCandidates, pool.count); left > 0; --left) {
+        Place& place = places_[pool.first + std::exchange(pool.hand, (pool.hand + 1) % pool.count)];
+        if (place.pins > 0 || place.key == kNoKey || policy.heat(place.key) > lowest) continue;
+        coldest = &place;
+        lowest = policy.heat(place.key);
+        if (lowest == 0) break;  // a policy without a forecast takes the places in turn
+    }
+    return coldest ? give(*coldest, key) : nullptr;
+}
+
+RamTier::Place* RamTier::give(Place& place, Key key) {
+    if (place.key != kNoKey) clear(place);
+    ++occupied_;
+    place.key = key;
+    place.pins = 1;
+    for (int i = 0; i < parts_of(place); ++i)
+        place.parts[i].aim(index_, shape_.layer_of(key), shape_.expert_of(key), i);
+    return place_of_[key] = &place;
+}
+
+void RamTier::clear(Place& place) {
+    --occupied_;
+    pool_of(place.key).duplicates.remove(place.key);
+    place_of_[std::exchange(place.key, kNoKey)] = nullptr;
+}
+
+void RamTier::pin(Place& place) {
+    ++place.pins;
+    pool_of(place.key).duplicates.remove(place.key);
+}
+
+void RamTier::unpin(Place& place) {
+    if (--place.pins > 0) return;
+    if (place.lent) return clear(place);
+    if (whole(place)) return set_in_slot(place.key, in_slot(place.key));
+    pool_of(place.key).free.push_back(&place);
+    clear(place);
+}
+
+}  // namespace moe

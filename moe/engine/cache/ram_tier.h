@@ -1,0 +1,100 @@
+// RAM between the GPU banks and the drive: which expert has which place. Supply moves the bytes.
+//
+// An expert that is in a slot too is a *duplicate*. It spares a download when it loses the slot, and its place is the
+// first to go when one is needed. So ample RAM never writes back, and scarce RAM holds only what the slots do not.
+#pragma once
+
+#include <deque>
+
+#include "engine/cache/policy/key_list.h"
+#include "engine/cache/store.h"
+#include "engine/io/reader.h"
+
+namespace moe {
+
+// For each bank, out of this many bytes.
+std::vector<int> count_places(const Index& index, const Layout& layout, uint64_t bytes);
+
+class RamTier {
+public:
+    struct Place;
+    struct PartRead : Read {
+        Place* place = nullptr;
+        uint8_t* memory = nullptr;
+    };
+    struct Place {
+        Key key = kNoKey;
+        int pins = 0;
+        bool lent = false;  // it goes once it is unpinned
+        Bus* bus = nullptr;
+        std::atomic<Bus::Ticket> last_move{0};
+        PartRead parts[kMaxParts];
+    };
+
+    RamTier(const Index& index, const Layout& layout, const Stores& stores, uint64_t bytes);
+
+    int places() const { return int(places_.size()); }
+    int places(int bank) const { return pools_[bank].count; }
+    int occupied() const { return occupied_; }
+    int free_places(int bank) const { return int(pools_[bank].free.size()); }
+    int spare_places(int bank) const { return free_places(bank) + pools_[bank].duplicates.size(); }
+
+    // Null if the expert has none. Its bytes may still be on their way.
+    Place* find(Key key) const { return place_of_[key]; }
+    int count(const Place& place, Read::State state) const;
+    bool whole(const Place& place) const { return count(place, Read::State::Ready) == parts_of(place); }
+    int parts_of(const Place& place) const { return int(index_.layers[shape_.layer_of(place.key)].parts.size()); }
+
+    bool in_slot(Key key) const { return in_slot_[key]; }
+    void set_in_slot(Key key, bool in_slot);
+
+    // Each gives a pinned, empty place to an expert that has none, or returns null.
+    // This one takes a free place, or else a duplicate's.
+    Place* take_spare(Key key);
+    // This one drops an expert that the policy expects less of.
+    Place* take_from_colder(Key key, const Policy& policy);
+
+    void pin(Place& place);
+    // The last pin must outlast the reads. A place that they did not fill becomes free.
+    void unpin(Place& place);
+
+    // ram_tier_lending.cpp. Memory that is still pinned is freed by a later call of the first.
+    uint64_t lend(uint64_t bytes, const Policy& policy);
+    uint64_t take_back(uint64_t bytes);
+
+private:
+    struct Piece {
+        int count;
+        uint64_t bytes;
+        uint8_t* memory = nullptr;
+        bool lent = true;
+    };
+    struct Pool {
+        explicit Pool(KeyLinks& links) : duplicates(links) {}
+
+        Bus* bus = nullptr;
+        const Layer* like = nullptr;
+        std::vector<Piece> pieces;
+        int first = 0, count = 0, hand = 0;
+        std::vector<Place*> free;
+        KeyList duplicates;  // the unpinned ones
+    };
+
+    Pool& pool_of(Key key) { return pools_[shape_.bank_of(key)]; }
+    Place* give(Place& place, Key key);
+    void clear(Place& place);
+    void rescue(Key key, const Place& from, const Policy& policy);
+    void free_lent_pieces();
+
+    const Index& index_;
+    const Shape shape_;
+    const Read::Handler land_;
+    std::deque<Place> places_;
+    std::vector<Place*> place_of_;
+    std::vector<uint8_t> in_slot_;
+    KeyLinks links_;
+    std::deque<Pool> pools_;
+    int occupied_ = 0;
+};
+
+}  // namespace moe

@@ -1,0 +1,87 @@
+// The memory behind the slots. Each store serves one bank, and numbers its slots from 0.
+#pragma once
+
+#include <mutex>
+
+#include "engine/cache/layout.h"
+#include "engine/os/pages.h"
+
+namespace moe {
+
+// Slots in RAM. The drive writes straight into them, so a miss costs the CPU no copy.
+class HostStore {
+public:
+    HostStore(const Index& index, const Bank& bank);
+
+    const std::shared_ptr<Pages>& pages() const { return pages_; }
+    // Aligned memory that takes the blocks around a part.
+    uint8_t* blocks(int slot, int part) const { return pages_->data() + slot * slot_bytes_ + part_offsets_[part]; }
+    // Faults in a few milliseconds' worth of pages, which would otherwise delay a read. False when none is left.
+    bool prepare_some();
+    // Gives a slot's memory back to the machine. It returns when the slot is next written.
+    void release(int slot);
+    void take_back_all();
+
+    // Has this part of every expert rewritten in place, once for each time that it is read.
+    void on_arrival(int part, std::function<void(uint8_t*)> rewrite) { rewrites_[part] = std::move(rewrite); }
+    const std::function<void(uint8_t*)>& rewrite(int part) const { return rewrites_[part]; }
+
+private:
+    const uint64_t slot_bytes_;
+    uint64_t part_offsets_[kMaxParts + 1] = {};
+    std::function<void(uint8_t*)> rewrites_[kMaxParts];
+    const std::shared_ptr<Pages> pages_;
+    std::mutex mutex_;
+    uint64_t populated_ = 0;
+    bool has_holes_ = false, had_holes_ = false;
+};
+
+// Slots that a drive cannot write to.
+class DeviceStore {
+public:
+    virtual ~DeviceStore() = default;
+    // From any thread, and from memory that is only good during the call. Writes land in order, and before any later
+    // move of the bus.
+    virtual void write(int slot, int part, uint64_t at, const uint8_t* data, size_t size) = 0;
+    // Returns once the writes so far have landed.
+    virtual void flush() = 0;
+
+    // Only between batches. It waits for all earlier writes and moves, and loses the contents. The new memory is
+    // allocated before the old is freed, so if it throws, the size is as before.
+    virtual void resize(int slots) = 0;
+};
+
+// Copies between a device store and RAM, in the background. One call's moves are done before the next call's begin.
+// Every call may throw.
+class Bus {
+public:
+    using Ticket = uint64_t;  // later calls have greater ones, and 0 is done from the start
+    struct Move {
+        int slot, part;
+        uint8_t* ram;
+    };
+
+    virtual ~Bus() = default;
+    // The only RAM that moves may name. It lives until it is released, or as long as the bus.
+    virtual uint8_t* allocate(uint64_t bytes) = 0;
+    virtual void release(uint8_t* ram) = 0;
+    virtual Ticket upload(const std::vector<Move>& moves) = 0;
+    virtual Ticket download(const std::vector<Move>& moves) = 0;
+    // From any thread.
+    virtual void wait(Ticket ticket) = 0;
+};
+
+// A bank has either the first, or the other two.
+struct BankStore {
+    std::shared_ptr<HostStore> host;
+    std::shared_ptr<DeviceStore> device;
+    std::shared_ptr<Bus> bus;
+    bool unified = false;  // the device's memory comes out of RAM
+};
+using Stores = std::vector<BankStore>;
+
+// Gives every host bank its store, and leaves the others' places empty. Throws if they need more than
+// `available` bytes.
+Stores make_host_stores(const Index& index, const Layout& layout, uint64_t available, bool lock, const Log& log);
+
+}  // namespace moe

@@ -1,0 +1,106 @@
+// Brings experts' bytes into slots: from the RAM tier if it has them, or else from a drive, through the tier if that
+// has a place to spare. It decides nothing; the cache does, and calls it under its own lock.
+#pragma once
+
+#include "engine/cache/directory.h"
+#include "engine/cache/ram_tier.h"
+
+namespace moe {
+
+class Supply {
+public:
+    using Lock = std::unique_lock<std::mutex>;
+
+    Supply(Environment& environment, const Index& index, const Layout& layout, Stores stores, const Settings& settings,
+           std::vector<Mirror> mirrors, Stats& stats, Log log);
+    // Of experts without parts, for the simulator.
+    Supply(const Shape& shape, Stats& stats);
+
+    int parts(int layer) const { return index_ ? int(index_->layers[layer].parts.size()) : 0; }
+    uint64_t bytes(int layer) const { return index_ ? index_->layers[layer].expert_bytes() : 0; }
+    bool in_ram(Key key) const { return tier_ && tier_->find(key) && tier_->whole(*tier_->find(key)); }
+    // Whether an eviction from this bank may cost a download.
+    bool writes_back(int bank) const;
+
+    // Gives a slot that no read is using to another expert. Either may be kNoKey. With `ranking`, the one that leaves
+    // may push a colder one out of the RAM tier. Call commit() before fetch().
+    void replace(Slot slot, Key evicted, Key key, const Policy* ranking);
+    // Starts the copies that have become possible.
+    void commit();
+    // False if the part is there already. Reads start at the next kick().
+    bool fetch(Slot slot, Key key, int part, Urgency urgency);
+    void kick() { reader_->kick(); }
+    void cancel(Slot slot);
+
+    // Ready means that a drive has nothing left to do. A GPU may have: see flush().
+    Read::State state(Slot slot, int part) const;
+    uint64_t progress(Slot slot, int parts);
+    // Returns once the part is not Busy. It lets go of the lock meanwhile.
+    void await(Slot slot, int part, Lock& lock, const Impatience& impatient);
+    // The same, and throws an Error unless the part is Ready. It takes the lock only if it must.
+    const uint8_t* require(Slot slot, int part, std::mutex& mutex, const Impatience& impatient);
+
+    // Starts reading a few more experts into the RAM tier. False when it has nothing to do for now.
+    bool fill_tier();
+
+    // For a host slot that no read is using.
+    void release(Slot slot) { stores_[slots_[slot].bank].host->release(slots_[slot].local); }
+    uint64_t lend_tier(uint64_t bytes, const Policy& policy);
+    uint64_t take_back_tier(uint64_t bytes) { return tier_ ? tier_->take_back(bytes) : 0; }
+
+    // These need no lock.
+    bool arrived(Slot slot, int part) const { return read_of(slot, part).state == Read::State::Ready; }
+    // Returns once what was Ready of these slots, which share a GPU bank, has landed.
+    void flush(const std::vector<Slot>& slots);
+    uint64_t backlog(Priority priority) const { return reader_->backlog(priority); }
+    const char* engine() const { return reader_->engine(); }
+    const Stores& stores() const { return stores_; }
+    int ram_slots() const { return tier_ ? tier_->places() : 0; }
+
+private:
+    using Place = RamTier::Place;
+    struct SlotState {
+        int bank = 0, local = 0;
+        Place* source = nullptr;  // pinned, while its bytes have yet to be uploaded
+        std::atomic<Bus::Ticket> last_move{0};
+    };
+    // A bank's slots that wait for a copy, each way.
+    struct Traffic {
+        std::vector<std::pair<Slot, Place*>> down;
+        std::vector<Slot> up;
+    };
+
+    Read& read_of(Slot slot, int part) { return reads_[slot * kMaxParts + part]; }
+    const Read& read_of(Slot slot, int part) const { return reads_[slot * kMaxParts + part]; }
+    // Whether the part is to come from the slot's source.
+    bool sourced(Slot slot, int part) const;
+    // The read that the part waits for.
+    Read& incoming(Slot slot, int part);
+    void attach(Slot slot, Place& place);
+    void save(Slot slot, Key key, const Policy* ranking);
+    void download(Traffic& traffic, Bus& bus);
+    void upload(Traffic& traffic, Bus& bus);
+    void write(const Read& read, uint64_t at, const uint8_t* data, size_t size);
+    void finish(const Read& read);
+
+    Environment* const environment_ = nullptr;
+    const Index* const index_ = nullptr;
+    const Shape shape_;
+    Stats& stats_;
+    const Stores stores_;
+    const Read::Handler to_device_, rewriting_;
+    std::vector<SlotState> slots_;
+    std::vector<Read> reads_;
+
+    std::unique_ptr<RamTier> tier_;
+    std::vector<Traffic> traffic_;
+    std::vector<Bus::Move> moves_;
+    std::vector<Slot> moved_;
+    std::vector<Place*> filling_;
+    Key next_to_fill_ = 0;
+    bool filling_failed_ = false;
+
+    Reader::Owner reader_;  // last, so that it closes before anything that it calls goes
+};
+
+}  // namespace moe

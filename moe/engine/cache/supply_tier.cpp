@@ -1,0 +1,147 @@
+// An expert's way through the RAM tier. Nothing here waits for the bus but flush(): whoever is about to overwrite a
+// slot or a place waits for its last move.
+#include "engine/cache/supply.h"
+
+namespace moe {
+namespace {
+
+constexpr size_t kFillsAtOnce = 16;
+constexpr int kKeysAtOnce = 4096;  // looked at in one hold of the lock
+
+}  // namespace
+
+bool Supply::writes_back(int bank) const {
+    const int places = tier_ ? tier_->places(bank) : 0;
+    return places > 0 && places < shape_.keys_in(bank);
+}
+
+void Supply::attach(Slot slot, Place& place) {
+    slots_[slot].source = &place;
+    traffic_[slots_[slot].bank].up.push_back(slot);
+}
+
+void Supply::save(Slot slot, Key key, const Policy* ranking) {
+    const int bank = slots_[slot].bank, count = parts(shape_.layer_of(key));
+    tier_->set_in_slot(key, false);
+    if (Place* const source = std::exchange(slots_[slot].source, nullptr)) {
+        std::vector<Slot>& up = traffic_[bank].up;
+        up.erase(std::find(up.begin(), up.end(), slot));
+        filling_.push_back(source);  // which keeps the pin for as long as a read needs it
+    }
+    if (tier_->places(bank) == 0 || tier_->find(key)) return;
+    for (int part = 0; part < count; ++part) {
+        if (!arrived(slot, part)) return;
+    }
+    if (tier_->spare_places(bank) == 0 && !traffic_[bank].up.empty()) commit();  // each upload leaves a duplicate
+    Place* place = tier_->take_spare(key);
+    if (!place && ranking) place = tier_->take_from_colder(key, *ranking);
+    if (place) traffic_[bank].down.emplace_back(slot, place);
+}
+
+void Supply::commit() {
+    for (size_t bank = 0; bank < traffic_.size(); ++bank) {
+        if (!traffic_[bank].down.empty()) download(traffic_[bank], *stores_[bank].bus);
+        if (!traffic_[bank].up.empty()) upload(traffic_[bank], *stores_[bank].bus);
+    }
+    const auto filled = [this](Place* place) {
+        if (tier_->count(*place, Read::State::Busy) > 0) return false;
+        filling_failed_ |= tier_->count(*place, Read::State::Failed) > 0;
+        tier_->unpin(*place);
+        return true;
+    };
+    filling_.erase(std::remove_if(filling_.begin(), filling_.end(), filled), filling_.end());
+    if (tier_) stats_.ram_resident = tier_->occupied();
+}
+
+void Supply::download(Traffic& traffic, Bus& bus) {
+    moves_.clear();
+    for (const auto& [slot, place] : traffic.down) {
+        for (int part = 0; part < tier_->parts_of(*place); ++part)
+            moves_.push_back({slots_[slot].local, part, place->parts[part].memory});
+    }
+    const Bus::Ticket ticket = bus.download(moves_);
+    for (const auto& [slot, place] : traffic.down) {
+        slots_[slot].last_move = place->last_move = ticket;
+        for (int part = 0; part < tier_->parts_of(*place); ++part) {
+            place->parts[part].state = Read::State::Ready;
+            stats_.downloaded_bytes += place->parts[part].bytes;
+        }
+        tier_->unpin(*place);
+    }
+    traffic.down.clear();
+}
+
+void Supply::upload(Traffic& traffic, Bus& bus) {
+    moves_.clear();
+    moved_.clear();
+    for (const Slot slot : traffic.up) {
+        const Place& place = *slots_[slot].source;
+        for (int part = 0; part < tier_->parts_of(place); ++part) {
+            if (!sourced(slot, part) || place.parts[part].state != Read::State::Ready) continue;
+            moves_.push_back({slots_[slot].local, part, place.parts[part].memory});
+            moved_.push_back(slot);
+        }
+    }
+    const Bus::Ticket ticket = moves_.empty() ? 0 : bus.upload(moves_);
+    for (size_t i = 0; i < moves_.size(); ++i) {
+        SlotState& slot = slots_[moved_[i]];
+        Read& read = read_of(moved_[i], moves_[i].part);
+        slot.last_move = slot.source->last_move = ticket;
+        read.state = Read::State::Ready;
+        stats_.uploaded_bytes += read.bytes;
+    }
+    const auto served = [this](Slot slot) {
+        for (int part = 0; part < tier_->parts_of(*slots_[slot].source); ++part) {
+            if (sourced(slot, part) && state(slot, part) == Read::State::Busy) return false;
+        }
+        filling_.push_back(std::exchange(slots_[slot].source, nullptr));
+        return true;
+    };
+    traffic.up.erase(std::remove_if(traffic.up.begin(), traffic.up.end(), served), traffic.up.end());
+}
+
+void Supply::flush(const std::vector<Slot>& slots) {
+    Bus::Ticket last = 0;
+    for (const Slot slot : slots) last = std::max<Bus::Ticket>(last, slots_[slot].last_move);
+    if (slots.empty()) return;
+    const Stopwatch stopwatch(*environment_, stats_.copy_wait_ns);
+    const BankStore& store = stores_[slots_[slots[0]].bank];
+    store.device->flush();
+    store.bus->wait(last);
+}
+
+uint64_t Supply::lend_tier(uint64_t bytes, const Policy& policy) {
+    if (!tier_) return 0;
+    commit();
+    const uint64_t lent = tier_->lend(bytes, policy);
+    stats_.ram_resident = tier_->occupied();
+    return lent;
+}
+
+// Expert by expert across the layers, so that a tier that cannot hold all serves every layer alike.
+bool Supply::fill_tier() {
+    if (!tier_) return false;
+    commit();
+    if (std::exchange(filling_failed_, false)) next_to_fill_ = shape_.keys();  // the drive needs a rest
+    for (int left = kKeysAtOnce; left > 0 && filling_.size() < kFillsAtOnce; --left, ++next_to_fill_) {
+        if (next_to_fill_ == shape_.keys()) break;
+        const int layer = next_to_fill_ % shape_.layers(), expert = next_to_fill_ / shape_.layers();
+        const Key key = shape_.key(layer, expert);
+        const int bank = shape_.bank_of(key);
+        if (expert >= index_->layers[layer].experts || tier_->find(key)) continue;
+        // A few duplicates stay, or each write-back would push out what was just read.
+        const bool room = tier_->in_slot(key)
+                              ? !writes_back(bank) && tier_->free_places(bank) > 0
+                              : tier_->free_places(bank) > 0 || tier_->spare_places(bank) > shape_.top_k;
+        if (!room) continue;
+        Place& place = *filling_.emplace_back(tier_->take_spare(key));
+        for (int part = 0; part < parts(layer); ++part) reader_->want(place.parts[part], {Priority::Idle});
+        ++stats_.ram_filled;
+    }
+    reader_->kick();
+    if (next_to_fill_ < shape_.keys() || !filling_.empty()) return true;
+    next_to_fill_ = 0;
+    return false;
+}
+
+}  // namespace moe

@@ -1,0 +1,35 @@
+// Anonymous memory on huge pages. It costs nothing until it is written, and reads as zeros.
+// Each folder of platform/ defines these.
+#pragma once
+
+#include "engine/base/numbers.h"
+
+namespace moe {
+
+class Pages {
+public:
+    explicit Pages(uint64_t bytes);
+    ~Pages();
+    Pages(const Pages&) = delete;
+
+    uint8_t* data() const { return data_; }
+    uint64_t size() const { return size_; }
+    // Keeps the pages out of swap once they are touched. False if the memlock limit is too low.
+    bool lock() const;
+    // Faults a range in without changing it.
+    void populate(uint64_t offset, uint64_t bytes) const;
+    // Joins small pages into huge ones, where the kernel can.
+    void collapse(uint64_t offset, uint64_t bytes) const;
+    // Until it is undone, ranges can be released, and stay so.
+    void allow_holes(bool allow) const;
+    void release(uint64_t offset, uint64_t bytes) const;
+
+private:
+    uint64_t size_;
+    void* mapping_;
+    uint8_t* data_;
+};
+
+void prefer_huge_pages(void* data, uint64_t bytes);
+
+}  // namespace moe

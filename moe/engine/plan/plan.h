@@ -1,0 +1,99 @@
+// The planner's terms: what a model takes, what the user has settled, and what comes of it.
+#pragma once
+
+#include <optional>
+
+#include "engine/plan/machine.h"
+
+namespace moe {
+
+// A *pool* is the RAM, which is number 0, or a GPU's memory, in the machine's order.
+constexpr int kHostPool = 0;
+
+// One way to load a model.
+struct Trial {
+    uint32_t context = 0;  // of all sequences together
+    uint32_t micro_batch = 0;
+    std::optional<int> gpu_layers = {};  // unset: as the user's flags say
+    bool experts_on_cpu = false;
+};
+
+// What that takes, by the model's headers.
+struct Footprint {
+    struct Pool {
+        uint64_t dense = 0, kv = 0, compute = 0;
+        uint64_t companions = 0;  // a draft model, an MTP context and a projector
+
+        uint64_t total() const { return dense + kv + compute + companions; }
+    };
+    struct Layer {
+        int pool, dense_pool;  // of its experts, and of the rest of it
+        int experts;
+        uint64_t bytes;  // of slots for them all
+    };
+
+    std::vector<Pool> pools;
+    std::vector<Layer> layers;  // those with routed experts
+    int blocks = 0;             // all layers, with the output
+    int top_k = 0;
+    uint32_t context = 0, sequence_context = 0, sequences = 1;
+    uint64_t checkpoint_bytes = 0;  // one, of one sequence
+    uint64_t kept_per_token = 0;    // between the stages of one pass; 0 if it has none
+    uint64_t program_bytes = 0;
+};
+using Measure = std::function<Footprint(const Trial&)>;
+
+// What is unset is the planner's to choose.
+struct Wishes {
+    std::optional<uint32_t> context, batch, micro_batch;
+    uint32_t longest_context = 0;  // for one request
+    uint32_t contexts = 1;         // that the sequences divide the whole into
+    bool may_move_layers = false, may_move_experts = false;
+    std::optional<double> share;  // of the experts, in slots
+    uint64_t most_tier_bytes = 0;
+
+    uint64_t prompt_cache_bytes = 0;  // at most, unless it is chosen
+    int checkpoints = 0;              // the same, for each sequence
+    bool prompt_cache_chosen = false, checkpoints_chosen = false, prompt_store = false;
+};
+
+struct Plan {
+    enum class Fit { No, Cramped, Yes };  // the last: two layers' experts have slots, wherever there are any
+    struct Pool {
+        double room = 0;  // that may be used
+        uint64_t expert_bytes = 0;
+        double share = 0;  // of those, in slots
+        double used = 0;   // by everything
+
+        uint64_t slot_bytes() const { return uint64_t(share * expert_bytes); }
+    };
+
+    Fit fit = Fit::No;
+    Trial trial;
+    Footprint footprint;  // with each layer where the plan puts it
+    uint32_t batch = 0;
+    std::vector<Pool> pools;
+    bool resident = false;
+    uint64_t kept_bytes = 0, tier_bytes = 0, pinnable_bytes = 0;
+    uint64_t spare_ram = 0;  // what a RAM tier could usefully take
+    uint64_t prompt_cache_bytes = 0, store_bytes = 0, checkpoint_bytes = 0;
+    int checkpoints = 0;
+    double decode_compute = 0, prompt_compute = 0;  // seconds a token, without reads
+    double seconds = 0;  // for an agent's conversation, by a rough model. Only comparisons mean anything
+
+    int experts() const;
+    int slots() const;
+};
+
+// Each is a pure function. planner.cpp tries loads, pools.cpp shares the memory out, and speed.cpp ranks the results.
+Plan make_plan(const Machine& machine, const Wishes& wishes, const Measure& measure);
+Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& trial, Footprint footprint,
+                  uint32_t batch);
+void estimate_speed(const Machine& machine, Plan& plan);
+
+// Of this machine itself, or null.
+const Gpu* first_gpu(const Machine& machine);
+// What the GPU has left beside all but the experts. It may be negative.
+double gpu_room(const Machine& machine, const Footprint& footprint, int pool);
+
+}  // namespace moe

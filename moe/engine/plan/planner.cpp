@@ -1,0 +1,125 @@
+#include <algorithm>
+
+#include "engine/plan/plan.h"
+
+namespace moe {
+namespace {
+
+constexpr uint32_t kAgentContext = 32768;  // what a coding agent needs to be of use
+constexpr uint32_t kShortestContext = 4096, kLongestContext = 131072;
+constexpr double kLongerContextCost = 1.1;
+constexpr uint32_t kUsualMicroBatch = 512, kSmallestMicroBatch = 128, kLargestMicroBatch = 4096;
+constexpr uint32_t kSmallestBatch = 2048, kLargestBatch = 32768;
+// Attention is one dispatch of micro-batch times context. A Strix Halo has been reported lost at about 2^26.
+constexpr uint64_t kMostAttentionOnApu = 1 << 25, kMostAttentionOnCard = 1 << 26;
+
+bool better(const Plan& plan, const std::optional<Plan>& other) {
+    return !other || plan.fit > other->fit || (plan.fit == other->fit && plan.seconds < other->seconds);
+}
+
+class Planner {
+public:
+    Planner(const Machine& machine, const Wishes& wishes, const Measure& measure)
+        : machine_(machine), wishes_(wishes), measure_(measure) {}
+
+    Plan choose() const {
+        if (wishes_.context) return for_context(*wishes_.context);
+        const uint32_t longest = std::min(wishes_.longest_context, kLongestContext);
+        const auto for_each_request = [&](uint32_t tokens) { return for_context(tokens * wishes_.contexts); };
+        uint32_t tokens = std::min(longest, kAgentContext);
+        const Plan usual = for_each_request(tokens);
+        Plan plan = usual;
+        while (usual.fit == Plan::Fit::Yes && tokens < longest) {
+            Plan longer = for_each_request(tokens = std::min(longest, 2 * tokens));
+            if (longer.fit != usual.fit || longer.resident != usual.resident ||
+                longer.seconds > kLongerContextCost * usual.seconds)
+                break;
+            plan = std::move(longer);
+        }
+        while (plan.fit != Plan::Fit::Yes && tokens > kShortestContext) {
+            Plan shorter = for_each_request(tokens = std::max(kShortestContext, tokens / 2));
+            // Given slots stay as few as they are, however short the context.
+            if (!wishes_.share || shorter.fit > plan.fit) plan = std::move(shorter);
+        }
+        return plan;
+    }
+
+private:
+    uint32_t largest_micro_batch(uint32_t context) const {
+        uint64_t most = std::min(kLargestMicroBatch, std::max(kUsualMicroBatch, context));
+        for (const Gpu& gpu : machine_.gpus) {
+            if (gpu.watchdog)
+                most = std::min(most, (gpu.integrated ? kMostAttentionOnApu : kMostAttentionOnCard) / context);
+        }
+        return std::min(std::max(uint32_t(most), kSmallestMicroBatch), wishes_.batch.value_or(UINT32_MAX));
+    }
+
+    Plan for_context(uint32_t context) const {
+        std::optional<Plan> best;
+        if (wishes_.micro_batch) {
+            try_placements({context, *wishes_.micro_batch}, best);
+            return *best;
+        }
+        const uint32_t most = largest_micro_batch(context);
+        uint32_t usual = kUsualMicroBatch;
+        while (usual > most && usual > 1) usual /= 2;
+        for (uint32_t size = usual; size <= most && try_placements({context, size}, best); size *= 2) {
+        }
+        for (uint32_t size = usual / 2; size >= kSmallestMicroBatch && !is_roomy(*best); size /= 2)
+            try_placements({context, size}, best);
+        return *best;
+    }
+
+    static bool is_roomy(const Plan& plan) { return plan.fit == Plan::Fit::Yes && !plan.trial.gpu_layers; }
+
+    // Whether any fits at all.
+    bool try_placements(Trial trial, std::optional<Plan>& best) const {
+        const Plan::Fit as_given = try_batches(trial, best);
+        if (machine_.gpus.empty() || (as_given == Plan::Fit::Yes && best->resident)) return as_given != Plan::Fit::No;
+
+        trial.experts_on_cpu = wishes_.may_move_experts;
+        if (wishes_.may_move_layers && !gpus_hold(trial)) {
+            int fitting = 0;
+            for (int too_many = measure_(trial).blocks; too_many - fitting > 1;) {
+                trial.gpu_layers = (fitting + too_many) / 2;
+                (gpus_hold(trial) ? fitting : too_many) = *trial.gpu_layers;
+            }
+            trial.gpu_layers = fitting;
+        }
+        return std::max(as_given, try_batches(trial, best)) != Plan::Fit::No;
+    }
+
+    bool gpus_hold(const Trial& trial) const {
+        const Footprint footprint = measure_(trial);
+        for (int pool = 1; pool < int(footprint.pools.size()); ++pool) {
+            if (gpu_room(machine_, footprint, pool) < 0) return false;
+        }
+        return true;
+    }
+
+    Plan::Fit try_batches(const Trial& trial, std::optional<Plan>& best) const {
+        const Footprint footprint = measure_(trial);
+        Plan::Fit fit = Plan::Fit::No;
+        const uint32_t first = wishes_.batch.value_or(round_up(kSmallestBatch, trial.micro_batch));
+        const uint32_t last =
+            wishes_.batch.value_or(std::max(first, std::min(kLargestBatch, footprint.sequence_context)));
+        for (uint64_t batch = first; batch <= last; batch *= 2) {
+            Plan plan = share_memory(machine_, wishes_, trial, footprint, uint32_t(batch));
+            fit = std::max(fit, plan.fit);
+            if (better(plan, best)) best = std::move(plan);
+        }
+        return fit;
+    }
+
+    const Machine& machine_;
+    const Wishes& wishes_;
+    const Measure& measure_;
+};
+
+}  // namespace
+
+Plan make_plan(const Machine& machine, const Wishes& wishes, const Measure& measure) {
+    return Planner(machine, wishes, measure).choose();
+}
+
+}  // namespace moe

@@ -1,0 +1,163 @@
+#include "engine/predict/prefetcher.h"
+
+namespace moe {
+namespace {
+
+constexpr int kLeastDepth = 2;
+constexpr float kPrecisionToGoOn = 0.8f;
+constexpr float kPrecisionToTrust = 0.97f;  // such a guess gets no second look from a nearer layer
+constexpr int kBacklogInLayers = 2;         // with this much queued, the drive has work until the next input comes
+constexpr float kLongShot = 0.25f;          // a chance well above that of the expert which it evicts
+constexpr float kLeastHeat = 0.15f;
+
+}  // namespace
+
+Prefetcher::Prefetcher(Environment& environment, const Index& index, const Settings& settings, Cache& cache,
+                       Stats& stats, double share_of_cores, Observer observer, Log log)
+    : environment_(environment),
+      index_(index),
+      settings_(settings),
+      cache_(cache),
+      stats_(stats),
+      share_of_cores_(share_of_cores),
+      observer_(std::move(observer)),
+      log_(std::move(log)),
+      predictor_(int(index.layers.size())),
+      record_(int(index.layers.size())),
+      foreseen_(index.layers.size()),
+      worker_(observer_ || settings.prefetch == 0 ? nullptr : environment.start_worker("moe-predict", [this] {
+          return step();
+      })) {}
+
+bool Prefetcher::wants_input(int layer) const {
+    return !broken_ && (observer_ || active()) && predictor_.knows(layer) && layer + 1 < int(index_.layers.size());
+}
+
+// A layer that routes by token id needs no guess.
+void Prefetcher::begin_decode_batch(const int32_t* tokens, int count) {
+    stall_before_ = stats_.wait_ns;
+    misses_before_ = stats_.misses;
+    needed_before_ = stats_.needed_bytes;
+    for (int layer = 0; tokens && settings_.prefetch != 0 && layer < int(index_.layers.size()); ++layer) {
+        if (predictor_.look_up(layer, tokens, count, looked_up_))
+            cache_.prefetch(layer, looked_up_, Cache::Reason::Guess, {cache_.now(), 1 + layer});
+    }
+}
+
+void Prefetcher::routed(const Visit& visit, const float* input, size_t count, const Impatience& impatient) {
+    record_.judge(visit, cache_.now());
+    const bool last = visit.layer + 1 == int(index_.layers.size());
+    const bool drive_matters = is_auto() && stats_.needed_bytes > needed_before_;
+    if (visit.prompt || broken_ || (count == 0 && !(last && (drive_matters || active())))) return;
+    {
+        const std::lock_guard lock(mutex_);
+        posted_.layer = visit.layer;
+        posted_.top_k = visit.top_k;
+        posted_.tokens = visit.tokens;
+        posted_.made = cache_.now();
+        posted_.input.assign(input, input + count);
+        is_posted_ = worker_ != nullptr;
+    }
+    worker_ ? worker_->wake() : work(posted_, impatient);
+}
+
+void Prefetcher::end_decode_batch(uint64_t elapsed_ns) {
+    const Cache::Earnings earnings = cache_.earnings();
+    ledger_.batch_ns += elapsed_ns;
+    ledger_.stall_ns += stats_.wait_ns - stall_before_;
+    ledger_.cost_ns = uint64_t(share_of_cores_ * stats_.predict_ns);
+    ledger_.missed_bytes += (stats_.misses - misses_before_) * index_.layers[0].expert_bytes();
+    ledger_.useful_bytes = earnings.useful;
+    ledger_.wasted_bytes = earnings.wasted;
+    throttle_.after_batch(ledger_);
+}
+
+uint64_t Prefetcher::step() {
+    std::unique_lock lock(mutex_);
+    if (!is_posted_.exchange(false)) return Worker::kUntilWoken;
+    std::swap(posted_, taken_);
+    lock.unlock();
+    work(taken_, [this](uint64_t) { return stopping_.load(); });
+    return Worker::kUntilWoken;
+}
+
+void Prefetcher::work(const Task& task, const Impatience& impatient) try {
+    predictor_.load_tables(impatient);
+    if (task.input.empty()) return look_past_the_token(task);
+    look_ahead(task, impatient);
+} catch (const std::exception& error) {
+    if (!broken_.exchange(true) && !stopping_) log_(std::string("prediction is off: ") + error.what());
+}
+
+void Prefetcher::look_ahead(const Task& task, const Impatience& impatient) {
+    const int depth = !active() ? 0 : is_auto() ? TrackRecord::kMostAhead : settings_.prefetch;
+    bool fetch = true;
+    for (int ahead = 1, target; (target = task.layer + ahead) < int(index_.layers.size()); ++ahead) {
+        const bool observed = observer_ && ahead <= kObservedDepths;
+        fetch = fetch && ahead <= depth && pays_to_go_on(ahead);
+        if (!fetch && !observed) return;
+        const Foreseen& earlier = foreseen_[target];
+        const bool trusted = earlier.made + earlier.ahead == task.made + ahead && earlier.ahead > ahead &&
+                             record_.precision(earlier.ahead) > kPrecisionToTrust;
+        if (!predictor_.knows(target) || (!observed && (trusted || !incomplete(target)))) continue;
+        predict(task, ahead, fetch, impatient);
+        foreseen_[target] = {task.made, ahead};
+        if (is_posted_) return;  // a newer input sees further, and better
+    }
+}
+
+bool Prefetcher::pays_to_go_on(int ahead) {
+    if (!is_auto() || ahead <= kLeastDepth) return true;
+    const uint64_t enough = kBacklogInLayers * index_.top_k * index_.layers[0].expert_bytes();
+    return record_.precision(ahead - 1) > kPrecisionToGoOn && cache_.supply().backlog(Priority::Guess) < enough;
+}
+
+void Prefetcher::predict(const Task& task, int ahead, bool fetch, const Impatience& impatient) {
+    const int target = task.layer + ahead, width = int(task.input.size()) / task.tokens;
+    predictor_.load(task.layer, impatient);
+    predictor_.load(target, impatient);
+    const Stopwatch stopwatch(environment_, stats_.predict_ns);
+    // A guess from further back gets a second look, with a better input, one layer on.
+    const float threshold = std::min(0.9f, throttle_.threshold() + 0.2f * (ahead - 1));
+    cache_.survey(target, prospects_);
+    wanted_.clear();
+    for (int token = 0; token < task.tokens; ++token) {
+        const auto& guesses = predictor_.guess(task.layer, target, &task.input[token * width], width, task.top_k);
+        if (observer_ && ahead <= kObservedDepths) observer_(target, ahead, token, guesses);
+        for (int rank = 0; fetch && rank < int(guesses.size()); ++rank) {
+            const auto [expert, margin] = guesses[rank];
+            const bool chosen = rank < task.top_k, absent = prospects_[expert].whereabouts != Cache::Whereabouts::Slot;
+            if (!chosen && !absent) continue;
+            const float chance =
+                record_.note(target, {expert, ahead, TrackRecord::bucket_of_margin(margin), chosen, absent, task.made});
+            if (is_auto() && absent ? chance > threshold : chosen) wanted_.push_back(expert);
+        }
+    }
+    if (!wanted_.empty()) cache_.prefetch(target, wanted_, Cache::Reason::Guess, {task.made, ahead});
+}
+
+// While the model's head runs, the drive has nothing to do, and only the policy's forecast to go by.
+void Prefetcher::look_past_the_token(const Task& task) {
+    const Stopwatch stopwatch(environment_, stats_.predict_ns);
+    const Shape& shape = cache_.shape();
+    ranked_.clear();
+    for (int target = 0; is_auto() && target < task.layer && !is_posted_; ++target) {
+        if (!incomplete(target)) continue;
+        cache_.survey(target, prospects_);
+        for (int expert = 0; expert < index_.layers[target].experts; ++expert) {
+            const auto [where, heat] = prospects_[expert];
+            if (where != Cache::Whereabouts::Drive || heat < kLeastHeat) continue;
+            const float chance =
+                record_.note(target, {expert, 0, TrackRecord::bucket_of_heat(heat), false, true, task.made});
+            if (chance > kLongShot) ranked_.emplace_back(-chance, shape.key(target, expert));
+        }
+    }
+    std::sort(ranked_.begin(), ranked_.end());
+    ranked_.resize(std::min<size_t>(ranked_.size(), index_.top_k));
+    for (const auto& [chance, key] : ranked_) {
+        wanted_ = {shape.expert_of(key)};
+        cache_.prefetch(shape.layer_of(key), wanted_, Cache::Reason::Guess, {task.made, shape.layers(), true});
+    }
+}
+
+}  // namespace moe

@@ -1,0 +1,44 @@
+// Gives the RAM tier and the slots back while the machine is short of memory, and takes them again once it is calm.
+#pragma once
+
+#include "engine/cache/cache.h"
+
+namespace moe {
+
+class Lender {
+public:
+    // It keeps about `reserve` bytes available. Whoever runs a batch holds `turn`.
+    Lender(Environment& environment, const Layout& layout, Cache& cache, std::mutex& turn, uint64_t reserve,
+           Stats& stats, Log log);
+
+    // Call with the turn held.
+    void between_batches();
+
+private:
+    uint64_t step(bool has_turn);
+    void balance();
+    void lend(uint64_t bytes);
+    void take_back(uint64_t bytes);
+    uint64_t lent_bytes() const;
+    void account();
+    // The bytes that its banks in RAM could lend, or have lent, by bank.
+    std::vector<uint64_t> bytes_by_bank(int (Cache::*slots)(int)) const;
+    // False if a batch is running. The next between_batches() then steps in.
+    bool resize(int bank, int change);
+
+    Environment& environment_;
+    const Layout& layout_;
+    Cache& cache_;
+    std::mutex& turn_;
+    const uint64_t reserve_;
+    Stats& stats_;
+    const Log log_;
+
+    uint64_t last_available_ = 0, calm_since_ = 0;
+    uint64_t tier_bytes_ = 0;  // that are lent
+    bool complained_ = false, has_turn_ = false;
+    std::atomic<bool> stepping_{false}, wants_turn_{false};
+    std::unique_ptr<Worker> worker_;
+};
+
+}  // namespace moe

@@ -1,0 +1,138 @@
+// One model's streaming: what happens in a batch, from the router's ids to pinned slots.
+//
+// Batches take turns, so contexts may share a streamer. Within a batch nothing throws: the first
+// error is kept, every later id becomes -1, and end_batch() reports it.
+#pragma once
+
+#include <thread>
+
+#include "engine/predict/prefetcher.h"
+#include "engine/predict/substitution.h"
+#include "engine/predict/sweep.h"
+#include "engine/stream/caretaker.h"
+#include "engine/stream/lender.h"
+#include "engine/stream/stages.h"
+#include "engine/stream/trace_writer.h"
+
+namespace moe {
+
+class Streamer {
+public:
+    // One stage of a micro-batch, and the share of its tokens to count for it.
+    struct Staging {
+        Stage stage;
+        int tokens;
+        int later = 0;  // the pass's tokens after this micro-batch's
+        int opens = 0;  // all of them, if this is its first micro-batch's first stage
+    };
+    struct Batch {
+        int tokens = 0;
+        const int32_t* token_ids = nullptr;         // or null
+        bool decode = false;                        // however many tokens it has, as when a draft is verified
+        bool dry = false;                           // a warm-up: kernels run, and no expert is read
+        Impatience cancelled;                       // may be empty. Only the thread that began the batch asks it
+        const std::atomic<bool>* ending = nullptr;  // once true, a prompt fails at its next layer
+        std::optional<Staging> stage = {};
+    };
+    // The predictor's input for one layer.
+    struct Input {
+        const float* values = nullptr;
+        size_t count = 0;
+    };
+
+    Streamer(Environment& environment, Settings settings, Index index, Layout layout, Stores stores,
+             std::vector<Mirror> mirrors, Log log);
+
+    void begin_batch(Batch batch) noexcept;
+    // The error, or nothing.
+    std::string end_batch();
+
+    // If this is not negative, the layer needs no route: its experts lie in order from that slot of their bank.
+    int skip_route(int layer, int top_k, int tokens);
+    bool wants_input(int layer) const { return !visit_.prompt && !batch_.dry && prefetcher_.wants_input(layer); }
+    // `ids` has a row of top_k for each token, `stride` bytes apart.
+    void route(int layer, const void* ids, size_t stride, int top_k, int tokens, Input input);
+    // The same, choosing the ids with substitutes from [tokens][experts] scores.
+    void choose(int layer, Substitution::Scores scores, int top_k, int tokens, Input input, int32_t* chosen);
+    int passes() const { return passes_; }
+    // Does what can wait until the layer's matmuls are under way.
+    void look_ahead();
+
+    // Returns the route's ids, with -1 for those to be left zero.
+    const int32_t* pin(int pass, int part);
+    const Lease& lease() const { return *lease_; }
+    // A host slot's part, or zeros after an error. Any number of threads may call it.
+    const uint8_t* wait(int position, int part);
+    // Pins, waits for the first `parts` parts, and writes each id's slot within its bank. True if all parts are there.
+    bool remap(int pass, int part, int parts, int32_t* slots);
+    // Whether this layer has had to wait for a drive lately.
+    bool stalls(int layer) const { return settings_.overlap && stalls_[layer] != 0; }
+
+    // Runs the batch's other reads, on its own thread. False if they threw, or if it has failed or is a warm-up.
+    bool wait_for(const std::function<void(const Impatience&)>& reads);
+
+    // The server is healthy, so the drive may be kept busy.
+    void ready();
+
+    const Settings& settings() const { return settings_; }
+    const Index& index() const { return index_; }
+    Predictor& predictor() { return prefetcher_.predictor(); }
+    Shape live_shape() { return cache_.live_shape(); }
+    Stats& stats() { return stats_; }
+    // Everything but the device, which only the caller knows.
+    Report report() const;
+    // Why the trace was cut short, or nothing.
+    std::string trace_error();
+
+private:
+    template <class Action>
+    void attempt(Action action);
+    void enter(Stage stage);
+    void take_route(int layer, int top_k, int tokens, Input input);
+    void fail(const std::string& message);
+    void wait_for_parts(int part, int parts);
+    bool arrived(int part) const;
+    Prefetcher::Observer tracing_observer();
+
+    Environment& environment_;
+    const Settings settings_;
+    const Index index_;
+    const Layout layout_;
+    Stats stats_;
+    const std::unique_ptr<TraceWriter> trace_;
+    Supply supply_;
+    Cache cache_;
+    Prefetcher prefetcher_;
+    Sweep sweep_;
+    Substitution substitution_;
+    const Pages zeros_;
+    const Impatience impatient_;
+
+    std::mutex turn_;
+    Batch batch_;
+    std::thread::id batch_thread_;
+    uint64_t batch_start_ = 0, remap_before_ = 0;
+    Stage stage_;
+    int opening_ = 0;  // a pass's tokens, until its first route here
+    Visit visit_;
+    std::vector<int32_t> ids_, slot_of_expert_;
+    std::vector<Cache::Prospect> prospects_;
+    std::vector<uint8_t> at_hand_;
+    std::vector<uint8_t> stalls_;  // by layer: a bit for each of its last routes
+    const Lease no_lease_;
+    const Lease* lease_ = &no_lease_;
+    int passes_ = 1;
+    bool looked_ahead_ = true;
+
+    std::atomic<bool> failed_{false};
+    std::mutex error_mutex_;
+    std::string error_;
+
+    Caretaker caretaker_;
+    std::optional<Lender> lender_;
+};
+
+Report describe(const Index& index, const Layout& layout, const Settings& settings, const Supply& supply,
+                const Stats& stats);
+
+}  // namespace moe

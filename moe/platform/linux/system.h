@@ -1,0 +1,30 @@
+// The pieces that Linux's environment is made of.
+#pragma once
+
+#include <sys/stat.h>
+
+#include "platform/platform.h"
+
+namespace moe {
+
+// Tests give another root.
+HostMemory read_host_memory(const std::string& root = "");
+// Those of the process's affinity, or fewer if a cgroup's quota says so.
+int usable_cores(const std::string& root = "");
+
+SharedFile open_system_file(const std::string& path, bool sealed);
+// Of a file from open_system_file().
+int descriptor_of(const Request& request);
+std::string descriptor_path(int descriptor);
+uint64_t modification_ns(const struct stat& status);
+
+// Throws an Error where the kernel or a container forbids io_uring.
+std::unique_ptr<ReadQueue> open_uring_queue(const ReadQueue::Options& options, ReadQueue::Completion completion);
+std::unique_ptr<ReadQueue> open_thread_queue(int depth, ReadQueue::Completion completion);
+
+std::unique_ptr<Signal> make_system_signal();
+std::unique_ptr<Worker> start_system_worker(const char* name, Worker::Step step);
+// Names the calling thread, which mostly sleeps, and lets it get a core at once from ggml's spinning workers.
+void become_background_thread(const char* name);
+
+}  // namespace moe

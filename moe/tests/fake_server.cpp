@@ -1,0 +1,197 @@
+#include "tests/fake_server.h"
+
+#include <utility>
+
+namespace moe::test {
+namespace {
+
+using Phase = SeatRequest::Phase;
+
+constexpr int kBatchTokens = 512, kPromptEnding = 4;
+
+}  // namespace
+
+FakeServer::FakeServer(Environment& environment, Options options)
+    : environment_(environment), options_(options), used_at_(options.seats), signal_(environment.make_signal()) {
+    world.kind = options.kind;
+    world.key = options.key;
+    world.former_key = options.former_key;
+    world.release = [this](FakeSeat& seat) { release(seat); };
+    world.free_cells = [this] {
+        int free = options_.shared_cells;
+        for (const FakeSeat& seat : seats_) free -= seat.cells();
+        return options_.shared_cells ? free : INT_MAX;
+    };
+    for (int i = 0; i < options.seats; ++i) all_.push_back(&seats_.emplace_back(i, world));
+    const Log log = [lines = lines_](const std::string& line) {
+        const std::lock_guard lock(lines->mutex);
+        lines->all.push_back(line);
+    };
+    std::optional<StoreOptions> store;
+    if (options.store_bytes) store = {options.root, options.store_bytes, log, options.queue_bytes};
+    conversations_.emplace(environment, *this, store, log);
+}
+
+int FakeServer::count_lines(const char* piece) const {
+    const std::lock_guard lock(lines_->mutex);
+    return int(std::count_if(lines_->all.begin(), lines_->all.end(), [&](const std::string& line) { return line.find(piece) != line.npos; }));
+}
+
+bool FakeServer::is_right(const Ask& ask) const {
+    ToyState state;
+    for (const uint64_t token : ask.prompt) state.append(token, options_.kind.has_head);
+    for (const uint64_t token : ask.answer) {
+        if (token != state.next_token()) return false;
+        state.append(token, options_.kind.has_head);
+    }
+    return int(ask.answer.size()) == ask.generate;
+}
+
+std::shared_ptr<Ask> FakeServer::send(Ask ask) {
+    ask.id = ++last_id_;
+    return queue_.emplace_back(std::make_shared<Ask>(std::move(ask)));
+}
+
+void FakeServer::cancel(const Ask& ask) {
+    for (auto* waiting : {&queue_, &deferred_}) waiting->remove_if([&](const auto& each) { return each->id == ask.id; });
+    for (FakeSeat& seat : seats_) {
+        if (seat.ask && seat.ask->id == ask.id) release(seat);
+    }
+    wake();
+}
+
+Ask FakeServer::ask(Ask ask) {
+    const std::shared_ptr<Ask> sent = send(std::move(ask));
+    for (const uint64_t until = environment_.now_ns() + 600 * kSecond; !sent->done; step())
+        require(environment_.now_ns() < until, "a request is never answered");
+    return *sent;
+}
+
+void FakeServer::idle(uint64_t ns) {
+    for (const uint64_t until = environment_.now_ns() + ns; environment_.now_ns() < until;) step(until - environment_.now_ns());
+}
+
+void FakeServer::wake() {
+    woken_ = true;
+    signal_->notify();
+}
+
+bool FakeServer::purge_idle() {
+    for (FakeSeat& seat : seats_) {
+        if (seat.ask || !seat.tokens() || !options_.shared_cells) continue;
+        timed([&] { conversations_->purging(seat); });
+        seat.clear();
+        ++purges;
+        return true;
+    }
+    return false;
+}
+
+void FakeServer::offer_again(const Seat&) {
+    if (!deferred_.empty()) queue_.splice(queue_.begin(), deferred_, deferred_.begin());
+}
+
+void FakeServer::release(FakeSeat& seat) {
+    std::exchange(seat.ask, nullptr)->done = true;
+    used_at_[seat.number()] = environment_.now_ns();
+    offer_again(seat);
+    wake();
+}
+
+template <class Hook>
+void FakeServer::timed(Hook hook) {
+    const uint64_t start = environment_.now_ns();
+    hook();
+    longest_hook_ns = std::max(longest_hook_ns, environment_.now_ns() - start);
+}
+
+// The seat with most of its prompt, or else the one that was used longest ago.
+void FakeServer::offer(std::shared_ptr<Ask> ask) {
+    FakeSeat* best = nullptr;
+    const auto merit = [&](const FakeSeat& seat) {
+        const int shared = common(seat.state.tokens, ask->prompt);
+        return std::pair(2 * shared > seat.tokens() ? shared : 0, ~used_at_[seat.number()]);
+    };
+    for (FakeSeat& seat : seats_) best = !seat.ask && (!best || merit(seat) > merit(*best)) ? &seat : best;
+    if (!best) return deferred_.push_back(ask);
+    bool admitted = false;
+    timed([&] { admitted = conversations_->admit({best, ask->cached ? common(best->state.tokens, ask->prompt) : 0}); });
+    if (!admitted) return deferred_.push_front(ask);
+    best->ask = ask;
+    best->phase = Phase::Starting;
+}
+
+void FakeServer::start(FakeSeat& seat) {
+    const Tokens& prompt = seat.ask->prompt;
+    ToyState& state = seat.state;
+    int kept = seat.ask->cached ? std::min<int>(seat.reusable(prompt), prompt.size() - 1) : 0;
+    if (seat.ask->shifts) kept = std::min<int>(seat.tokens(), prompt.size() - 1);
+    if (options_.kind.has_head && kept < seat.tokens()) state.head = kept ? seat.checkpoint_for(prompt)->head : 0;
+    state.tokens.assign(prompt.begin(), prompt.begin() + kept);
+    state.cells.resize(kept);
+    Lineage::erase_if(state.checkpoints, [&](const auto& each) { return each->tokens > kept; });
+    timed([&] { conversations_->reused(seat, seat.ask->reused = kept); });
+    seat.phase = Phase::Prompt;
+}
+
+void FakeServer::add_prompt(FakeSeat& seat, Batch& batch) {
+    const Ask& ask = *seat.ask;
+    const auto is_break = [&](int place) {
+        return options_.kind.has_head && place && (place == ask.user_at || place + kPromptEnding == int(ask.prompt.size()));
+    };
+    int place = seat.tokens();
+    if (is_break(place)) {
+        const auto saved = seat.state.checkpoints.emplace_back(std::make_shared<ToyState::Saved>(ToyState::Saved{place, seat.state.head}));
+        if (place == ask.user_at) conversations_->checkpoint_at_user(seat, {place, saved});
+    }
+    do batch.emplace_back(&seat, ask.prompt[place++]);
+    while (place < int(ask.prompt.size()) && batch.size() < kBatchTokens && !is_break(place));
+}
+
+void FakeServer::decode(const Batch& batch) {
+    for (size_t done = 0, most = kBatchTokens; done < batch.size();) {
+        const size_t count = std::min(most, batch.size() - done);
+        if (int(count) <= world.free_cells()) {
+            for (const size_t end = done + count; done < end; ++done) batch[done].first->state.append(batch[done].second, options_.kind.has_head);
+            environment_.sleep_until(environment_.now_ns() + (count + 50) * options_.token_ns);
+            most = kBatchTokens;
+            continue;
+        }
+        ++retries;
+        if (purge_idle() || (most /= 2) > 0) continue;
+        for (FakeSeat& seat : seats_) {
+            if (seat.ask) seat.fail("Context size has been exceeded."), seat.clear();
+        }
+        return;
+    }
+}
+
+void FakeServer::step(uint64_t idle_ns) {
+    const auto busy = [](const FakeSeat& seat) { return bool(seat.ask); };
+    if (queue_.empty() && std::none_of(seats_.begin(), seats_.end(), busy) && !signal_->wait([this] { return woken_.load(); }, idle_ns, 0))
+        return;
+    woken_ = false;
+    for (; !queue_.empty(); queue_.pop_front()) offer(queue_.front());
+    timed([&] { conversations_->before_batch(); });
+
+    Batch batch;
+    for (FakeSeat& seat : seats_) {
+        if (seat.ask && !seat.paused && seat.phase == Phase::Generating) batch.emplace_back(&seat, seat.ask->answer.back());
+    }
+    for (FakeSeat& seat : seats_) {
+        if (!seat.ask || seat.paused || seat.phase == Phase::Generating || batch.size() >= kBatchTokens) continue;
+        if (seat.phase == Phase::Starting) start(seat);
+        add_prompt(seat, batch);
+    }
+    if (batch.empty()) environment_.sleep_until(environment_.now_ns() + options_.token_ns);
+    decode(batch);
+    for (FakeSeat& seat : seats_) {
+        if (!seat.ask || seat.paused || seat.phase == Phase::Starting) continue;
+        if (seat.tokens() != int(seat.ask->prompt.size() + seat.ask->answer.size())) continue;
+        seat.phase = Phase::Generating;
+        seat.ask->answer.push_back(seat.state.next_token());
+        if (int(seat.ask->answer.size()) == seat.ask->generate) release(seat);
+    }
+}
+
+}  // namespace moe::test

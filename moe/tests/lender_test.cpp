@@ -1,0 +1,40 @@
+// Lending the slots of a GPU whose memory is the machine's.
+#include "tests/simulated.h"
+
+using namespace moe;
+using namespace moe::test;
+
+namespace {
+
+uint64_t missing_bytes(Rig& rig) {
+    uint64_t bytes = rig.layout.bytes();
+    const Shape live = rig.streamer->live_shape();
+    for (size_t bank = 0; bank < live.capacity.size(); ++bank) bytes -= live.capacity[bank] * rig.layout.banks[bank].slot_bytes;
+    return bytes;
+}
+
+}  // namespace
+
+TEST_CASE("a GPU's bank frees its memory before it takes other, and what is lent is counted even if a bank fails") {
+    Simulated simulated(ToyModel(8, 16, 2, 1120));
+    Rig rig = simulated.start({"SLOTS=100%", "ELASTIC=1"}, Slots::Gpu);
+    REQUIRE(rig.gpus.size() == 2);
+    SUBCASE("none fails") {}
+    SUBCASE("one gets no memory back") { rig.gpus[1]->most_slots = 1; }
+    SUBCASE("the later one cannot be resized") { rig.gpus[1]->most_slots = 0; }
+    std::minstd_rand random;
+    REQUIRE(rig.run_random(random, 12, 0.4f) > 0);
+
+    simulated.machine.available = 100 * MiB;
+    simulated.machine.pass(kSecond);
+    CHECK(missing_bytes(rig) > 0);
+    CHECK(rig.stats().lent_bytes == missing_bytes(rig));
+    for (const int tokens : {1, 12}) CHECK(rig.run_random(random, tokens, 0.4f) > 0);
+
+    for (const auto& gpu : rig.gpus) gpu->most_slots = INT32_MAX;
+    simulated.machine.available = GiB;
+    simulated.machine.pass(30 * kSecond);
+    CHECK((missing_bytes(rig) == 0 && rig.stats().lent_bytes == 0));
+    for (const auto& gpu : rig.gpus) CHECK(gpu->most_at_once <= 64 + 1);
+    CHECK(rig.run_random(random, 12, 0.4f) > 0);
+}
