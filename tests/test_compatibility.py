@@ -1,80 +1,46 @@
-"""What commit 5723d32 offered is still offered. That commit made the files in released/."""
+"""What each release offered is still offered.
+
+Commit 5723d32 made the files in released/ itself, and each later release has a folder there.
+"""
 
 import inspect
 import os
 import re
 import shutil
+import subprocess
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from importlib import import_module
 from operator import attrgetter
-from unittest import mock
+from pathlib import Path
 
 import pytest
-from support import PROMPT, ROOT, call, call_json, pymoe_json, server_flags, wait_until
+from released import interface
+from released.interface import RELEASED
+from support import PROMPT, call_json, wait_until
 
 import pymoe
-from pymoe.bench.server import Server
-from pymoe.fork import Fork
+from pymoe import cli, native
 from pymoe.native import lib
 
-RELEASED = ROOT / "tests/released"
 MODIFIED_NS = 1_700_000_000 * 10**9  # of the model, when the hot set was saved
-COMMANDS = {
-    "serve": "-m MODEL --dry-run -dev none",
-    "run": "-m MODEL -n 2 --moe-slots 25% --device cpu",
-    "verify": "-m MODEL --tokens 8 --device cpu",
-    "inspect": "MODEL",
-    "plan": "MODEL -c 256 -ub 8 --device cpu",
-    "doctor": "MODEL",
-    "trace": "-m MODEL -p Hi -n 4 -o NEW --device cpu",
-    "policy": "TRACE",
-    "moe-cache": "-m MODEL --trace TRACE",
-    "bench model": "MODEL --slots 25% --contenders pymoe --prompt 4 --decode 2 --rounds 1 --device cpu",
-    "bench drive": "MODEL --chunk-kb 64 --depth 1 --seconds 0.01",
-    "bench experts": "MODEL --device cpu",
-    "sweep": "MODEL --slots 50% --subst 0 --tokens 4 --device cpu",
-    "top": "URL --interval 0.1",
-    "guard": "--floor 1M -- true",
-    "sample synthetic": "NEW",
-    "fork": "check",
-}
 
 
 def released(kind):
-    lines = re.findall(rf"(?m)^{kind} (.+?): (.*)$", (RELEASED / "names.txt").read_text())
-    assert lines
-    return {name: set(words.split()) for name, words in lines}
-
-
-def keys(value, prefix=""):
-    """Every key, with those above it. A list stands for its items."""
-    if isinstance(value, list):
-        return {key for item in value for key in keys(item, prefix)}
-    items = value.items() if isinstance(value, dict) else ()
-    return {key for name, item in items for key in (prefix + name, *keys(item, f"{prefix}{name}."))}
-
-
-def flags(command):
-    usage = call(*command.split(), "--help").stdout
-    choices = ",".join(re.findall(r"{([\w,-]+)}", usage))
-    return {*re.findall(r"(?<![\w-])--?[a-z][\w-]*", usage), *filter(None, choices.split(","))}
-
-
-def metrics(server):
-    return set(re.findall(r"(?m)^pymoe_\w+(?:{\w+)?", server.get("/metrics")))
-
-
-def result_of(command, model, server, folder):
-    names = {"MODEL": model, "URL": server.url, "TRACE": RELEASED / "trace.tsv", "NEW": folder / "new"}
-    run = pymoe_json if command == "guard" else call_json  # guard takes over its process's signals
-    with mock.patch.object(Fork, "check", return_value=""):
-        return run(*command.split(), *(names.get(word, word) for word in COMMANDS[command].split()))
+    """Of all the releases together."""
+    found = {}
+    for path in sorted(RELEASED.rglob("names.txt")):
+        for name, words in re.findall(rf"(?m)^{kind} (.+?): (.*)$", path.read_text()):
+            found.setdefault(name, set()).update(words.split())
+    assert found
+    return found
 
 
 @pytest.fixture(scope="module")
-def server(tiny):
-    with Server(server_flags(tiny), {"ONEBIT_MOE_SLOTS": "25%", "ONEBIT_MOE_WARM": "0"}) as running:
-        yield running
+def running(tiny, tmp_path_factory):
+    with interface.running(tiny, tmp_path_factory.mktemp("cache")) as both:
+        yield both
 
 
 def assert_accepts(function, arguments):
@@ -87,9 +53,8 @@ def assert_accepts(function, arguments):
     assert list(signature.bind_partial(*names).arguments.items()) == list(zip(names, names, strict=True))
 
 
-@pytest.mark.parametrize(("module", "entries"), released("python").items(), ids=list(released("python")))
-def test_python_names_and_arguments(module, entries):
-    source, broken = import_module(module), {}
+def broken(source, entries):
+    causes = {}
     for entry in entries:
         name, called, arguments = entry.rstrip(")").partition("(")
         try:
@@ -97,22 +62,61 @@ def test_python_names_and_arguments(module, entries):
             if called:
                 assert_accepts(found, arguments)
         except (AttributeError, TypeError, AssertionError) as error:
-            broken[entry] = str(error)
-    assert broken == {}
+            causes[entry] = str(error)
+    return causes
+
+
+@pytest.mark.parametrize(("module", "entries"), released("python").items(), ids=list(released("python")))
+def test_python_names_and_arguments(module, entries):
+    assert broken(import_module(module), entries) == {}
+
+
+def test_a_lost_name_or_a_changed_signature_is_seen():
+    changes = ["lost", "Model.lost", "Model(stream,path)", "Model(path,lost=)", "Model(path=)", "Model(path,*,lost=)"]
+    assert list(broken(pymoe, ["Model(path,stream=)", *changes])) == changes
 
 
 def test_commands_and_flags():
-    assert {name: words - flags(name) for name, words in released("flags").items() if words - flags(name)} == {}
+    lost = {name: words - interface.flags(name) for name, words in released("flags").items()}
+    assert {name: words for name, words in lost.items() if words} == {}
+    assert "--size" not in interface.flags("pull") and "--json" not in interface.flags("lost")
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_json_keys(command, tiny, server, tmp_path, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    assert released("json")[command] - keys(result_of(command, tiny, server, tmp_path)) == set()
+def test_serves_aliases():
+    for alias, flag in (word.split("=") for word in released("aliases")["serve"]):
+        assert cli.parse(["serve", alias, "a"]) == cli.parse(["serve", flag, "a"]) != cli.parse(["serve", flag, "b"])
+    assert cli.parse(["serve", "-lost", "a"]).passed == ["-lost", "a"]
 
 
-def test_metrics(server):
-    assert released("metrics")["server"] - metrics(server) == set()
+def test_the_installed_scripts_start():
+    def usage(name):
+        done = subprocess.run([Path(sysconfig.get_path("scripts"), name), "--help"], capture_output=True, text=True)
+        return done.stdout.lower() + done.stderr.lower()
+
+    names = sorted(released("names")["scripts"])
+    with ThreadPoolExecutor(2) as pool:
+        printed = dict(zip(names, pool.map(usage, names), strict=True))
+    assert [name for name, text in printed.items() if "usage" not in text or "traceback" in text] == []
+    assert len(set(printed.values())) == len(names)  # each is a program of its own
+
+
+def test_the_names_of_machines_policies_and_contenders(tiny):
+    names = released("names")
+    assert all(native.call("machine", name)["usable_bytes"] for name in names["machines"])
+    with pytest.raises(pymoe.InputError):
+        native.call("machine", "lost")
+    simulated = call_json("policy", RELEASED / "trace.tsv", "--slots", 32, "--policy", *names["policies"])
+    assert len(simulated["results"]) == len(names["policies"])
+    assert (names["contenders"] | {"lost"}) - interface.contenders(tiny) == {"lost"}
+
+
+@pytest.mark.parametrize(("name", "keys"), released("json").items(), ids=list(released("json")))
+def test_json_keys(name, keys, running, tmp_path):
+    assert (keys | {"lost"}) - interface.json_keys(name, running, tmp_path) == {"lost"}
+
+
+def test_metrics(running):
+    assert (released("metrics")["server"] | {"pymoe_lost"}) - interface.metrics(running.server) == {"pymoe_lost"}
 
 
 def test_variables():
@@ -131,6 +135,11 @@ def test_the_c_interface():
         assert len(getattr(lib, name).argtypes) == int(count), name
     for name, fields in (word.split("=") for word in released("c")["structs"]):
         assert ",".join(field for field, _ in getattr(lib, name)._fields_).startswith(fields)
+    for name, prototype in (word.split("=") for word in released("c")["prototypes"]):
+        assert interface.c_prototype(name) == prototype, name
+    for name, layout in (word.split("=") for word in released("c")["layouts"]):
+        assert interface.c_layout(name).startswith(layout), name
+    assert interface.c_prototype("pymoe_cores") != interface.c_prototype("pymoe_end")  # only their results differ
 
 
 def test_a_released_trace():
