@@ -1,19 +1,22 @@
-"""Writes down what the installed pymoe offers, for tests/test_compatibility.py to hold later versions to.
+"""Captures the installed pymoe's interface and the files that it stores, for tests to hold later versions to.
 
     python ci/capture_release.py
 
-Run it at a release, in an editable install of a clean checkout. It writes tests/released/COMMIT/.
+Run it at a release, in an editable install of a clean checkout. It writes tests/released/COMMIT/, which
+tests/test_compatibility.py and tests/test_released_files.py find by themselves.
 """
 
 import argparse
 import ast
 import inspect
+import json
 import os
 import pkgutil
 import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
@@ -22,22 +25,34 @@ from importlib.metadata import distribution
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
+
+import gguf
+import numpy as np
+import pytest
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from released import interface
-from support import TINY, call_json
+import mock_hub
+from released import interface, stored
+from support import TINY, call_json, tokens_for, wait_until
 
 import pymoe
-from pymoe import cli, native
+from pymoe import cli, downloader, native
+from pymoe.bench.server import Server
 from pymoe.commands import serve
-from pymoe.samples import synthetic
+from pymoe.folders import cache_folder, hub_folder, prompts_folder
+from pymoe.samples import hybrid, synthetic
 
 CHECKOUT = Path(pymoe.__file__).parents[1]
 # Each variable is offered all of these and the policies' names, and what it takes is recorded.
 VALUES = "0 1 8 0.5 3.7,0.37 25% 512M 24G 24GiB on off yes no true false auto always uring threads next light"
 # A machine without a GPU has none of these keys.
 OF_A_GPU = re.compile(r"\.(gpus|amdgpu)\.")
+# Every expert is used, so no rounding on another CPU can change a route.
+GEOMETRY = dict(layers=4, embd=32, ff=128, experts=4, used=4, heads=2, kv_heads=1, vocab=300)
+HEAD, WINDOW, PROMPT_TOKENS = 16, 32, 300
+PERIOD = 1021  # of the weights, so that they compress. It is prime, so that no two rows of a matrix are alike
 Line = tuple[str, Iterable[str]]
 
 
@@ -154,6 +169,99 @@ def lines(scratch: Path) -> Iterator[Line]:
     yield from c_lines()
 
 
+def finish_model(writer: gguf.GGUFWriter, plan: list[synthetic.Tensor]) -> None:
+    """In place of synthetic.finish. It keeps the shapes, which are too narrow for quantized blocks."""
+    rng = np.random.default_rng(0)
+    pool = rng.standard_normal(PERIOD).astype(np.float16).astype(np.float32)
+    for name, shape, kind, make in plan:
+        if len(shape) == 1 and kind == gguf.GGMLQuantizationType.F32:
+            weights = make() * (2 if "attn_q_norm" in name else 1)  # sharper attention, so that a wrong cell shows
+        else:
+            scale = 1 if "token_embd" in name else 2.0 ** -round(np.log2(shape[-1]) / 2)
+            weights = np.resize(np.roll(pool, rng.integers(PERIOD)), shape) * np.float32(scale)
+        writer.add_tensor(name, weights)
+    if sections := writer.kv_data[0].get("qwen4exp.rope.dimension_sections"):
+        sections.value = [HEAD // 4, HEAD // 8, HEAD // 8, 0]
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_models(folder: Path) -> None:
+    """The synthetic models, with heads so small that a conversation's state takes tens of KB."""
+    folder.mkdir()
+    table = hybrid.Table(2, GEOMETRY["embd"] // 2, 1024, np.random.default_rng(0))
+    with (
+        mock.patch.multiple(synthetic, HEAD=HEAD, finish=finish_model),
+        mock.patch.multiple(hybrid, HEAD=HEAD, table_of=lambda *_: table),
+    ):
+        synthetic.write(folder / "plain.gguf", GEOMETRY | {"layers": 2})
+        synthetic.write(folder / "windowed.gguf", GEOMETRY, window=WINDOW)
+        hybrid.write(folder / "hybrid.gguf", GEOMETRY, table_bytes=0)
+    stored.set_times(*folder.iterdir())
+
+
+def store_prompts(files: Path) -> None:
+    prompt = tokens_for(PROMPT_TOKENS, GEOMETRY["vocab"])
+    (files / "prompt.json").write_text(json.dumps(prompt))
+    for kind in stored.KINDS:
+        with Server(stored.prompt_flags(files / f"models/{kind}.gguf"), stored.STORING) as server:
+            server.complete(prompt, 1)
+            server.process.terminate()  # which saves
+            server.process.wait()
+        shutil.move(prompts_folder(), files / "prompts" / kind)
+
+
+def store_mirrors(files: Path) -> None:
+    model = files / "models/plain.gguf"
+    whole = call_json("mirror", model, files / "mirrors/whole")
+    call_json("mirror", model, files / "mirrors/partial", "--size", f"{whole['bytes'] * 2 // 3}B")
+    stored.set_times(mirror := Path(whole["files"][0]))
+    pymoe.Model(model, pymoe.Stream(slots="50%", warm=False, mirrors=mirror.parent), "cpu", context=256).close()
+    text = (cache_folder() / "mirrors" / stored.name_for(f"{model}\n{mirror}")).read_text()
+    for name, path in (("model", model), ("mirror", mirror)):
+        text = text.replace(f"\n{path.stat().st_ino} ", f"\n{{{name}}} ")
+    (files / "memo.txt").write_text(text)
+
+
+def store_downloads(files: Path) -> None:
+    served = stored.hub_files(files / "models")
+    second = served["moe-Q4_K_M.gguf"]
+    with pytest.MonkeyPatch.context() as patch, mock_hub.serving(served, patch) as site:
+        blobs = Path(call_json("pull", stored.DOWNLOADED)["path"]).resolve().parent
+        site.stall_at = site.sent + len(second) // 2
+        with subprocess.Popen([sys.executable, "-m", "pymoe", "pull", stored.INTERRUPTED]) as process:
+            try:
+                wait_until(lambda: downloader.arrived(blobs / mock_hub.oid(second)) > len(second) // 3, 60)
+            finally:
+                process.kill()
+        shutil.copytree(hub_folder(), files / "hub", symlinks=True)
+
+
+def store_files(files: Path, archive: Path) -> None:
+    def anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
+        member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+        member.mtime = stored.MODIFIED_NS // 10**9
+        return member
+
+    files.mkdir()
+    write_models(files / "models")
+    for store in (store_prompts, store_mirrors, store_downloads):
+        store(files)
+    with tarfile.open(archive, "w:xz") as packed:
+        for path in sorted(files.iterdir()):
+            packed.add(path, path.name, filter=anonymous)
+
+
+def write_report(path: Path) -> None:
+    """It describes every device, but tries only the CPU: a software GPU would take many minutes."""
+    if len(native.devices()) < 2:
+        sys.exit("the report should describe a GPU: build with Vulkan, and install mesa-vulkan-drivers")
+    with mock.patch.object(native, "devices", return_value={"CPU": native.devices()["CPU"]}):
+        call_json("doctor", "--report", path)
+
+
 def git(*words: str) -> str:
     return subprocess.check_output(["git", "-C", CHECKOUT, *words], text=True).strip()
 
@@ -167,6 +275,7 @@ def main() -> None:
         sys.exit(f"{target} exists already")
     for name in [name for name in os.environ if name.startswith(("ONEBIT_MOE_", "LLAMA_ARG_"))]:
         del os.environ[name]
+    os.environ.setdefault("GGML_VK_VISIBLE_DEVICES", "0")  # upstream uses a software GPU only when told to
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary).resolve()
         os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
@@ -175,6 +284,8 @@ def main() -> None:
         (made / "names.txt").write_text(
             f"# What commit {commit} offered, by ci/capture_release.py. Never edit it.\n{text}"
         )
+        store_files(scratch / "files", made / "files.tar.xz")
+        write_report(made / "report.json")
         shutil.copytree(made, target)
     print(target)
 

@@ -4,27 +4,23 @@ Commit 5723d32 made the files in released/ itself, and each later release has a 
 """
 
 import inspect
-import os
 import re
 import shutil
 import subprocess
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
-from functools import reduce
 from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
 
 import pytest
-from released import interface
+from released import interface, stored
 from released.interface import RELEASED
 from support import PROMPT, call_json, wait_until
 
 import pymoe
 from pymoe import cli, native
 from pymoe.native import lib
-
-MODIFIED_NS = 1_700_000_000 * 10**9  # of the model, when the hot set was saved
 
 
 def released(kind):
@@ -150,10 +146,9 @@ def test_a_released_trace():
 
 def test_a_released_hot_set(tiny, tmp_path, caplog):
     model = shutil.copy(tiny, tmp_path.resolve())
-    os.utime(model, ns=(MODIFIED_NS, MODIFIED_NS))
-    name = reduce(lambda state, byte: (state ^ byte) * 0x100000001B3 % 2**64, os.fsencode(model), 0xCBF29CE484222325)
+    stored.set_times(model)  # as when the hot set was saved
     (tmp_path / "cache/pymoe/hot").mkdir(parents=True)
-    shutil.copy(RELEASED / "hot-set.txt", tmp_path / f"cache/pymoe/hot/{name:016x}.txt")
+    shutil.copy(RELEASED / "hot-set.txt", tmp_path / "cache/pymoe/hot" / stored.name_for(model))
     with pymoe.Model(model, pymoe.Stream(slots="100%", prefetch=0), "cpu") as opened:
         opened.logits(PROMPT[:1])
         wait_until(lambda: opened.stats.refilled, 10)

@@ -24,7 +24,7 @@ from pymoe.fork import Fork
 
 RELEASED = ROOT / "tests/released"
 REPO = "org/moe:Q8_0"
-# The names are those in names.txt, so a line may gain words but never another name.
+# A name here labels a line of names.txt, so it must stay.
 COMMANDS = {
     "serve": "serve -m MODEL --dry-run -dev none",
     "serve a router": "serve --models-max 1 --dry-run",
