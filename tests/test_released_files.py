@@ -262,3 +262,26 @@ def test_a_prompt_sealed_for_another_key_is_not_restored(conversation):
     shutil.copytree(conversation.original, conversation.folder, dirs_exist_ok=True)
     with conversation.serving() as server:
         assert next_token(server, conversation.keeping(300))[0] == 0 and "damaged" in complaints(server)[0]
+
+
+@pytest.mark.parametrize(("release", "kind"), [("b0835ad", "windowed")], indirect=["release"])
+def test_b0835ads_sliding_window_prompts_are_recomputed(conversation):
+    """That release could store a wrong state for such a model."""
+    assert all(conversation.files(kind) for kind in (CELLS, HEAD, CHECKPOINT))
+    before = {path: path.read_bytes() for path in conversation.folder.iterdir()}
+    prompt = conversation.keeping(300)
+    with conversation.serving() as server:
+        count, _ = next_token(server, prompt)
+        assert count == server.counters()["prompt_store_read_bytes"] == 0
+        next_token(server, TOKENS)
+        server.process.terminate()  # which saves
+        assert server.process.wait(20) == 0
+    (line,) = complaints(server)
+    assert "are recomputed" in line
+    assert {path: path.read_bytes() for path in conversation.folder.iterdir()} == before
+
+    # What this version stored in their place is restored, and without the old folder it has nothing to say.
+    shutil.rmtree(conversation.folder)
+    with conversation.serving() as server:
+        count, _ = next_token(server, prompt + TOKENS[:1])
+        assert count == len(prompt) and not complaints(server)
