@@ -1,12 +1,5 @@
-# Materialises the fork and adds the parts of it that we ship.
-set(PYMOE_LLAMA_DIR ${PROJECT_SOURCE_DIR}/vendor/llama.cpp)
-file(GLOB patches CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/patches/*.patch)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${patches} ${PROJECT_SOURCE_DIR}/vendor/pin.json)
-# Through runpy, because a script's own folder would shadow the standard library.
-execute_process(
-    COMMAND ${Python_EXECUTABLE} -c "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
-            ${PROJECT_SOURCE_DIR}/pymoe/fork.py
-    COMMAND_ERROR_IS_FATAL ANY)
+# Adds the parts of the fork that we ship.
+include(${CMAKE_CURRENT_LIST_DIR}/fork.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/toolchain.cmake)
 
 set(GGML_VULKAN ${PYMOE_VULKAN} CACHE BOOL "" FORCE)

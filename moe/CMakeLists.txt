@@ -40,12 +40,13 @@ set(usual_headers <algorithm> <atomic> <condition_variable> <deque> <functional>
     <random> <set> <string> <thread> <vector>)
 target_precompile_headers(moe-core PRIVATE ${usual_headers})
 
-# It uses two libraries that upstream carries too. By itself it takes the system's copies.
-if(NOT PROJECT_IS_TOP_LEVEL)
-    target_include_directories(moe-core SYSTEM PUBLIC ${PYMOE_LLAMA_DIR}/vendor PRIVATE ${PYMOE_LLAMA_DIR}/vendor/hash/xxhash)
-else()
-    find_package(nlohmann_json REQUIRED)
-    find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+# Of upstream's tree it sees only two libraries that are carried there, for JSON and for hashes.
+if(PROJECT_IS_TOP_LEVEL)
+    include(../cmake/fork.cmake)
+endif()
+target_include_directories(moe-core SYSTEM PUBLIC ${PYMOE_LLAMA_DIR}/vendor PRIVATE ${PYMOE_LLAMA_DIR}/vendor/hash/xxhash)
+
+if(PROJECT_IS_TOP_LEVEL)
     find_package(doctest REQUIRED)
     file(GLOB tests CONFIGURE_DEPENDS tests/*.cpp)
     add_executable(moe-tests ${tests})

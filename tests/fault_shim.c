@@ -1,7 +1,8 @@
 // Preloaded into a server under test. Forbids io_uring, as a container does, so that experts are read with
 // pread; then gives reads the fault that the file FAULT_FILE names at that moment, as "NAME READS [PATH]".
 // READS is direct, buffered or any. A stalled read adds a + to the file FAULT_LOG, and a - as it goes on.
-// PATH is a file or a folder. The faults "full" and "stall-write" meet writes instead, and need a PATH.
+// PATH is a file or a folder. The faults "full", "slow-write" and "stall-write" meet writes instead, and "emfile"
+// meets opening; those need a PATH.
 // The file FAULT_MEMINFO stands in for /proc/meminfo.
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -44,15 +45,21 @@ static int is_under(int file, const char* folder) {
     return readlink(link, path, sizeof path - 1) > 0 && strncmp(path, folder, length) == 0 && path[length] == '/';
 }
 
-static int fault_is(const char* name, int file, int flags) {
+// With `opening`, that path is the file.
+static int meets(const char* name, int file, int flags, const char* opening) {
     char text[1024] = {0}, fault[16], reads[16], path[1024] = "";
     const int source = syscall(SYS_openat, AT_FDCWD, getenv("FAULT_FILE"), O_RDONLY);
     if (source < 0) return 0;
     const int whole =
         read(source, text, sizeof text - 1) > 0 && sscanf(text, "%15s %15s %[^\n]", fault, reads, path) > 1;
     close(source);
-    return whole && strcmp(fault, name) == 0 && (!*path || is_file(file, path) || is_under(file, path)) &&
+    return whole && strcmp(fault, name) == 0 &&
+           (opening ? !strncmp(opening, path, strlen(path)) : !*path || is_file(file, path) || is_under(file, path)) &&
            (strcmp(reads, "any") == 0 || strcmp(reads, flags & O_DIRECT ? "direct" : "buffered") == 0);
+}
+
+static int fault_is(const char* name, int file, int flags) {
+    return meets(name, file, flags, NULL);
 }
 
 static void mark(char sign) {
@@ -78,6 +85,7 @@ int open(const char* path, int flags, ...) {
     va_start(rest, flags);
     const int mode = va_arg(rest, int);
     va_end(rest);
+    if (meets("emfile", -1, flags, path)) return fail(EMFILE);
     return fault_is("refuse-open", -1, flags) ? fail(EINVAL) : syscall(SYS_openat, AT_FDCWD, path, flags, mode);
 }
 
@@ -99,6 +107,7 @@ ssize_t pread(int file, void* into, size_t size, off_t offset) {
 static int has_room(int file) {
     const int before = errno, flags = fcntl(file, F_GETFL);
     stall("stall-write", file, flags);
+    if (fault_is("slow-write", file, flags)) usleep(1000000);
     const int full = fault_is("full", file, flags);
     errno = full ? ENOSPC : before;  // signal handlers write too
     return !full;
@@ -118,6 +127,7 @@ ssize_t writev(int file, const struct iovec* pieces, int count) {
 
 FILE* fopen64(const char* path, const char* mode) {
     FILE* (*const real)(const char*, const char*) = dlsym(RTLD_NEXT, "fopen64");
+    if (meets("emfile", -1, 0, path)) return fail(EMFILE), NULL;
     const char* stand_in = getenv("FAULT_MEMINFO");
     return real(stand_in && !strcmp(path, "/proc/meminfo") ? stand_in : path, mode);
 }

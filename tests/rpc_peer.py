@@ -102,16 +102,19 @@ def as_stock_server(connection):
 
 
 class Tunnel:
-    """Passes bytes to a worker and back, as SSH would."""
+    """Passes bytes to a worker and back, as SSH would. It breaks once the worker has sent `most_back` of them."""
 
-    def __init__(self, worker):
-        self.port, self.bytes = worker.port, 0
+    def __init__(self, worker, most_back=float("inf")):
+        self.port, self.bytes, self.back, self.most_back = worker.port, 0, 0, most_back
 
     def __call__(self, near):
         def pump(source, sink):
             with suppress(OSError):
                 while data := source.recv(1 << 16):
                     self.bytes += len(data)
+                    self.back += len(data) * (sink is near)
+                    if self.back > self.most_back:
+                        break
                     sink.sendall(data)
             with suppress(OSError):
                 sink.shutdown(socket.SHUT_RDWR)

@@ -7,6 +7,7 @@ import shutil
 import struct
 import subprocess
 
+import numpy as np
 import pytest
 from support import STREAMED, TINY, assert_exact, pymoe_command, server_flags, write_hollow
 
@@ -126,3 +127,11 @@ def test_a_model_without_experts_loads_as_usual(architectures, caplog):
     with pymoe.Model(architectures / "llama-dense.gguf", pymoe.Stream(slots="25%"), "cpu") as model:
         assert model.logits([1, 2]).any() and model.stats.slots == 0
     assert caplog.text.count("no routed experts") == 1
+
+
+def test_embeddings_work_or_name_the_cause(tiny, hybrid):
+    flags = ["--embeddings", "-np", 2, "-ub", 33, "-dev", "none", "--pooling"]
+    with Server(["-m", tiny, *flags, "mean"]) as server:
+        assert np.std(server.post("/embedding", content="Hello")[0]["embedding"][0]) > 0
+    with pytest.raises(pymoe.Error, match=r"(?s)exited with 1:.*cannot give embeddings of this architecture"):
+        Server(["-m", hybrid, *flags, "last"])

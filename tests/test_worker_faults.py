@@ -1,18 +1,23 @@
 """Wrong workers, wrong clients, and workers that are lost."""
 
 import json
+import os
+import random
 import signal
 import struct
+import subprocess
 import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import gguf
 import pytest
 import rpc_peer
-from rpc_peer import REMOTE, Client, listening, op, tensor
-from support import STREAMED, TINY, ask, call, light_flags, tokens_for, wait_until
+from rpc_peer import REMOTE, Client, Tunnel, listening, op, tensor
+from support import STREAMED, TINY, ask, call, letters, light_flags, tokens_for, wait_until
 
+from pymoe import programs
 from pymoe.bench.server import Server
 from pymoe.bench.service import free_port
 from pymoe.bench.worker import Worker
@@ -34,6 +39,15 @@ def failure_of(server):
     with pytest.raises(urllib.error.HTTPError) as raised:
         server.complete(PROMPT[:20], 500, cache_prompt=False, timeout=60)
     return json.load(raised.value)["error"]["message"]
+
+
+def sickness_of(server):
+    try:
+        server.get("/health")
+    except urllib.error.HTTPError as error:
+        assert error.code == 503
+        return json.load(error)["error"]["message"]
+    return ""
 
 
 @pytest.fixture(scope="module")
@@ -124,24 +138,82 @@ def test_a_killed_worker_fails_requests_until_it_is_back(tiny, expected):
             assert again.tokens == expected.tokens and (again.reused or again == expected)
 
 
-def test_a_silent_worker_is_given_up_but_a_slow_one_is_not(tiny, expected, faults):
+def test_health_fails_with_a_worker_and_returns_with_it(tiny, expected):
+    with start_worker(tiny) as worker, Server(flags_for(tiny, worker.address), STREAMED) as server:
+        worker.kill()
+        assert worker.address in sickness_of(server)
+        wait_until(lambda: "cannot be loaded again" in server.log() or not sickness_of(server), 10)
+        assert worker.address in sickness_of(server)
+        with start_worker(tiny, port=worker.port):
+            wait_until(lambda: not sickness_of(server), 20)
+            assert ask(server, PROMPT) == expected
+
+
+def test_a_silent_peer_is_given_up_but_a_slow_or_idle_one_is_not(tiny, expected, faults):
+    """All at once, because each takes ten seconds."""
     with (
         start_worker(tiny) as silent,
         start_worker(tiny, STREAMED | faults.variables) as slow,
+        start_worker(tiny) as held,
+        start_worker(tiny) as greeted,
         Server(flags_for(tiny, silent.address), STREAMED) as abandoned,
         Server(flags_for(tiny, slow.address), STREAMED) as patient,
+        Server(flags_for(tiny, held.address), STREAMED) as suspended,
+        Client(greeted),
         ThreadPoolExecutor() as pool,
     ):
         faults.set("stall")
         waiting = pool.submit(ask, patient, PROMPT)
         wait_until(lambda: faults.stalled, 30)
-        silent.process.send_signal(signal.SIGSTOP)
-        assert silent.address in failure_of(abandoned)
+        for each in (silent, suspended):
+            each.process.send_signal(signal.SIGSTOP)
+        assert silent.address in failure_of(abandoned) and silent.address in sickness_of(abandoned)
         time.sleep(1)
         faults.set("")
         assert waiting.result() == expected
-        silent.process.send_signal(signal.SIGCONT)
-        assert ask(abandoned, PROMPT) == expected
+        wait_until(lambda: all("it has gone silent" in each.log() for each in (held, greeted)), 5)
+        for each in (silent, suspended):
+            each.process.send_signal(signal.SIGCONT)
+        assert ask(abandoned, PROMPT) == expected and ask(suspended, PROMPT) == expected
+        with Server(flags_for(tiny, greeted.address), STREAMED) as server:
+            assert ask(server, PROMPT) == expected
+
+
+@pytest.mark.parametrize("program", ["llama-perplexity", "llama-cli"])
+def test_a_program_fails_if_a_worker_is_lost_in_its_last_reply(tiny, tmp_path, program):
+    (tmp_path / "text").write_text(letters(400))
+    task = ["-f", tmp_path / "text", "--chunks", 1, "-c", 128, "-b", 128]
+    task = task if program == "llama-perplexity" else ["-st", "-p", "Hi", "-n", 4, "--ignore-eos", "-c", 128]
+
+    def run(tunnel):
+        with listening(tunnel) as address:
+            flags = ["-m", tiny, "-t", 1, "-fit", "off", "--rpc", address, "-dev", "RPC0", "-ngl", 99, *task]
+            command = list(map(str, [programs.path(program), *flags]))
+            done = subprocess.run(command, env=os.environ | STREAMED, capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
+        return done.returncode, (done.stdout + done.stderr).decode(errors="replace")
+
+    with start_worker(tiny) as worker:
+        status, printed = run(whole := Tunnel(worker))
+        assert status == 0 and ("Final estimate" in printed) == (program == "llama-perplexity")
+        status, printed = run(Tunnel(worker, whole.back - 3000))
+    assert status == 1 and "the connection is lost" in printed and "Final estimate" not in printed
+
+
+def test_a_worker_outlives_fuzzed_commands(tiny, expected):
+    sizes = {1: 4, 2: 4, 11: 4, 13: 4 + 11 * rpc_peer.TENSOR.size, 15: 0, 31: 400}
+    chance = random.Random(0)
+    with start_worker(tiny) as worker:
+        for _ in range(200 * int(os.environ.get("MOE_TEST_ROUNDS", 1))):
+            command = chance.choice([*sizes, chance.randrange(256)])
+            data = bytearray(sizes.get(command, 16))
+            for _ in range(chance.randrange(6) if data else 0):
+                data[chance.randrange(min(len(data), chance.choice([48, 9999])))] = chance.randrange(256)
+            size = chance.choice([len(data)] * 3 + [2 ** chance.randrange(64)])
+            with Client(worker) as client, suppress(OSError):
+                client.connection.sendall(struct.pack("<BQ", command, size) + data)
+        with Server(flags_for(tiny, worker.address), STREAMED) as server:
+            assert ask(server, PROMPT) == expected
+        assert "impossible size" in worker.log()
 
 
 def test_a_workers_drive_fails_and_recovers(tiny, expected, faults):

@@ -134,7 +134,7 @@ void Host::take_tensor(const wire::Head& head) {
                 words.resize(had + more * sizeof word);
                 for (size_t i = 0; i < more; ++i) memcpy(&words[had + i * sizeof word], &word, sizeof word);
                 count -= more;
-                if (words.size() == kPieceBytes) write(std::exchange(words, ""));
+                if (words.size() == kPieceBytes) write(words), words.clear();
             }
         }
     }

@@ -144,7 +144,7 @@ TEST_CASE("a length is refused before its bytes are awaited") {
 
 TEST_CASE("fuzzed messages end no more than the connection") {
     const Json odd[] = {-1, 0, 1, 3, INT32_MAX, INT64_MIN, UINT64_MAX, 1e300, "", "open", nullptr, true, Json::array(), Json::object()};
-    int refused = 0;
+    std::map<std::string, int> endings;
     for (int seed = 0; seed < rounds(150); ++seed) {
         CAPTURE(seed);
         FakeWorker worker(seed);
@@ -169,13 +169,14 @@ TEST_CASE("fuzzed messages end no more than the connection") {
         if (machine.draw(8) == 0) bytes += frame(wire::kMessage, std::string{1, 0} + std::string(100000, '['));
         for (int flips = machine.draw(3); flips > 0; --flips)
             bytes[machine.draw(3) ? binary + machine.draw(62) : machine.draw(bytes.size())] ^= 1 << machine.draw(8);
-        send(*worker.connect(), bytes);
+        const std::unique_ptr<Connection> peer = worker.connect();
+        send(*peer, bytes);
         for (int seconds = 0; !worker.refusal; machine.pass(kSecond)) REQUIRE(++seconds < 300);
         machine.pass(kSecond);
         REQUIRE(worker.device.batches_open == 0);
-        refused += !worker.refusal->empty();
+        ++endings[*worker.refusal];
     }
-    CHECK(refused > 10);
+    CHECK((endings["it has gone silent"] > 10 && endings.size() >= 5));
 }
 
 TEST_CASE("pings and beats never fall into a message, on real threads") {

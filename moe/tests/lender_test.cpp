@@ -21,7 +21,7 @@ TEST_CASE("a GPU's bank frees its memory before it takes other, and what is lent
     REQUIRE(rig.gpus.size() == 2);
     SUBCASE("none fails") {}
     SUBCASE("one gets no memory back") { rig.gpus[1]->most_slots = 1; }
-    SUBCASE("the later one cannot be resized") { rig.gpus[1]->most_slots = 0; }
+    SUBCASE("the later one cannot be resized") { rig.gpus[0]->most_slots = 0; }
     std::minstd_rand random;
     REQUIRE(rig.run_random(random, 12, 0.4f) > 0);
 

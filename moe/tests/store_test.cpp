@@ -100,6 +100,7 @@ TEST_CASE("a passing error costs one request its prefix, and no file") {
         CHECK(hit->reused == 0);
         server.cancel(*hit);
         host.drive = before;
+        host.machine.pass(2 * kSecond);
         server.forget_origin(0);
         side_request(server);
         CHECK(server.count_lines("for one request") == ++lines);

@@ -1,5 +1,5 @@
 // Real files, engines and threads: what ThreadSanitizer is for.
-#include "platform/platform.h"
+#include "platform/linux/system.h"
 
 #include <fcntl.h>
 #include <liburing.h>
@@ -24,20 +24,22 @@ bool has_uring() {
 }
 
 // A real file whose reads can be sent to another descriptor, so that the kernel itself fails or stalls them.
-class Diverted final : public File {
+class Diverted final : public LinuxFile {
 public:
-    explicit Diverted(SharedFile real) : real_(std::move(real)) { facts_ = real_->facts(); }
+    explicit Diverted(SharedFile real) : real_(std::static_pointer_cast<const LinuxFile>(real)) { facts_ = real_->facts(); }
 
     bool unchanged() const override { return true; }
     bool direct(uint64_t offset, uint64_t bytes) const override { return real_->direct(offset, bytes); }
     void give_up_direct() const override { real_->give_up_direct(); }
     void drop_from_page_cache(uint64_t, uint64_t) const override {}
+    std::string read(uint64_t offset, uint64_t bytes) const override { return real_->read(offset, bytes); }
+    std::string lasting_name() const override { return real_->lasting_name(); }
     int descriptor(bool direct) const override { return to >= 0 ? to.load() : real_->descriptor(direct); }
 
     std::atomic<int> to{-1};
 
 private:
-    const SharedFile real_;
+    const std::shared_ptr<const LinuxFile> real_;
 };
 
 struct OnDisk {

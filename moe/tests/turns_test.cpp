@@ -18,7 +18,7 @@ FakeServer::Options draw_options(VirtualMachine& machine) {
     FakeServer::Options options{int(1 + machine.draw(4))};
     options.shared_cells = machine.draw(3) ? 2600 + machine.draw(3000) : 0;
     options.kind = machine.draw(2) ? kPlain : StateKind{machine.draw(4) > 0, true, 0};
-    options.store_bytes = machine.draw(3) ? GiB : machine.draw(4) ? (100 + machine.draw(400)) * KiB : 0;
+    options.store_bytes = machine.draw(3) ? GiB : machine.draw(4) ? (40 + machine.draw(200)) * KiB : 0;
     options.queue_bytes = machine.draw(2) ? 32 * KiB : MiB;
     return options;
 }
@@ -53,10 +53,10 @@ uint64_t run_day(int seed, Totals& totals) {
     uint64_t history = 0;
     for (int answered = 0, steps = 0; answered < 16; server->step()) {
         REQUIRE(++steps < 400000);
-        if (faulty && machine.draw(40) == 0) {
+        if (faulty && machine.draw(60) == 0) {
             Faults& drive = host.drive;
             for (int* chance : {&drive.refuse_open, &drive.fail, &drive.fail_write}) *chance = machine.draw(4) ? 0 : 10 + machine.draw(120);
-            drive.stall = machine.draw(8) == 0, drive.stall_writes = machine.draw(8) == 0;
+            drive.stall = machine.draw(8) == 0, drive.stall_writes = machine.draw(3) == 0;
             drive.write_ns = machine.draw(4) ? 0 : machine.draw(2000) * kMillisecond;
         }
         Client& client = clients[machine.draw(clients.size())];

@@ -12,9 +12,16 @@ HostMemory read_host_memory(const std::string& root = "");
 // Those of the process's affinity, or fewer if a cgroup's quota says so.
 int usable_cores(const std::string& root = "");
 
+// Every file that the read queues are given is one of these.
+class LinuxFile : public File {
+public:
+    virtual int descriptor(bool direct) const = 0;
+};
+inline int descriptor_of(const Request& request) {
+    return static_cast<const LinuxFile*>(request.file)->descriptor(request.direct);
+}
+
 SharedFile open_system_file(const std::string& path, bool sealed);
-// Of a file from open_system_file().
-int descriptor_of(const Request& request);
 std::string descriptor_path(int descriptor);
 uint64_t modification_ns(const struct stat& status);
 

@@ -49,7 +49,7 @@ Ranges compressed_ranges(int descriptor) {
     }
 }
 
-class SystemFile final : public File {
+class SystemFile final : public LinuxFile {
 public:
     SystemFile(const std::string& path, const std::string& name, bool sealed) : sealed_(sealed) {
         struct stat status;
@@ -111,7 +111,7 @@ public:
     }
 
     std::string lasting_name() const override { return descriptor_path(buffered_); }
-    int descriptor(bool direct) const { return direct ? unbuffered_ : buffered_; }
+    int descriptor(bool direct) const override { return direct ? unbuffered_ : buffered_; }
 
 private:
     const bool sealed_;
@@ -128,10 +128,6 @@ std::string descriptor_path(int descriptor) {
 
 uint64_t modification_ns(const struct stat& status) {
     return uint64_t(status.st_mtim.tv_sec) * kSecond + status.st_mtim.tv_nsec;
-}
-
-int descriptor_of(const Request& request) {
-    return static_cast<const SystemFile*>(request.file)->descriptor(request.direct);
 }
 
 SharedFile open_system_file(const std::string& path, bool sealed) {
