@@ -44,6 +44,7 @@ if(PYMOE_VULKAN)
     file(GLOB in_vulkan CONFIGURE_DEPENDS ${moe}/backends/vulkan/*.cpp)
     add_inside(ggml-vulkan ${in_vulkan} SYSTEM ${ggml_src}/ggml-vulkan ${ggml_src})
     declare_hooks(ggml-vulkan backends/vulkan/hooks.h ${ggml_src}/ggml-vulkan/ggml-vulkan.cpp)
+    target_include_directories(ggml-vulkan PRIVATE ${ggml_src}/ggml-vulkan)
     target_link_libraries(ggml-vulkan PRIVATE $<LINK_ONLY:moe-core>)
 endif()
 

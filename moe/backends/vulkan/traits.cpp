@@ -1,6 +1,7 @@
 // include/device_traits.h. Compiled into the Vulkan backend.
 #include <cstring>
 
+#include "backends/vulkan/hooks.h"
 #include "backends/vulkan/limits.h"
 #include "platform/gpu_memory.h"
 
