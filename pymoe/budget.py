@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pymoe import hub, limits, native, programs
+from pymoe import hub, limits, native, programs, redact
 from pymoe.errors import InputError
 from pymoe.folders import cache_folder
 from pymoe.record import Record
@@ -131,7 +131,8 @@ def ask(flags: Sequence[str], variables: Mapping[str, str], memory: int = 0, pre
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     last_line = done.stdout.rstrip().rpartition("\n")[2]
     if done.returncode or not last_line.startswith("{"):
-        raise InputError(cause_in(done.stderr) or "with these flags llama-server serves nothing: run it by itself")
+        cause = cause_in(redact.text(done.stderr, flags))
+        raise InputError(cause or "with these flags llama-server serves nothing: run it by itself")
     return json.loads(last_line)
 
 

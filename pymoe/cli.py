@@ -10,6 +10,8 @@ from collections.abc import Container, Sequence
 from importlib import import_module
 from importlib.metadata import version
 
+from pymoe import redact
+from pymoe.arguments import Parser
 from pymoe.errors import Error, InputError
 
 COMMANDS = {
@@ -40,7 +42,7 @@ COMMANDS = {
 
 def make_parser(detailed: Container[str | None]) -> argparse.ArgumentParser:
     """Only the `detailed` commands get their arguments: the others' imports would slow them down."""
-    parser = argparse.ArgumentParser(prog="pymoe", description="Run MoE models that do not fit in memory.")
+    parser = Parser(prog="pymoe", description="Run MoE models that do not fit in memory.")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND", dest="name")
     for name, summary in COMMANDS.items():
@@ -68,9 +70,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="surrogateescape")  # a file's name need not be UTF-8
-    as_json = False
+    argv, as_json = sys.argv[1:] if argv is None else argv, False
     try:
-        args = parse(sys.argv[1:] if argv is None else argv)
+        args = parse(argv)
         as_json = args.json
         result = args.module.run(args)
         if as_json or result.text:
@@ -82,8 +84,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (Error, OSError, MemoryError) as error:
-        print(f"pymoe: {error}", file=sys.stderr)
+        message = redact.text(str(error), argv)
+        print(f"pymoe: {message}", file=sys.stderr)
         if as_json:
-            print(json.dumps({"error": str(error)}))
+            print(json.dumps({"error": message}))
         usage = (InputError, FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
         return 2 if isinstance(error, usage) else 1

@@ -21,6 +21,17 @@ def given_number(passed: list[str], variable: str, *flags: str) -> int | None:
         raise InputError(f"{flags[-1]} takes a whole number, not {value!r}") from None
 
 
+def take_token(passed: list[str]) -> tuple[list[str], str | None]:
+    """The other flags, and --hf-token's value. That goes in HF_TOKEN, since a router logs and serves its flags."""
+    rest, token, words = [], None, iter(passed)
+    for word in words:
+        if word.replace("_", "-") not in ("-hft", "--hf-token"):
+            rest.append(word)
+        elif (token := next(words, None)) is None:
+            raise InputError(f"{word} needs a token")
+    return rest, token
+
+
 def sizes(passed: list[str]) -> dict[str, int | None]:
     """The context and the batches, by flag. Refuses those that llama-server aborts on: it first decodes two tokens."""
     context = given_number(passed, "CTX_SIZE", "-c", "--ctx-size")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from pymoe import native
+from pymoe import native, redact
 from pymoe.bench.workload import Workload
 from pymoe.display import size
 from pymoe.errors import InputError
@@ -171,7 +171,7 @@ class Lineup:
 
     def choose(self, names: Sequence[str] | None) -> tuple[dict[str, Contender], dict[str, str]]:
         """The contenders, and why any of the usual ones are left out. One that was named is refused instead."""
-        made = {name: self.make(name) for name in names or self.usual_names()}
+        made = {redact.word(name): self.make(name) for name in names or self.usual_names()}
         paced = bool(self.given.get("pace")) or any(each.paced_bytes_per_s for each in made.values())
         left_out = {name: why for name, each in made.items() if (why := self.objection(each, paced))}
         if names and left_out:

@@ -95,7 +95,7 @@ class Entrant:
         except BaseException as error:
             self.server.kill()
             if isinstance(error, OSError | HTTPException):
-                raise Error(f"llama-server failed: {error}\n{self.server.log()[-1500:]}") from error
+                raise Error(f"llama-server failed: {error}\n{self.server.last_lines()}") from error
             raise
 
     def rest(self) -> None:

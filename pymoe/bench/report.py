@@ -5,6 +5,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from pymoe import redact
 from pymoe.bench.limit import limits
 from pymoe.bench.race import Race
 from pymoe.display import plot, size, spread, table
@@ -167,7 +168,7 @@ def summarize(race: Race, left_out: dict[str, str]) -> tuple[dict[str, Any], str
     peers = {name: race.runs[name] for name, each in race.chosen.items() if not each.streamed and not each.resident}
     for result in results:
         contender = race.chosen[result["contender"]]
-        result |= {"flags": contender.flags, "variables": contender.variables}
+        result |= {"flags": redact.words(contender.flags), "variables": contender.variables}
         if contender.streamed:
             result["against_best_peer"] = against_best(result["runs"], peers)
 

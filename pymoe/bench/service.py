@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from pymoe import redact
 from pymoe.errors import Error
 from pymoe.stream import without_settings
 
@@ -36,6 +37,7 @@ class Service:
     ) -> None:
         """Returns once `ready` says so."""
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self._words = words
         start = time.monotonic()
         self.process = subprocess.Popen(
             list(map(str, words)), env=without_settings() | dict(variables or {}), stdout=self._log, stderr=self._log
@@ -43,7 +45,7 @@ class Service:
         try:
             while not ready():
                 if self.process.poll() is not None:
-                    raise Error(f"{name} exited with {self.process.returncode}:\n{self.log()[-1500:]}")
+                    raise Error(f"{name} exited with {self.process.returncode}:\n{self.last_lines()}")
                 time.sleep(0.05)
         except BaseException:
             self.kill()
@@ -62,3 +64,7 @@ class Service:
 
     def log(self) -> str:
         return Path(self._log.name).read_text(errors="replace")
+
+    def last_lines(self) -> str:
+        """For an error message."""
+        return redact.text(self.log(), self._words)[-1500:]

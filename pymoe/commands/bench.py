@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pymoe import display, hub, native
+from pymoe.arguments import Parser
 from pymoe.bench import drive, experts, report
 from pymoe.bench.lineup import Contender, Lineup
 from pymoe.bench.race import Race
@@ -19,7 +20,7 @@ from pymoe.files import drafting
 AGENT_PROMPT, AGENT_TURN, AGENT_TURNS, AGENT_BATCH = 8192, 200, 3, 4096
 
 
-class PassingParser(argparse.ArgumentParser):
+class PassingParser(Parser):
     """Keeps what follows `--` as `passed`, if this parser has such a default."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:

@@ -9,6 +9,7 @@ import sys
 import urllib.error
 import urllib.request
 
+from pymoe import redact
 from pymoe.agents import AGENTS, KEY_VARIABLE, Endpoint
 from pymoe.commands import Result, add_json_flag
 from pymoe.display import printable
@@ -61,18 +62,23 @@ def run(args: argparse.Namespace) -> Result:
         raise InputError(f"{args.agent} is not on the PATH: npm install -g {agent.package}")
     server = ask_server(args.url, args.api_key)
     settings = agent.settings(server)
-    command = [args.agent, *settings.arguments, *(args.passed[1:] if args.passed[:1] == ["--"] else args.passed)]
+    command = [args.agent, *settings.arguments]
+    passed = args.passed[1:] if args.passed[:1] == ["--"] else args.passed
     if server.context < ROOMY_CONTEXT:
         advice = f"serve with -c {ROOMY_CONTEXT} or more"
         print(f"pymoe: an agent's own prompt takes much of {server.context} tokens: {advice}", file=sys.stderr)
     if showing:
-        lines = [f"{name}={shlex.quote(value)}" for name, value in settings.variables.items()]
+        variables = {name: redact.word(value) for name, value in settings.variables.items()}
+        command += redact.words(passed)
+        if variables != settings.variables or redact.words(passed) != passed:
+            print(f"pymoe: secrets among your own settings are shown as {redact.HIDDEN}", file=sys.stderr)
+        lines = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
         lines += [f'{settings.key_variable}="${KEY_VARIABLE}"'] if server.keyed else []
         data = {
             "url": server.url,
             "model": server.model,
             "context": server.context,
-            "variables": settings.variables,
+            "variables": variables,
             "key_variable": settings.key_variable if server.keyed else None,
             "command": command,
         }
@@ -83,4 +89,4 @@ def run(args: argparse.Namespace) -> Result:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     key = {settings.key_variable: args.api_key} if server.keyed else {}
-    os.execvpe(args.agent, command, os.environ | settings.variables | key)
+    os.execvpe(args.agent, command + passed, os.environ | settings.variables | key)

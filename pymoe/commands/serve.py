@@ -5,10 +5,11 @@ import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from pymoe import budget, hub, native, network, programs, server_flags, stream
+from pymoe import budget, hub, native, network, programs, redact, server_flags, stream
 from pymoe.commands import MODEL_HELP, SLOTS_HELP, Result
 from pymoe.display import size
 from pymoe.errors import Error, InputError
@@ -53,7 +54,10 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
     """By hand, because argparse would read llama-server's -mg or -md as our -m."""
     own, passed, words = [], [], iter(argv)
     for word in words:
-        if word in OWN_FLAGS:
+        flag, equals, value = word.partition("=")
+        if redact.FLAG.fullmatch(flag):  # llama-server would refuse the form with =, and quote it
+            passed += [flag, *([value] if equals else islice(words, 1))]
+        elif word in OWN_FLAGS:
             own.append(f"{ALIASES.get(word, word)}={next(words, '')}")
         elif (word in OWN_SWITCHES and word not in own) or word.split("=")[0] in OWN_FLAGS:
             own.append(word)
@@ -68,8 +72,6 @@ def model_flags(args: argparse.Namespace) -> list[str]:
         if all(given(args.passed, variable, flag) is None for variable, flag in ROUTER_FLAGS.items()):
             raise InputError(f"serve needs -m MODEL, or for router mode one of {', '.join(ROUTER_FLAGS.values())}")
         return []
-    if token := given(args.passed, "HF_TOKEN", "-hft", "--hf-token"):
-        os.environ["HF_TOKEN"] = token
     fetched = hub.fetch(args.model, args.hf_file)
     if given_number(args.passed, "CTX_SIZE", "-c", "--ctx-size") == 0:
         budget.require_own_context(fetched.path)
@@ -134,8 +136,11 @@ def run(args: argparse.Namespace) -> Result:
         )
     )
     sizes = server_flags.sizes(args.passed)
+    passed, token = server_flags.take_token(args.passed)
+    if token is not None:
+        os.environ["HF_TOKEN"] = token
     flags = [*model_flags(args), "--metrics"]
-    rest = [*(["--host", "127.0.0.1"] if given(args.passed, "HOST", "--host") is None else []), *args.passed]
+    rest = [*(["--host", "127.0.0.1"] if given(args.passed, "HOST", "--host") is None else []), *passed]
     automatic = native.call("check_variables", native.variable_list(settings.variables()))["auto"]
     if args.model is not None and given(rest, "RPC", "--rpc"):
         os.environ.update(network.drive_variable(Path(flags[1]), settings))
@@ -158,9 +163,10 @@ def run(args: argparse.Namespace) -> Result:
         variables = settings.variables()
 
     flags += rest
-    lines.append(shlex.join([*(f"{name}={value}" for name, value in variables.items()), "llama-server", *flags]))
+    shown = redact.words(flags)
+    lines.append(shlex.join([*(f"{name}={value}" for name, value in variables.items()), "llama-server", *shown]))
     text = "\n".join(f"pymoe: {line}" for line in lines + address_lines(answer["server"]))
-    result = Result(data | {"variables": variables, "arguments": flags}, text)
+    result = Result(data | {"variables": variables, "arguments": shown}, text)
     if args.dry_run:
         return result
     if args.json:
