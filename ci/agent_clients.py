@@ -15,6 +15,7 @@ from pymoe.samples.caller import Call
 
 PYMOE = [sys.executable, "-m", "pymoe"]
 URL = "http://127.0.0.1:9931"
+DEAD_PROXY = "http://127.0.0.1:9"  # an agent that sends the conversation there gets no answer
 # What the tools find in the project, which the model waits to see.
 FILES = {"first.txt": "THE_FIRST_RESULT", "second.txt": "THE_SECOND_RESULT"}
 FIRST, SECOND = FILES.values()
@@ -41,6 +42,7 @@ class Client(ABC):
         done = subprocess.run(
             [*PYMOE, "launch", agent, "--", *arguments],
             cwd=self.project,
+            env=os.environ | dict.fromkeys(("http_proxy", "HTTP_PROXY", "HTTPS_PROXY"), DEAD_PROXY),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

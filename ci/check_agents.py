@@ -10,7 +10,6 @@ import shutil
 import subprocess
 import sys
 import time
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import product
@@ -18,6 +17,7 @@ from pathlib import Path
 
 from agent_clients import CLIENTS, FILES, PYMOE, URL, Client, Turn
 
+from pymoe import proxies
 from pymoe.agents import AGENTS
 from pymoe.errors import Error
 from pymoe.samples import caller
@@ -64,7 +64,7 @@ def serving(model: Path) -> Iterator[None]:
 
 
 def healthy() -> bool:
-    with suppress(OSError), urllib.request.urlopen(f"{URL}/health", timeout=10):
+    with suppress(OSError), proxies.urlopen(f"{URL}/health", timeout=10):
         return True
     return False
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import pymoe
-from pymoe import programs
+from pymoe import programs, proxies
 from pymoe.bench.server import Server
 
 
@@ -41,7 +41,7 @@ def check_server(model: Path) -> None:
         assert len(server.complete("Hello", 8)["tokens"]) == 8
         assert server.counters()["bytes_read"] > 0
         request = urllib.request.Request(server.url, headers={"Accept-Encoding": "gzip"})
-        with urllib.request.urlopen(request) as reply:  # 404 without the chat page
+        with proxies.urlopen(request) as reply:  # 404 without the chat page
             assert b"<html" in gzip.decompress(reply.read())
 
 

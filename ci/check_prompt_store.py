@@ -11,14 +11,13 @@ import os
 import statistics
 import tempfile
 import time
-import urllib.request
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from pymoe import Stream, hub, native
+from pymoe import Stream, hub, native, proxies
 from pymoe.bench import drive
 from pymoe.bench.server import Server
 from pymoe.commands import number
@@ -113,7 +112,7 @@ def time_to_start(server: Server, prompt: list[int]) -> tuple[float, int]:
     """Seconds until the server reports its first progress, which precedes any compute, and the tokens reused."""
     body = json.dumps({"prompt": prompt, "n_predict": 1, "stream": True, "return_progress": True}).encode()
     began = time.perf_counter()
-    with urllib.request.urlopen(f"{server.url}/completion", body) as response:
+    with proxies.urlopen(f"{server.url}/completion", body) as response:
         first = next(line for line in response if b"prompt_progress" in line)
         seconds = time.perf_counter() - began
         response.read()

@@ -2,9 +2,12 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from pymoe import proxies
 from pymoe.errors import InputError
 
 KEY_VARIABLE = "LLAMA_API_KEY"
@@ -49,7 +52,7 @@ def codex(server: Endpoint) -> Settings:
     }
     # JSON's strings and numbers are TOML's too, but for its surrogate pairs.
     overrides = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in config.items())
-    return Settings([word for override in overrides for word in ("-c", override)])
+    return Settings([word for override in overrides for word in ("-c", override)], proxies.exemptions(server.url))
 
 
 def opencode(server: Endpoint) -> Settings:
@@ -75,7 +78,16 @@ def opencode(server: Endpoint) -> Settings:
         config["provider"] = config.get("provider", {}) | {PROVIDER: provider}
     except (ValueError, TypeError) as error:
         raise InputError(f"{variable} must be a JSON object, for the server's settings to join it") from error
-    return Settings(variables={variable: json.dumps(config)})
+    return Settings(variables={variable: json.dumps(config)} | proxies.exemptions(server.url))
+
+
+def _claude_exemptions() -> Iterator[str]:
+    """NO_PROXY in Claude Code's own settings, which ours replace. A file that does not parse is for it to report."""
+    user = Path(os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude"))
+    for path in (user / "settings.json", Path(".claude/settings.json"), Path(".claude/settings.local.json")):
+        with suppress(OSError, ValueError, AttributeError):
+            variables = json.loads(path.read_bytes()).get("env", {})
+            yield from (str(value) for name, value in variables.items() if name.lower() == "no_proxy")
 
 
 def claude(server: Endpoint) -> Settings:
@@ -88,6 +100,7 @@ def claude(server: Endpoint) -> Settings:
         # Without a token of ours it asks for a login, or sends the user's own.
         **({} if server.keyed else {"ANTHROPIC_AUTH_TOKEN": "none"}),
         **{f"CLAUDE_CODE_USE_{cloud}": "0" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY")},
+        **proxies.exemptions(server.url, _claude_exemptions()),
     }
     variables = {
         **{f"ANTHROPIC_DEFAULT_{tier}_MODEL": server.model for tier in tiers},

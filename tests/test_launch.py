@@ -39,7 +39,8 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setenv("LLAMA_API_KEY", KEY)
-    monkeypatch.delenv("OPENCODE_CONFIG_CONTENT", raising=False)
+    for name in ("OPENCODE_CONFIG_CONTENT", "CLAUDE_CONFIG_DIR"):
+        monkeypatch.delenv(name, raising=False)
     return tmp_path / "home"
 
 
@@ -164,3 +165,18 @@ def test_mistakes(url, flags, variables, status, message):
 def test_other_servers(answering, status, body, message):
     done = call("launch", "codex", "--url", answering(status, body), "--print")
     assert done.returncode == 1 and message in done.stderr
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_an_agent_is_told_to_pass_the_proxy_by(url, home, agent):
+    own = {"http_proxy": f"http://127.0.0.1:{free_port()}", "NO_PROXY": "a.example, .b.example", "no_proxy": "c"}
+    _, environment = launch(agent, url, home, **own)
+    assert environment["NO_PROXY"] == environment["no_proxy"] and environment["http_proxy"] == own["http_proxy"]
+    assert set(environment["NO_PROXY"].split(",")) == {"a.example", ".b.example", "c", "localhost", "127.0.0.1", "::1"}
+
+
+def test_claudes_own_settings_cannot_put_the_proxy_back(url, home):
+    (home / ".claude").mkdir()
+    (home / ".claude/settings.json").write_text('{"env": {"NO_PROXY": "corp.example"}}')
+    settings = json.loads(call_json("launch", "claude", "--url", url)["command"][2])["env"]
+    assert {"corp.example", "127.0.0.1"} <= set(settings["NO_PROXY"].split(",")) & set(settings["no_proxy"].split(","))

@@ -10,6 +10,8 @@ import subprocess
 import pytest
 from support import ROOT, STREAMED, wait_until
 
+from pymoe.bench.service import free_port
+
 README = (ROOT / "README.md").read_text()
 PORT = 9931
 OWN_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -41,7 +43,10 @@ def test_serve_curl_and_top_find_each_other(tiny, tmp_path):
         pytest.skip(f"port {PORT} is taken, and there are no network namespaces")
     (tmp_path / "REPO:QUANT").symlink_to(tiny)  # the placeholder, as a local file
     small = {"LLAMA_ARG_DEVICE": "none", "LLAMA_ARG_THREADS": "1", "LLAMA_ARG_CTX_SIZE": "256"}
-    options = {"cwd": tmp_path, "env": os.environ | STREAMED | small | {"LLAMA_ARG_N_PREDICT": "4", "no_proxy": "*"}}
+    direct = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    direct |= STREAMED | small | {"LLAMA_ARG_N_PREDICT": "4"}
+    proxied = direct | {"http_proxy": f"http://127.0.0.1:{free_port()}"}  # where nothing listens
+    options = {"cwd": tmp_path, "env": proxied}
     serve, log = ["sh", "-c", f"exec {command('pymoe serve')}"], tmp_path / "log"
     with (
         log.open("w") as out,
@@ -55,9 +60,9 @@ def test_serve_curl_and_top_find_each_other(tiny, tmp_path):
             enter = ["nsenter", f"--target={server.pid}", "--user", "--net", "--preserve-credentials"]
             reply, view = (
                 subprocess.check_output(
-                    [*(enter if isolated else []), "sh", "-c", command(start)], timeout=60, **options
+                    [*(enter if isolated else []), "sh", "-c", command(start)], timeout=60, cwd=tmp_path, env=env
                 )
-                for start in ("curl", "pymoe top")
+                for start, env in (("curl", direct), ("pymoe top", proxied))
             )
         finally:
             server.kill()

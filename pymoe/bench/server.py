@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pymoe import programs
+from pymoe import programs, proxies
 from pymoe.bench.service import Service, free_port
 
 
@@ -29,14 +29,14 @@ class Server(Service):
         return True
 
     def get(self, route: str) -> str:
-        with urllib.request.urlopen(self.url + route, timeout=30) as reply:
+        with proxies.urlopen(self.url + route, timeout=30) as reply:
             return reply.read().decode()
 
     def post(self, route: str, timeout: float | None = None, **body: object) -> Any:
         request = urllib.request.Request(
             self.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"}
         )
-        with urllib.request.urlopen(request, timeout=timeout) as reply:
+        with proxies.urlopen(request, timeout=timeout) as reply:
             return json.load(reply)
 
     def complete(self, prompt: object, count: int, **options: Any) -> Any:

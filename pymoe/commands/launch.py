@@ -1,15 +1,12 @@
 import argparse
-import http.client
 import json
 import os
 import shlex
 import shutil
 import signal
 import sys
-import urllib.error
-import urllib.request
 
-from pymoe import redact
+from pymoe import redact, server_client
 from pymoe.agents import AGENTS, KEY_VARIABLE, Endpoint
 from pymoe.commands import Result, add_json_flag
 from pymoe.display import printable
@@ -30,21 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def ask_server(url: str, key: str | None) -> Endpoint:
-    address = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    if not address.startswith(("http://", "https://")):
-        raise InputError(f"{url} is not an HTTP address")
-    if key and not (key.isascii() and key.isprintable()):
-        raise InputError("the API key has a character that HTTP cannot carry")
-    try:
-        request = urllib.request.Request(f"{address}/props", headers={"Authorization": f"Bearer {key}"} if key else {})
-        with urllib.request.urlopen(request, timeout=10) as reply:
-            body = reply.read(1 << 22)
-    except urllib.error.HTTPError as error:
-        hints = {401: "it refuses that API key" if key else "give --api-key", 503: "it is still loading"}
-        raise Error(f"{address} answered {error.code}: {hints.get(error.code, 'is it pymoe serve?')}") from error
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        reason = getattr(error, "reason", error)
-        raise Error(f"no server answers at {address}: {reason}. Start pymoe serve, or give --url") from error
+    address = server_client.address_of(url)
+    body = server_client.get(address, "/props", key, "is it pymoe serve?", ". Start pymoe serve, or give --url")
     try:
         props = json.loads(body)
         model, context = str(props["model_alias"]), int(props["default_generation_settings"]["n_ctx"])

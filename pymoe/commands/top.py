@@ -1,18 +1,16 @@
 import argparse
-import http.client
 import os
 import re
 import sys
 import time
-import urllib.error
-import urllib.request
 from collections import deque
 from datetime import timedelta
 from typing import Any
 
+from pymoe import redact, server_client
 from pymoe.commands import Result, number
 from pymoe.display import printable, size
-from pymoe.errors import Error, InputError
+from pymoe.errors import Error
 from pymoe.keyboard import quit_key
 
 SHADES = " ▁▂▃▄▅▆▇█"
@@ -35,20 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def scrape(url: str, key: str | None) -> dict[str, Any]:
-    address = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/metrics").removesuffix("/v1")
-    if not address.startswith(("http://", "https://")):
-        raise InputError(f"{url} is not an HTTP address")
-    try:
-        request = urllib.request.Request(
-            f"{address}/metrics", headers={"Authorization": f"Bearer {key}"} if key else {}
-        )
-        with urllib.request.urlopen(request, timeout=10) as reply:
-            text = reply.read(1 << 22).decode(errors="replace")
-    except urllib.error.HTTPError as error:
-        hint = {401: "give --api-key", 503: "it is still loading"}.get(error.code, "start it with --metrics")
-        raise Error(f"{address} answered {error.code}: {hint}") from error
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise Error(f"no server answers at {address}: {getattr(error, 'reason', error)}") from error
+    address = server_client.address_of(url.rstrip("/").removesuffix("/metrics"))
+    text = server_client.get(address, "/metrics", key, "start it with --metrics").decode(errors="replace")
     samples = SAMPLE.findall(text)
     figures: dict[str, Any] = {name: int(value) for name, layer, value in samples if not layer}
     if "slots" not in figures:
@@ -172,7 +158,7 @@ def render(url: str, view: dict[str, Any]) -> str:
     if view.get("mirror_share") is not None:
         mirrors = f", {view['mirror_share']:.0%} of it from mirrors"
     return (
-        f"{printable(url)}: {view['slots']} slots, {size(view['slot_bytes'])}\n\n"
+        f"{printable(redact.urls(url))}: {view['slots']} slots, {size(view['slot_bytes'])}\n\n"
         f"{render_prompt(view)}"
         f"speed     {view['decode_tok_s']:.1f} tok/s decode, {view['prompt_tok_s']:.1f} tok/s prompt\n"
         f"hit rate  {'-' if view['hit_rate'] is None else format(view['hit_rate'], '.1%')}\n"
