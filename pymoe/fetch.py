@@ -1,7 +1,10 @@
 """One file of a repository, or a part of it, outside the cache."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
+
+from huggingface_hub import utils
 
 from pymoe import downloader, remote
 from pymoe.downloader import ATTEMPTS as ATTEMPTS
@@ -24,10 +27,9 @@ def fetch_start(repo: str, name: str, count: int, revision: str = "main") -> byt
 
 def append_rest(repo: str, name: str, size: int, file: IO[bytes]) -> None:
     while (before := file.tell()) < size:
-        with remote.reaching(repo), open_range(repo, name, before, size - 1) as reply:
-            while piece := reply.read1(PIECE):
-                file.write(piece)
-        if file.tell() == before:
+        with remote.reaching(repo), suppress(utils.httpx.RemoteProtocolError):  # a reply that was cut short
+            downloader.append(repo, remote.file_url(repo, "main", name), size, file)
+        if file.tell() <= before:
             raise Error(f"the download of {name} keeps failing; run this again to resume it")
 
 

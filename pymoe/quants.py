@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pymoe import downloader
+from pymoe import hf_rules
 from pymoe.display import printable
 from pymoe.errors import InputError
+from pymoe.hf_rules import SIDECAR as SIDECAR
 
 SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|BF16|F16|F32|[MN][XV]FP4\w*))(?=[-./]|$)", re.IGNORECASE)
-SIDECAR = re.compile(r"(mmproj|imatrix|mtp-|dflash-|eagle3-|dspark-)[^/]*$")  # upstream's keywords
 HEAD = re.compile(r"(^|/)mtp[-/]", re.IGNORECASE)  # upstream takes the likes of MTP/x-Q8_0.gguf for a model
 DEFAULT_QUANT = "Q4_K_M"
 Files = dict[str, int]  # names in a repository, with their sizes
@@ -51,9 +51,9 @@ def choose(repo: str, names: Iterable[str], wanted: str | None, file: str | None
     names = [name for name in names if name == file or SIDECAR.search(name) or not HEAD.search(name)]
     quants = group_by_quant(dict.fromkeys(names, 0))
     exact = (min(shards) for quant, shards in quants.items() if quant.lower() == (wanted or DEFAULT_QUANT).lower())
-    found = downloader.call("choose", wanted or "", file or next(exact, ""), lines=names)
-    if found["shards"]:
-        return Choice(sorted(found["shards"]), found["projector"], found["mtp"])
+    shards, projector, mtp = hf_rules.select(names, wanted or "", file or next(exact, ""))
+    if shards:
+        return Choice(sorted(shards), projector, mtp)
     if file:
         raise InputError(f"{repo} has no file {file}")
     if not quants:

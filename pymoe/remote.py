@@ -1,26 +1,30 @@
-"""Small requests to Hugging Face: a repository's files, and parts of them. Upstream's own do not say why they fail."""
+"""A repository's newest revision and its files.
+
+HfApi is not used: its listings have no time limit, and send the token to whichever host a next page names.
+"""
 
 import json
 import logging
-import os
 import re
-import time
-import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from email.message import Message
 from pathlib import PurePosixPath
-from typing import Any
-from urllib.error import HTTPError
-from urllib.parse import quote, urljoin, urlsplit
+from urllib.parse import quote, urljoin
 
+from huggingface_hub import utils
+
+from pymoe import hub_client
 from pymoe.display import printable
-from pymoe.errors import Error, InputError
-
-PATIENCE_S = 60  # with a silent connection
-LONGEST_WAIT_S = 900  # for a rate limit, whose window is five minutes
-REFUSED = (401, 403, 404)
+from pymoe.errors import Error
+from pymoe.hub_client import LONGEST_WAIT_S as LONGEST_WAIT_S
+from pymoe.hub_client import PATIENCE_S as PATIENCE_S
+from pymoe.hub_client import REFUSED as REFUSED
+from pymoe.hub_client import asked_wait as asked_wait
+from pymoe.hub_client import endpoint as endpoint
+from pymoe.hub_client import reaching as reaching
+from pymoe.hub_client import token as token
+from pymoe.hub_urllib import Authorize as Authorize
+from pymoe.hub_urllib import is_gated as is_gated
+from pymoe.hub_urllib import open_url as open_url
 
 
 @dataclass(frozen=True)
@@ -36,96 +40,21 @@ class File:
         return file_url(self.repo, self.commit, self.name)
 
 
-def endpoint() -> str:
-    return (os.environ.get("MODEL_ENDPOINT") or os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-
-
 def file_url(repo: str, revision: str, name: str) -> str:
     return f"{endpoint()}/{repo}/resolve/{revision}/{quote(name)}"
-
-
-def token() -> str:
-    """HF_TOKEN, or what `hf auth login` saved."""
-    from huggingface_hub.utils import build_hf_headers
-
-    return build_hf_headers().get("authorization", "").removeprefix("Bearer ")
-
-
-class Authorize(urllib.request.BaseHandler):
-    """Sees every hop, so the token follows a renamed repository but never reaches the storage host."""
-
-    def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
-        if urlsplit(request.full_url)[:2] == urlsplit(endpoint())[:2] and (secret := token()):
-            request.add_unredirected_header("Authorization", f"Bearer {secret}")
-        return request
-
-    https_request = http_request
-
-
-@contextmanager
-def reaching(repo: str) -> Iterator[None]:
-    """Turns the network's and the hub client's many exceptions into ours."""
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        if getattr(getattr(error, "response", None), "status_code", getattr(error, "code", None)) in REFUSED:
-            raise InputError(
-                f"{repo} is not a file here, nor a repository that you can read on Hugging Face; "
-                "a private one needs HF_TOKEN"
-            ) from error
-        raise Error(f"cannot fetch {repo} from Hugging Face: {(str(error) or repr(error)).splitlines()[0]}") from error
-
-
-def asked_wait(headers: Message) -> int:
-    found = re.fullmatch(r"(\d+)", headers.get("Retry-After", "")) or re.search(
-        r"\bt=(\d+)", headers.get("RateLimit", "")
-    )
-    return int(found[1]) if found else 0
-
-
-def is_gated(refusal: HTTPError) -> bool:
-    said = f"{refusal.headers.get('X-Error-Code')} {refusal.headers.get('X-Error-Message')} {refusal.read(1000)!r}"
-    return bool(re.search("gated|restricted", said, re.IGNORECASE))
-
-
-def open_url(repo: str, url: str, span: tuple[int, int] | None = None) -> Any:
-    """The reply, once any rate limit has passed. `span` is the first and last byte wanted."""
-    if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
-        raise Error(f"cannot fetch {repo} from Hugging Face: HF_HUB_OFFLINE is set")
-    headers = {"User-Agent": "pymoe"} | ({"Range": f"bytes={span[0]}-{span[1]}"} if span else {})
-    waited = 0
-    while True:
-        try:
-            request = urllib.request.Request(url, headers=headers)
-            return urllib.request.build_opener(Authorize).open(request, timeout=PATIENCE_S)
-        except HTTPError as error:
-            with error:
-                if error.code in (401, 403) and is_gated(error):
-                    raise InputError(
-                        f"{repo} is gated: accept its terms at {endpoint()}/{repo} and set HF_TOKEN"
-                    ) from error
-                if error.code != 429:
-                    raise
-            wait = asked_wait(error.headers) or min(max(waited, 1), 60)
-        if (waited := waited + wait) > LONGEST_WAIT_S:
-            raise Error(f"Hugging Face is limiting requests for {repo}: try again later, or set HF_TOKEN")
-        logging.getLogger("pymoe").warning("pymoe: Hugging Face is limiting requests; waiting %d s", wait)
-        time.sleep(wait)
 
 
 def head_commit(repo: str) -> str:
     api = f"{endpoint()}/api/models/{repo}"
     try:
-        with open_url(repo, f"{api}/refs") as reply:
-            branches = {branch["name"]: branch["targetCommit"] for branch in json.load(reply)["branches"]}
+        with hub_client.get(repo, f"{api}/refs") as reply:
+            branches = {branch["name"]: branch["targetCommit"] for branch in json.loads(reply.read())["branches"]}
         return branches.get("main") or next(iter(branches.values()), "")
-    except HTTPError as error:
-        if error.code not in REFUSED:
-            raise
-    with open_url(repo, f"{api}/revision/main") as reply:  # some mirrors list no branches
-        return json.load(reply)["sha"]
+    except (utils.httpx.HTTPStatusError, ValueError, LookupError, TypeError):  # mirrors lack it each in their own way
+        with hub_client.get(repo, f"{api}/revision/main") as reply:
+            commit = json.loads(reply.read())["sha"]
+    logging.getLogger("pymoe").warning("pymoe: %s lists no branches, so main is used", hub_client.host_name())
+    return commit
 
 
 def list_files(repo: str) -> dict[str, File]:
@@ -137,12 +66,11 @@ def list_files(repo: str) -> dict[str, File]:
             raise Error(f"{repo} has no revision to download")
         url = f"{endpoint()}/api/models/{repo}/tree/{commit}?recursive=true"
         while url:
-            with open_url(repo, url) as reply:
-                for entry in json.load(reply):
+            with hub_client.get(repo, url) as reply:
+                for entry in json.loads(reply.read()):
                     if entry["type"] == "file" and (name := entry["path"]).endswith(".gguf"):
                         files[name] = File(repo, commit, name, entry["size"], (entry.get("lfs") or entry)["oid"])
-                following = re.search(r'<([^>]*)>;\s*rel="next"', reply.headers.get("Link", ""))
-            url = urljoin(url, following[1]) if following else ""
+            url = urljoin(url, reply.links["next"]["url"]) if "next" in reply.links else ""
     for name in files:
         if name.startswith("/") or ".." in PurePosixPath(name).parts or "\n" in name:
             raise Error(f"{repo} lists a file outside itself: {printable(name)}")

@@ -65,7 +65,7 @@ def store(files: list[remote.File]) -> Path:
     for blob, file in unchecked.items():
         downloader.check(file, blob)
     for file, blob in missing.items():
-        downloader.call("link", repo, blob, snapshot / file.name)
+        downloader.link(blob, snapshot / file.name)
     ref = root / "refs/main"
     if not ref.exists() or ref.read_text() != commit:
         ref.parent.mkdir(exist_ok=True)

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import re
+import ssl
+import subprocess
 import threading
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -21,7 +23,11 @@ class Site:
         self.requests = []  # (host, method, path, token)
         self.sent = 0  # bytes of files
         self.private = self.gated = self.damaged = False
-        self.has_refs = True
+        self.refs = None  # a status and a body, in place of the branches
+        self.largest_whole = 1 << 20  # storage refuses to send more in answer to a GET without a Range
+        self.has_ranges = True
+        self.failing = []  # (a part of a path, a status): each is answered so once
+        self.login = None  # a mirror's, as its Authorization header
         self.limited = []  # (method, part of a path): each gets one 429
         self.stall_at = None  # a value of `sent`, at which one reply stops until `released`
         self.released = threading.Event()
@@ -61,10 +67,14 @@ class Handler(BaseHTTPRequestHandler):
             if method == self.command and part in self.path:
                 site.limited.remove((method, part))
                 return self.reply(429, RateLimit='"api";r=0;t=7')
+        for part, status in site.failing:
+            if part in self.path:
+                site.failing.remove((part, status))
+                return self.reply(status)
         if self.server.role == "storage":
             return self.storage(site, *unquote(self.path).split("/", 2)[1:])
         allowed = token == f"Bearer {TOKEN}"
-        if site.private and not allowed:
+        if (site.private and not allowed) or (site.login and token != site.login):
             return self.reply(401, {"error": "Invalid username or password."})
         if "/org/old/" in self.path:
             return self.reply(307, Location=self.path.replace("/org/old/", "/org/moe/"))
@@ -73,8 +83,8 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def hub(self, site, locked):
-        if self.path == "/api/models/org/moe/refs" and site.has_refs:
-            return self.reply(200, {"branches": [{"name": "main", "targetCommit": site.commit}]})
+        if self.path == "/api/models/org/moe/refs":
+            return self.reply(*site.refs or (200, {"branches": [{"name": "main", "targetCommit": site.commit}]}))
         if self.path == "/api/models/org/moe/revision/main":
             return self.reply(200, {"sha": site.commit})
         if tree := re.fullmatch(r"(/api/models/org/moe/tree/(\w+)\?recursive=true)(?:&cursor=(\d+))?", self.path):
@@ -95,24 +105,39 @@ class Handler(BaseHTTPRequestHandler):
     def storage(self, site, commit, name):
         data = site.revisions[commit][name]
         data = data[:-1] + bytes([data[-1] ^ 1]) if site.damaged else data
-        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "") if site.has_ranges else "")
+        if not wanted and self.command == "GET" and len(data) > site.largest_whole:
+            return self.reply(400)
+        span = {"Content_Range": f"bytes {wanted[1]}-{wanted[2] or len(data) - 1}/{len(data)}"} if wanted else {}
         data = data[int(wanted[1]) : int(wanted[2] or len(data)) + 1] if wanted else data
-        return self.reply(206 if wanted else 200, data, Accept_Ranges="bytes")
+        return self.reply(206 if wanted else 200, data, Accept_Ranges="bytes", **span)
 
 
 def oid(data):
     return hashlib.sha256(data).hexdigest()
 
 
+def make_certificate(path):
+    """Its own authority, for the loopback address. The key goes beside it."""
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=hub"
+    files = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", path, "-keyout", path.with_suffix(".key")]
+    subprocess.run([*command.split(), *files], check=True, capture_output=True)
+    return path
+
+
 @contextmanager
-def serving(files, monkeypatch):
+def serving(files, monkeypatch, certificate=None):
     """The cache is then under XDG_CACHE_HOME, whatever the user has set."""
     site = Site(files)
     with ExitStack() as cleanup:
         for role in ("hub", "storage"):
             server = cleanup.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
             server.site, server.role = site, role
-            setattr(site, role, f"http://127.0.0.1:{server.server_port}")
+            if certificate:
+                tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+                tls.load_cert_chain(certificate, certificate.with_suffix(".key"))
+                server.socket = tls.wrap_socket(server.socket, server_side=True)
+            setattr(site, role, f"{'https' if certificate else 'http'}://127.0.0.1:{server.server_port}")
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
             cleanup.callback(server.shutdown)
         cleanup.callback(site.released.set)

@@ -1,23 +1,29 @@
 """`repo:quant`, `pull`, `list` and `rm`, against a stand-in for Hugging Face."""
 
+import base64
+import errno
 import io
+import math
 import os
 import pty
 import shutil
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
+from urllib.error import HTTPError
+from urllib.request import build_opener
 
 import pytest
 from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 from mock_hub import TOKEN, oid, serving
-from support import PROMPT, call, call_json, server_flags, wait_until
+from support import PROMPT, call, call_json, full_disk, pymoe_command, server_flags, wait_until
 
-from pymoe import downloader, fetch, hub, quants, remote
+from pymoe import downloader, fetch, hub, hub_client, programs, quants, remote
 from pymoe.bench.server import Server
-from pymoe.downloaded import files_under
+from pymoe.bench.service import free_port
+from pymoe.downloaded import files_under, names_in
 from pymoe.folders import hub_folder, hub_repo_folder, prompts_folder, repo_folder
 
 Q8, XL = "org/moe:Q8_0", "org/moe:UD-Q4_K_XL"
@@ -37,8 +43,8 @@ def site(tiny, shards, monkeypatch):
 def waits(monkeypatch):
     """The seconds that would have been slept."""
     slept = []
-    for module in (remote, downloader):
-        monkeypatch.setattr(module, "time", SimpleNamespace(sleep=slept.append, monotonic=time.monotonic))
+    for module in (hub_client, downloader):
+        monkeypatch.setattr(module, "time", SimpleNamespace(sleep=slept.append))
     return slept
 
 
@@ -81,6 +87,31 @@ def test_the_choice_of_files(names, wanted, chosen):
     assert choice.shards + choice.sidecars == [f"{name}.gguf" for name in chosen.split()]
 
 
+SPLIT = "Q4_0/m-Q4_0-00001-of-00002 Q4_0/m-Q4_0-00002-of-00002 Q4_0/m-Q4_0-00001-of-00003.old"
+
+
+@pytest.mark.parametrize(
+    ("names", "wanted", "file"),
+    [
+        ("m-Q2_K m-Q8_0 m-UD-Q4_K_M imatrix-Q4_K_M dflash-m-Q4_K_M mmproj-BF16 mmproj-Q5_0", None, None),
+        ("m-Q2_K m-Q8_0 mtp-m-F16 mtp-m-Q6_K", None, None),
+        ("eagle3-m m-IQ1_S m-Q2_K mmproj-a mmproj-b", None, None),
+        ("m-BF16 m.F16 m-mmproj-F32 m-mmproj-Q8_0", "f16", None),
+        ("m-UD-Q4_K_XL m-Q4_K_S mtp-m-Q4_0 mtp-m-Q4_K_XL", "Q4_K_XL", None),
+        (f"{SPLIT} Q4_0/mmproj-F32 Q8_0/mtp-m-Q4_0 mmproj-Q4_0 mtp-m-Q2_K mtp-m-Q5_0", "Q4_0", None),
+        (f"{SPLIT} m-Q8_0 Q4_0/deeper/mmproj-F16 mtp-m-Q4_0 mtp-m-Q8_0", None, "Q4_0/m-Q4_0-00002-of-00002.gguf"),
+    ],
+)
+def test_the_choice_is_that_of_llama_server(monkeypatch, names, wanted, file):
+    files = {f"{name}.gguf": name.encode() for name in sorted(names.split())}
+    flags = ["-hf", f"org/moe:{wanted}" if wanted else "org/moe", *(["-hff", file] if file else [])]
+    with serving(files, monkeypatch) as site:
+        command = [programs.path("llama-server"), *flags, "--spec-type", "draft-mtp", "-dev", "none"]
+        subprocess.run(command, env=os.environ | {"PYMOE_PLAN": "print"}, capture_output=True, timeout=60)
+    choice = quants.choose("org/moe", files, wanted, file)
+    assert sorted(choice.shards + choice.sidecars) == names_in(hub_repo_folder("org/moe") / "snapshots" / site.commit)
+
+
 def test_a_download_is_in_hugging_faces_cache_and_then_needs_no_network(site, shards):
     got = hub.fetch("org/moe:q4_k_xl")
     assert (got.projector.read_bytes(), got.mtp.read_bytes()) == tuple(SIDECARS.values())
@@ -95,6 +126,7 @@ def test_a_download_is_in_hugging_faces_cache_and_then_needs_no_network(site, sh
 @pytest.mark.parametrize("variable", ["XDG_CACHE_HOME", "HF_HOME"])
 def test_upstreams_own_hf_flag_streams_and_shares_the_cache(site, tiny, tmp_path, monkeypatch, variable):
     monkeypatch.setenv(variable, str(tmp_path / "elsewhere"))
+    site.largest_whole = math.inf
     if variable == "HF_HOME":
         hub.fetch(Q8)
     with Server([*server_flags(tiny)[2:], "-hf", Q8, "--no-mmproj"], {"ONEBIT_MOE_SLOTS": "25%"}) as server:
@@ -124,15 +156,46 @@ def test_a_killed_download_showed_progress_and_resumes(site, tiny):
 
 
 def test_a_silent_connection_is_replaced(site, tiny, monkeypatch):
-    monkeypatch.setattr(remote, "PATIENCE_S", 1)
+    monkeypatch.setattr(hub_client, "PATIENCE_S", 0.5)
     site.stall_at = tiny.stat().st_size // 2
     assert hub.resolve(Q8).read_bytes() == tiny.read_bytes()
     assert site.sent < tiny.stat().st_size * 1.2
 
 
 def test_a_download_that_keeps_failing_says_so(site, waits):
-    site.limited = [("HEAD", "/resolve/")] * 100
-    assert "resume" in fails(1, "pull", Q8)
+    site.failing = [("/moe-Q8_0.gguf", 503)] * (downloader.ATTEMPTS + 2)
+    assert "(status 503); run this again to resume it" in fails(1, "pull", Q8)
+    assert hub.resolve(Q8).exists() and not site.failing
+
+
+def test_a_very_large_file_comes_in_ranges(site, tiny, monkeypatch):
+    assert tiny.stat().st_size > site.largest_whole
+    monkeypatch.setattr(downloader, "SPAN", tiny.stat().st_size // 3 + 1)
+    assert hub.resolve(Q8).read_bytes() == tiny.read_bytes() and site.sent == SIDECAR_BYTES + tiny.stat().st_size
+    assert sum(host == "storage" and path.endswith("/moe-Q8_0.gguf") for host, _, path, _ in site.requests) == 3
+
+
+@pytest.mark.parametrize(("kept", "has_ranges"), [(100, True), (None, True), (100, False)])
+def test_what_upstream_or_the_last_release_began_is_resumed(site, tiny, caplog, kept, has_ranges):
+    data, site.has_ranges, site.largest_whole = tiny.read_bytes(), has_ranges, math.inf
+    begun = put(hub_repo_folder("org/moe") / f"blobs/{oid(data)}.downloadInProgress", data[:kept]).stat().st_size
+    assert hub.resolve(Q8).read_bytes() == data and listed() == [Q8]
+    assert site.sent == SIDECAR_BYTES + len(data) - begun * has_ranges
+    assert ("starts again" in caplog.text) != has_ranges
+
+
+def test_a_full_drive_is_not_blamed_on_the_network(site):
+    with full_disk(1000):
+        assert "cannot write" in fails(1, "pull", Q8)
+
+
+def test_a_drive_without_links(site, tiny, monkeypatch, caplog):
+    def refuse(*_):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(Path, "symlink_to", refuse)
+    assert hub.resolve(Q8).read_bytes() == tiny.read_bytes() and "so it is moved" in caplog.text
+    assert call_json("rm", Q8)["freed_bytes"] == site.sent
 
 
 def test_two_downloads_at_once_fetch_each_byte_once(site):
@@ -151,8 +214,8 @@ def test_damage_is_never_served(site, tiny):
 
 
 def test_a_rate_limit_is_waited_out(site, waits):
-    site.limited = [("GET", "/refs"), ("GET", "/tree/"), ("HEAD", "/resolve/"), ("GET", "/resolve/")]
-    assert hub.fetch(Q8).projector and not site.limited and waits.count(7) == 3
+    site.limited = [("GET", "/refs"), ("GET", "/tree/"), ("GET", "/resolve/"), ("GET", f"{site.commit}/mtp")]
+    assert hub.fetch(Q8).projector and not site.limited and waits == [7] * 4
     site.limited = [("GET", "/refs")] * 1000
     assert "try again later" in fails(1, "pull", Q8)
 
@@ -174,8 +237,32 @@ def test_a_gated_repository(site, monkeypatch):
     assert hub.resolve(Q8).exists()
 
 
-def test_a_mirror_without_branches_and_a_file_by_name(site, tiny):
-    site.has_refs = False
+@pytest.mark.parametrize("refs", [(404, b""), (400, b""), (501, b""), (200, b"<html>"), (200, {})], ids=str)
+def test_a_mirror_without_branches(site, caplog, refs):
+    site.refs = refs
+    assert call_json("inspect", Q8)["layers"] and call_json("pull", Q8)["projector"]
+    assert f"the mirror {site.hub} lists no branches" in caplog.text
+    assert f"on the mirror {site.hub}" in fails(2, "pull", "org/absent")
+
+
+def test_a_mirrors_password_goes_to_it_alone(site, monkeypatch):
+    site.login = f"Basic {base64.b64encode(b'me:s3cret/').decode()}"
+    monkeypatch.setenv("HF_ENDPOINT", site.hub.replace("://", "://me:s3cret%2F@"))
+    assert hub.resolve(Q8).exists() and {token for host, _, _, token in site.requests if host == "storage"} == {None}
+    assert "s3cret" not in fails(2, "pull", "org/absent")
+
+
+def test_a_mirror_on_this_machine_is_not_asked_through_a_proxy(site):
+    proxy = {"http_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": "", "NO_PROXY": ""}
+    assert pymoe_command("pull", Q8, env=proxy).returncode == 0
+
+
+def test_a_desktops_socks_proxy_is_passed_over(site):
+    done = pymoe_command("pull", Q8, env={"all_proxy": f"socks://127.0.0.1:{free_port()}"})
+    assert done.returncode == 0 and done.stderr.count("ALL_PROXY is ignored") == 1
+
+
+def test_a_file_by_name(site, tiny):
     site.publish({"odd name+#1.gguf": tiny.read_bytes(), "moe-Q8_0.gguf": b"x"})
     assert hub.fetch("org/moe", "odd name+#1.gguf").path.read_bytes() == tiny.read_bytes()
 
@@ -274,3 +361,25 @@ def test_the_released_functions(site, tiny, tmp_path):
     (part := io.BytesIO()).write(fetch.fetch_start("org/moe", "moe-Q8_0.gguf", 100))
     fetch.append_rest("org/moe", "moe-Q8_0.gguf", len(data), part)
     assert part.getvalue() == data == hub.download("org/moe", "Q8_0").read_bytes()
+
+
+def test_the_released_requests_are_urllibs(site, tiny, monkeypatch):
+    site.private = True
+    url = remote.file_url("org/moe", "main", "moe-Q8_0.gguf")
+    with pytest.raises(HTTPError) as refusal:
+        remote.open_url("org/moe", url)
+    assert refusal.value.code == 401 and not remote.is_gated(refusal.value)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    with remote.open_url("org/moe", url, (1, 200_000)) as reply:
+        assert (reply.status, reply.headers["Content-Length"]) == (206, "200000")
+        assert reply.read1(3) + reply.read() == tiny.read_bytes()[1:200_001]
+    with build_opener(remote.Authorize).open(remote.file_url("org/old", "main", "README.md")) as reply:
+        assert reply.read() == b"x" and site.requests[-1][::3] == ("storage", None)
+
+
+def test_the_released_steps_of_a_download(site, tiny, tmp_path):
+    chosen = downloader.call("choose", "Q8_0", "", lines=sorted(site.files))
+    assert chosen == {"shards": ["moe-Q8_0.gguf"], "projector": "mmproj-F16.gguf", "mtp": "mtp-moe-Q8_0.gguf"}
+    url, blob, entry = remote.file_url("org/moe", "main", "moe-Q8_0.gguf"), tmp_path / "a/blob", tmp_path / "b/entry"
+    assert downloader.call("fetch", url, blob, tmp_path / "lock") == {"status": 200}
+    assert downloader.call("link", "org/moe", blob, entry) == {} and entry.read_bytes() == tiny.read_bytes()

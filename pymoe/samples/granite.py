@@ -14,7 +14,7 @@ import gguf
 import numpy as np
 from huggingface_hub import snapshot_download
 
-from pymoe import hub, programs
+from pymoe import hub, hub_client, programs
 from pymoe.errors import Error
 from pymoe.files import drafting, require_room, writing
 from pymoe.folders import cache_folder
@@ -99,8 +99,12 @@ def fetch(quant: str = "Q4_K_M") -> Path:
         return target
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
+    hub_client.spare_the_proxy()
     with hub.reaching(REPO):
-        folder = Path(snapshot_download(REPO, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+        # The library would take a mirror's password from HF_ENDPOINT, and quote it in its warnings.
+        endpoint, wanted = hub_client.endpoint(), ["*.json", "*.txt", "model.safetensors"]
+        headers = hub_client.credentials(endpoint)
+        folder = Path(snapshot_download(REPO, allow_patterns=wanted, endpoint=endpoint, headers=headers))
     with drafting(target) as narrow:
         wide = narrow.with_name("bf16.gguf")
         convert(folder, wide)
