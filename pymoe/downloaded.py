@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import huggingface_hub
+
 from pymoe import downloader, quants, snapshots
 from pymoe.errors import Error
 from pymoe.folders import cache_folder, hub_folder, hub_repo_folder, repo_folder
@@ -75,6 +77,11 @@ def linked(repo: str) -> set[Path]:
     return {target(entry) for entry in files_under(hub_repo_folder(repo) / "snapshots")}
 
 
+def stored(paths: Iterable[Path]) -> set[str]:
+    """Where their bytes are. `hf` makes a blob a link into the shared blobs/, and `-hf` links straight there."""
+    return set(map(os.path.realpath, paths))
+
+
 def is_gguf(path: Path) -> bool:
     with suppress(OSError), open(path, "rb") as file:
         return file.read(4) == b"GGUF"
@@ -89,8 +96,9 @@ def models(repo: str) -> Iterator[Download]:
             projector, mtp = (folder / name if name else None for name in (choice.projector, choice.mtp))
             paths = [folder / name for name in shards]
             yield Download(repo, quant, folder, paths, projector, mtp, quants.is_whole(list(shards)))
-    blobs, used = hub_repo_folder(repo) / "blobs", linked(repo)
-    loose = [p for p in files_under(blobs) if p not in used and (p.suffix == downloader.PARTIAL or is_gguf(p))]
+    used = stored(files_under(hub_repo_folder(repo) / "snapshots"))
+    unused = (path for path in files_under(hub_repo_folder(repo) / "blobs") if not stored([path]) & used)
+    loose = [path for path in unused if path.suffix == downloader.PARTIAL or is_gguf(path)]
     if loose := loose + sorted(repo_folder(repo).rglob("*.gguf.*.part")):
         yield Download(repo, UNFINISHED, loose[0].parent, loose)
 
@@ -113,6 +121,8 @@ def prune(repo: str) -> None:
     for ref in files_under(root / "refs"):
         if ref.read_text(errors="replace").strip() in gone:
             ref.unlink()
+    for commit in gone:  # what `hf` remembers of a revision
+        (root / f"trees/{commit}.json").unlink(missing_ok=True)
     if files_under(root):
         (root / "snapshots").mkdir(exist_ok=True)
     else:
@@ -132,12 +142,31 @@ def remove(doomed: list[Download], kept: list[Download]) -> int:
     for download in doomed:
         require_idle(download)
     entries = {path for each in doomed for path in each.files} - {path for each in kept for path in each.files}
-    folder = hub_repo_folder(repo) / "blobs"
-    blobs = {target(entry) for entry in entries if entry.is_symlink() and target(entry).parent == folder}
-    before = bytes_of(entries | blobs, follow=False)
-    for entry in entries:
+    wanted = stored(entries)
+    blobs = {blob for blob in files_under(hub_repo_folder(repo) / "blobs") if stored([blob]) & wanted}
+    counted = entries | blobs | set(map(Path, stored(blobs)))
+    before = bytes_of(counted, follow=False)
+    for entry in entries - blobs:
         entry.unlink(missing_ok=True)
-    for blob in blobs - linked(repo):
-        blob.unlink(missing_ok=True)
+    remove_blobs(repo, blobs)
     prune(repo)
-    return before - bytes_of(blobs, follow=False)
+    return before - bytes_of(counted, follow=False)
+
+
+def remove_blobs(repo: str, blobs: set[Path]) -> None:
+    """The library frees a shared blob once its list of users is empty. That list lacks a copied repository."""
+    own = stored(files_under(hub_repo_folder(repo) / "snapshots"))
+    blobs = {blob for blob in blobs if not stored([blob]) & own}
+    if not blobs:
+        return
+    others = [folder for folder in hub_folder().glob("*--*") if folder != hub_repo_folder(repo)]
+    links = [path for folder in others for path in files_under(folder) if path.is_symlink()]
+    theirs = stored(links)
+    for blob in blobs - set(map(target, links)):
+        if not stored([blob]) & theirs:
+            nothing: frozenset[Path] = frozenset()
+            huggingface_hub.DeleteCacheStrategy(
+                0, frozenset([blob]), nothing, nothing, nothing, cache_dir=hub_folder()
+            ).execute()
+        elif blob.is_symlink():
+            blob.unlink()

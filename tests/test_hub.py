@@ -17,6 +17,7 @@ from urllib.request import build_opener
 
 import pytest
 from huggingface_hub import scan_cache_dir, try_to_load_from_cache
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 from mock_hub import TOKEN, oid, serving
 from support import PROMPT, call, call_json, full_disk, pymoe_command, server_flags, wait_until
 
@@ -340,6 +341,41 @@ def test_rm_leaves_no_folder_behind_and_follows_no_link_outwards(site, tiny, tmp
     assert [call_json("rm", f"org/moe:{name}")["freed_bytes"] for name in ("Q2_K", "unfinished")] == [0, 2]
     call_json("rm", Q8)
     assert own.exists() and not hub_repo_folder("org/moe").exists()
+
+
+def as_hf_downloads(repo, data):
+    """With Xet, which the stand-in does not speak: the blob then moves to a folder that all repositories share."""
+    root, commit = hub_repo_folder(repo), "1" * 40
+    blob = put(root / "blobs" / oid(data), data)
+    assert publish_blob_to_shared_store(
+        blob_path=str(blob), xet_hash="e" * 64, cache_dir=hub_folder(), expected_size=len(data)
+    )
+    put(root / "refs/main", commit.encode())
+    put(root / f"trees/{commit}.json", b"{}")
+    (entry := root / "snapshots" / commit / "moe-Q8_0.gguf").parent.mkdir(parents=True)
+    entry.symlink_to(os.path.relpath(blob, entry.parent))
+    return entry
+
+
+@pytest.mark.parametrize("straight", [False, True])
+def test_rm_frees_a_shared_blob_with_its_last_user(site, tiny, straight):
+    data = tiny.read_bytes()
+    ours, theirs = as_hf_downloads("org/moe", data), as_hf_downloads("org/other", data)
+    shared = ours.resolve()
+    if straight:  # as llama-server -hf links a blob that is there already
+        theirs.unlink()
+        theirs.symlink_to(os.path.relpath(shared, theirs.parent))
+    assert listed() == [Q8, "org/other:Q8_0"]
+    assert call_json("rm", Q8)["freed_bytes"] == 0 and theirs.read_bytes() == data
+    assert call_json("rm", "org/other")["freed_bytes"] == len(data) and not shared.exists()
+    assert not list(hub_folder().glob("models--*"))
+
+
+def test_rm_spares_a_shared_blob_for_a_copied_repository(site, tiny):
+    as_hf_downloads("org/moe", tiny.read_bytes())
+    shutil.copytree(hub_repo_folder("org/moe"), hub_repo_folder("org/copy"), symlinks=True)
+    assert call_json("rm", Q8)["freed_bytes"] == 0 and hub.resolve("org/copy").read_bytes() == tiny.read_bytes()
+    assert call_json("rm", "org/copy")["freed_bytes"] == tiny.stat().st_size
 
 
 def test_stored_prompts_are_counted_and_cleared(site, tmp_path):
