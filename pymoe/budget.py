@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pymoe import hub, limits, native, programs, redact
+from pymoe import certificates, hub, limits, native, programs, redact
 from pymoe.errors import InputError
 from pymoe.folders import cache_folder
 from pymoe.record import Record
@@ -125,7 +125,8 @@ def cause_in(log: str) -> str:
 
 def ask(flags: Sequence[str], variables: Mapping[str, str], memory: int = 0, pretend: bool = False) -> dict[str, Any]:
     """The plan, and under `server` where it would listen. `pretend` plans for GPUs that this machine need not have."""
-    env = without_settings() | dict(variables) | {"PYMOE_PLAN": "pretend" if pretend else "print"}
+    env = certificates.added_to(without_settings() | dict(variables))
+    env |= {"PYMOE_PLAN": "pretend" if pretend else "print"}
     env |= {"PYMOE_PLAN_MEMORY": str(memory)} if memory else {}
     command = [str(programs.path("llama-server")), *flags]
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")

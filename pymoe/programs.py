@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
+from pymoe import certificates
 from pymoe.errors import Error
 
 
@@ -30,7 +31,8 @@ def path(name: str) -> Path:
 def become(name: str, arguments: Sequence[str] | None = None, env: Mapping[str, str] = os.environ) -> NoReturn:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
-    os.execve(path(name), [str(path(name)), *(sys.argv[1:] if arguments is None else arguments)], env)
+    words = [str(path(name)), *(sys.argv[1:] if arguments is None else arguments)]
+    os.execve(path(name), words, certificates.added_to(env))
 
 
 server = partial(become, "llama-server")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from pymoe import redact
+from pymoe import certificates, redact
 from pymoe.errors import Error
 from pymoe.stream import without_settings
 
@@ -39,9 +39,8 @@ class Service:
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self._words = words
         start = time.monotonic()
-        self.process = subprocess.Popen(
-            list(map(str, words)), env=without_settings() | dict(variables or {}), stdout=self._log, stderr=self._log
-        )
+        env = certificates.added_to(without_settings() | dict(variables or {}))
+        self.process = subprocess.Popen(list(map(str, words)), env=env, stdout=self._log, stderr=self._log)
         try:
             while not ready():
                 if self.process.poll() is not None:
