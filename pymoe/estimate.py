@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pymoe import native
-from pymoe.bench import experts
+from pymoe import expert_timing, native
 from pymoe.budget import Plan
 from pymoe.errors import InputError
 from pymoe.facts import Facts
@@ -46,7 +45,7 @@ def speeds(facts: Facts, plan: Plan, drive_rate: float, threads: int, trace: Tra
     weights = facts.dense_bytes_per_token + facts.bytes_per_token
 
     def compute_s(tokens: int) -> float:
-        block = experts.time_block(facts, plan.device, threads, tokens, real_weights=False, seconds=0.25)
+        block = expert_timing.time_block(facts, plan.device, threads, tokens, real_weights=False, seconds=0.25)
         return OTHER_WORK * weights / block["bytes_per_s"]
 
     one = compute_s(1) if threads else OTHER_WORK * plan.decode_compute_s

@@ -4,7 +4,7 @@ import ipaddress
 import math
 from pathlib import Path
 
-from pymoe.bench import drive
+from pymoe import drives
 from pymoe.stream import Stream
 
 SMALLEST_TO_MEASURE = 1 << 30
@@ -21,4 +21,4 @@ def drive_variable(model: Path, settings: Stream) -> dict[str, str]:
     """The drive's rate, for splitting the layers. A power of two GB/s, so that a restart keeps the split."""
     if settings.pace or model.stat().st_size < SMALLEST_TO_MEASURE:
         return {}
-    return {"PYMOE_DRIVE_RATE": str(1e9 * 2 ** round(math.log2(drive.measure(model)["bytes_per_s"] / 1e9)))}
+    return {"PYMOE_DRIVE_RATE": str(1e9 * 2 ** round(math.log2(drives.measure(model)["bytes_per_s"] / 1e9)))}

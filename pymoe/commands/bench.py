@@ -5,9 +5,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from pymoe import display, hub, native
+from pymoe import display, expert_timing, hub, native
 from pymoe.arguments import Parser
-from pymoe.bench import drive, experts, report
+from pymoe.bench import drive, report
 from pymoe.bench.lineup import Contender, Lineup
 from pymoe.bench.race import Race
 from pymoe.bench.workload import Workload, check_replay
@@ -109,7 +109,7 @@ def bench_drive(args: argparse.Namespace, facts: Facts) -> Result:
 
 def bench_experts(args: argparse.Namespace, facts: Facts) -> Result:
     devices = [native.find_device(args.device)] if args.device else native.devices()
-    results = [experts.time_block(facts, device, args.threads or native.default_threads()) for device in devices]
+    results = [expert_timing.time_block(facts, device, args.threads or native.default_threads()) for device in devices]
     rows = ((each["device"], f"{each['ms']:.3f}", f"{each['bytes_per_s'] / 1e9:.1f}") for each in results)
     return Result({"results": results}, table(("device", "ms for one token", "GB/s of weights"), rows))
 

@@ -3,8 +3,7 @@ import json
 from contextlib import ExitStack
 from pathlib import Path
 
-from pymoe import hub, programs
-from pymoe.bench import drive
+from pymoe import drives, hub, programs
 from pymoe.commands import Result
 from pymoe.display import table
 from pymoe.doctor import Check, gpu, report, storage
@@ -26,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def check_download_drive() -> list[Check]:
     with ExitStack() as cleanup:
         try:
-            probe, found = cleanup.enter_context(drive.probe_file(cache_folder())), []
+            probe, found = cleanup.enter_context(drives.probe_file(cache_folder())), []
         except Error as error:  # nothing else need be writable either, so read a file that is there
             probe = max(programs.folder().glob("*.so*"), key=lambda path: path.stat().st_size)
             detail = f"{error}, so the drive checked is that of {probe.parent}"

@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from pymoe import budget, estimate, hub, limits, native, stream
-from pymoe.bench import drive
+from pymoe import budget, drives, estimate, hub, limits, native, stream
 from pymoe.clusters import Cluster, add_machines, describe
 from pymoe.commands import MODEL_HELP, Result, add_device, number
 from pymoe.display import progress, size, table
@@ -39,9 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def drive_rate(path: Path | None) -> float:
     """Of a local model's file, or of the drive that downloads go to."""
     if path and path.stat().st_size > 1 << 20:
-        return drive.measure(path)["bytes_per_s"]
-    with drive.probe_file(cache_folder()) as probe:
-        return drive.measure(probe)["bytes_per_s"]
+        return drives.measure(path)["bytes_per_s"]
+    with drives.probe_file(cache_folder()) as probe:
+        return drives.measure(probe)["bytes_per_s"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pymoe import native
-from pymoe.bench import drive
+from pymoe import drives, native
 from pymoe.display import size
 from pymoe.doctor import Check, check
 from pymoe.facts import Facts
@@ -94,7 +93,7 @@ def check_direct(places: Sequence[Place], accepted: bool) -> Check:
 
 def checks(path: Path, places: Sequence[Place] = ()) -> Iterator[Check]:
     """Of the drive that holds `path`. Buffering is looked for at `places`, or else at the file's start."""
-    measured = drive.measure(path, chunk_kb=min(256, max(4, path.stat().st_size >> 12)), engine="uring")
+    measured = drives.measure(path, chunk_kb=min(256, max(4, path.stat().st_size >> 12)), engine="uring")
     rate = measured["bytes_per_s"]
     yield check(
         "drive",

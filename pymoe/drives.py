@@ -1,0 +1,40 @@
+"""Random direct reads through the streamer's own reader."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from pymoe import native
+from pymoe.files import writing
+from pymoe.stream import Stream
+
+
+def measure(
+    path: Path, chunk_kb: int = 256, depth: int = 16, engine: str = "auto", seconds: float = 0.5
+) -> dict[str, Any]:
+    variables = native.variable_list(Stream(chunk_kb=chunk_kb, io=depth, engine=engine).variables())
+    return {"chunk_kb": chunk_kb, "depth": depth} | native.call("measure_drive", path, variables, seconds)
+
+
+@contextmanager
+def probe_file(folder: Path) -> Iterator[Path]:
+    """A file to measure a drive with, where there is no model on it yet."""
+    with ExitStack() as cleanup:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            file = cleanup.enter_context(tempfile.NamedTemporaryFile(dir=folder))
+            for _ in range(16):
+                file.write(os.urandom(16 << 20))
+            file.flush()
+            os.fsync(file.fileno())
+        evict(Path(file.name))
+        yield Path(file.name)
+
+
+def evict(path: Path) -> None:
+    """Drop a file from the page cache."""
+    with open(path, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
