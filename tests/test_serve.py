@@ -139,6 +139,17 @@ def test_the_users_flags_win(tiny):
     assert decision["variables"] == {"ONEBIT_MOE_SLOTS": "25%", "ONEBIT_MOE_PROMPT_STORE": "2G"}
 
 
+def test_the_start_up_lines_say_that_conversations_are_kept(tiny, tmp_path):
+    def said(*flags, **env):
+        done = call("serve", "--dry-run", "-c", 256, "-ub", 8, "-dev", "none", *flags, env=env)
+        assert done.returncode == 0, done.stderr
+        return "".join(line for line in done.stdout.splitlines() if "unencrypted" in line)
+
+    assert re.search(rf"[\d.]+ [MG]iB in {tmp_path}/cache/pymoe/prompts\. --prompt-store 0 turns", said("-m", tiny))
+    assert "up to 2.0 GiB" in said("--models-dir", tmp_path, "--prompt-store", "2G")
+    assert said("-m", tiny, "--prompt-store", 0) == said("-m", tiny, ONEBIT_MOE_PROMPT_STORE="0G") == ""
+
+
 def test_mirrors_by_flag_replace_those_of_the_variable(tiny):
     def mirrors(*flags):
         env = {"ONEBIT_MOE_MIRRORS": "/a", "HOME": "/home/me"}

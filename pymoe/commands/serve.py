@@ -11,8 +11,9 @@ from typing import Any
 
 from pymoe import budget, hub, native, network, programs, redact, server_flags, stream
 from pymoe.commands import MODEL_HELP, SLOTS_HELP, Result
-from pymoe.display import size
+from pymoe.display import printable, size
 from pymoe.errors import Error, InputError
+from pymoe.folders import prompts_folder
 from pymoe.server_flags import given
 from pymoe.server_flags import given_number as given_number
 
@@ -124,6 +125,12 @@ def address_lines(server: Mapping[str, Any]) -> list[str]:
     return lines
 
 
+def store_lines(settings: stream.Stream) -> list[str]:
+    most = native.parse_size(settings.variables()["ONEBIT_MOE_PROMPT_STORE"].strip() or "0")
+    kept = f"conversations are kept on the drive, unencrypted: up to {size(most)} in {printable(prompts_folder())}"
+    return [f"{kept}. --prompt-store 0 turns that off"] if most else []
+
+
 def run(args: argparse.Namespace) -> Result:
     settings = budget.with_prompt_store(
         stream.from_environment(
@@ -165,7 +172,7 @@ def run(args: argparse.Namespace) -> Result:
     flags += rest
     shown = redact.words(flags)
     lines.append(shlex.join([*(f"{name}={value}" for name, value in variables.items()), "llama-server", *shown]))
-    text = "\n".join(f"pymoe: {line}" for line in lines + address_lines(answer["server"]))
+    text = "\n".join(f"pymoe: {line}" for line in lines + store_lines(settings) + address_lines(answer["server"]))
     result = Result(data | {"variables": variables, "arguments": shown}, text)
     if args.dry_run:
         return result
