@@ -212,6 +212,12 @@ def test_guard_ends_its_own_group_and_nothing_else():
         ("verify -m MODEL --device Metal", "no device"),
         ("verify -m MODEL --text MODEL", "not UTF-8"),
         ("serve -m MODEL --dry-run -c many", "--ctx-size"),
+        ("serve -m a.gguf -m MODEL --dry-run", "both a.gguf and"),
+        ("serve -hf=a.gguf --hf_repo b.gguf --dry-run", "both a.gguf and b.gguf"),
+        ("serve -m MODEL -hff a.gguf --hf-file=b.gguf --dry-run", "both a.gguf and b.gguf"),
+        ("serve -m MODEL --docker-repo other --dry-run --stop-before-any-download", "and other are named"),
+        ("run -m a.gguf --model MODEL -n 0 --device cpu", "both a.gguf and"),
+        ("bench drive a.gguf -m MODEL --seconds 0.01", "both a.gguf and"),
         ("inspect /", "not a regular file"),
         ("plan MODEL --memory 8", "give a unit"),
         ("plan MODEL --trace TRACE", "not of this model"),
@@ -229,3 +235,10 @@ def test_guard_ends_its_own_group_and_nothing_else():
 def test_a_mistake_exits_with_2_and_its_cause(tiny, arguments, cause):
     done = call(*({"MODEL": tiny, "TRACE": TRACES[0]}.get(word, word) for word in arguments.split()))
     assert done.returncode == 2 and cause in done.stderr
+
+
+def test_what_is_overridden_or_ignored_is_named(tiny, tmp_path):
+    flags = ["-m", tiny, "-m", tiny, "--moe-slots", 8, "--moe-slots", 16, "--models-dir", tmp_path, "-hff", "a.gguf"]
+    done = call("serve", *flags, "--dry-run", "-c", 256, "-ub", 8, "-dev", "none")
+    assert "ONEBIT_MOE_SLOTS=16" in done.stdout
+    assert [line.split()[1] for line in done.stderr.splitlines()] == ["--moe-slots", "--hf-file", "--models-dir"]

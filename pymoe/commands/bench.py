@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pymoe import display, expert_timing, hub, native
-from pymoe.arguments import Parser
+from pymoe.arguments import Parser, two_models
 from pymoe.bench import drive, report
 from pymoe.bench.lineup import Contender, Lineup
 from pymoe.bench.race import Race
@@ -180,6 +180,8 @@ def bench_model(args: argparse.Namespace, facts: Facts) -> Result:
 def run(args: argparse.Namespace) -> Result:
     if not (args.model or args.path):
         raise InputError("name a model")
+    if args.model and args.path and args.model != args.path:
+        raise InputError(two_models(args.path, args.model))
     name = args.model or args.path
     facts = hub.inspect(hub.resolve(name)) if args.kind == "drive" else hub.inspect_moe(name)
     return {"model": bench_model, "drive": bench_drive, "experts": bench_experts}[args.kind](args, facts)

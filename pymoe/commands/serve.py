@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pymoe import budget, hub, native, network, programs, redact, server_flags, stream
+from pymoe.arguments import two_models
 from pymoe.commands import MODEL_HELP, SLOTS_HELP, Result
 from pymoe.display import printable, size
 from pymoe.errors import Error, InputError
@@ -56,11 +57,12 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
     own, passed, words = [], [], iter(argv)
     for word in words:
         flag, equals, value = word.partition("=")
+        flag = flag.replace("_", "-") if flag.startswith("--") else flag  # as llama-server reads it
         if redact.FLAG.fullmatch(flag):  # llama-server would refuse the form with =, and quote it
             passed += [flag, *([value] if equals else islice(words, 1))]
-        elif word in OWN_FLAGS:
-            own.append(f"{ALIASES.get(word, word)}={next(words, '')}")
-        elif (word in OWN_SWITCHES and word not in own) or word.split("=")[0] in OWN_FLAGS:
+        elif flag in OWN_FLAGS:
+            own.append(f"{ALIASES.get(flag, flag)}={value if equals else next(words, '')}")
+        elif word in OWN_SWITCHES and word not in own:
             own.append(word)
         elif word != "--":
             passed.append(word)
@@ -73,6 +75,13 @@ def model_flags(args: argparse.Namespace) -> list[str]:
         if all(given(args.passed, variable, flag) is None for variable, flag in ROUTER_FLAGS.items()):
             raise InputError(f"serve needs -m MODEL, or for router mode one of {', '.join(ROUTER_FLAGS.values())}")
         return []
+    if other := given(args.passed, "DOCKER_REPO", "-dr", "--docker-repo"):
+        raise InputError(two_models(args.model, other))
+    if args.hf_file and not hub.parse(args.model):
+        print(f"pymoe: --hf-file is ignored, because {printable(args.model)} is no repository", file=sys.stderr)
+    for flag in ("--models-dir", "--models-preset"):
+        if flag in (word.replace("_", "-") for word in args.passed):
+            print(f"pymoe: {flag} is ignored beside -m: leave -m out for router mode", file=sys.stderr)
     fetched = hub.fetch(args.model, args.hf_file)
     if given_number(args.passed, "CTX_SIZE", "-c", "--ctx-size") == 0:
         budget.require_own_context(fetched.path)
