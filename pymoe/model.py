@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import takewhile
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -27,11 +28,24 @@ def _free_in(process: int, cleanup: ExitStack) -> None:
         cleanup.close()
 
 
+def _as_stream(stream: object) -> Stream | None:
+    if isinstance(stream, Stream):
+        return stream
+    if not stream:
+        return None
+    if stream is True:
+        return Stream()
+    if isinstance(stream, str | Integral):
+        return Stream(slots=stream if isinstance(stream, str) else int(stream))
+    raise InputError(f'stream must be a pymoe.Stream, or its slots, such as "25%", "24G" or 512, not {stream!r}')
+
+
 class Model:
     """A GGUF model, resident or streamed. Close it, or use it in a `with` block.
 
-    `path` is any shard, or `repo:quant` on Hugging Face. `device` is a ggml name such as "Vulkan0" or
-    "cpu"; None prefers GPUs. `context` and `batch` count tokens, and the context is shared by `sequences`.
+    `path` is any shard, or `repo:quant` on Hugging Face. `stream` is a Stream, or only its slots, such as "25%";
+    None is resident. `device` is a ggml name such as "Vulkan0" or "cpu"; None prefers GPUs.
+    `context` and `batch` count tokens, and the context is shared by `sequences`.
     `repack` allows upstream's repacked CPU kernels. They round differently, so a streamed model then equals
     the resident one only if its slots are repacked too (`Stream.repack`).
 
@@ -41,7 +55,7 @@ class Model:
     def __init__(
         self,
         path: str | os.PathLike[str],
-        stream: Stream | None = None,
+        stream: Stream | str | int | None = None,
         device: str | None = None,
         *,
         context: int = 4096,
@@ -51,6 +65,11 @@ class Model:
         repack: bool = False,
         micro_batch: int | None = None,
     ) -> None:
+        if not isinstance(path, str | bytes | os.PathLike):
+            raise InputError(f"path must be a file's path or a repo:quant, not {path!r}")
+        if not isinstance(device, str | None):
+            raise InputError(f'device must be a name, such as "cpu" or "Vulkan0", not {device!r}')
+        stream = _as_stream(stream)
         threads = native.default_threads() if threads is None else threads
         limits.require("context", context, 1, limits.MOST_CONTEXT)
         limits.require("batch", batch, 1, limits.MOST_BATCH)
@@ -140,6 +159,8 @@ class Model:
 
     def tokenize(self, text: str) -> list[int]:
         """With the start token where the model wants one. Control tokens in the text are recognised."""
+        if not isinstance(text, str):
+            raise InputError(f"the text must be a str, not {type(text).__name__}")
         data = text.encode(errors="replace")
         tokens = (lib.llama_token * (3 * len(data) + 8))()
         with self._open():

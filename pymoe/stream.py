@@ -47,6 +47,8 @@ class Stream:
     runs: int | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.device, str | None):
+            raise InputError(f'device must be a name, such as "cpu" or "Vulkan0", not {self.device!r}')
         native.call("check_variables", native.variable_list(self.variables()))
 
     def variables(self) -> dict[str, str]:

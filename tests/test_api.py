@@ -39,6 +39,24 @@ def test_the_environment_does_not_reach_a_model(tiny, monkeypatch):
         assert model.stats == pymoe.Stats()
 
 
+@pytest.mark.parametrize(("stream", "slots"), [("25%", 16), (8, 8), (np.int64(8), 8), (True, 0), (False, 0)])
+def test_slots_may_stand_for_a_stream(tiny, stream, slots):
+    with pymoe.Model(tiny, stream, "cpu", context=256) as model:
+        assert model.stats.slots == slots  # auto leaves a model that fits resident
+
+
+def test_a_wrong_type_is_named(tiny):
+    for wrong in ({"stream": 0.25}, {"stream": {"slots": 8}}, {"stream": pymoe.Stream}, {"device": 0}, {"path": None}):
+        with pytest.raises(pymoe.InputError, match=f"^{next(iter(wrong))} must be"):
+            pymoe.Model(**{"path": tiny} | wrong)
+    with pytest.raises(pymoe.InputError, match="ONEBIT_MOE_SLOTS"):
+        pymoe.Model(tiny, "cpu")
+    with pytest.raises(pymoe.InputError, match="device must be"):
+        pymoe.Stream(device=1)
+    with pymoe.Model(tiny, device="cpu", context=256) as model, pytest.raises(pymoe.InputError, match="not bytes"):
+        model.tokenize(b"a")
+
+
 def test_mistakes_raise_and_leave_the_model_usable(tiny):
     with pytest.raises(pymoe.Error, match="ONEBIT_MOE_SUBST"):
         pymoe.Stream(subst=2)
