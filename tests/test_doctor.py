@@ -67,6 +67,20 @@ def test_buffering_is_looked_for_among_the_experts_of_every_shard(shards):
         assert by_name(call_json("doctor", shards[0]))["O_DIRECT"]["status"] == "warn"
 
 
+@pytest.mark.parametrize(
+    ("version", "status"), [("2.2.7-1", "warn"), (None, "warn"), ("2.3.0-1", "ok"), ("2.10", "ok")]
+)
+def test_openzfs_is_believed_only_from_2_3(tiny, tmp_path, monkeypatch, version, status):
+    if not storage.reaches_the_drive(tiny):  # which is how an old one looks from here
+        pytest.skip("the temporary folder's filesystem buffers every read")
+    if version:
+        (tmp_path / "version").write_text(f"{version}\n")
+    monkeypatch.setattr(storage, "filesystem_of", lambda _: "zfs")
+    monkeypatch.setattr(storage, "ZFS_VERSION", tmp_path / "version", raising=False)
+    found = storage.check_direct([(tiny, 0)], accepted=True)
+    assert found.status == status and ("2.3 or later" in found.fix) == (status == "warn")
+
+
 @pytest.fixture
 def examine(tmp_path, monkeypatch):
     """The GPU checks of a machine with 128 GiB. `gtt` and `meminfo` are in GiB, and `files` go over the usual ones."""

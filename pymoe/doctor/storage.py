@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import re
 import resource
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ PROBE_BYTES = 1 << 20
 PROBES_PER_SHARD = 8
 Place = tuple[Path, int]  # a file and an offset
 MOVE = "move the model to ext4 or XFS on an NVMe drive"
+ZFS_VERSION = Path("/sys/module/zfs/version")
 FILESYSTEM_FIXES = {
     "btrfs": "compressed files are buffered: copy the model into a folder made with chattr +m",
     "zfs": f"use OpenZFS 2.3 or later with direct=standard, or {MOVE}",
@@ -60,12 +62,22 @@ def expert_places(facts: Facts) -> list[Place]:
     return places
 
 
+def is_old_zfs(path: Path) -> bool:
+    """Before 2.3 it ignores O_DIRECT, and counts reads from its own cache as the drive's. Unknown counts as old."""
+    if filesystem_of(path) != "zfs":
+        return False
+    version = ZFS_VERSION.read_text() if ZFS_VERSION.exists() else ""
+    return tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 3)
+
+
 def reaches_the_drive(path: Path, offset: int = 0) -> bool:
     """A filesystem may accept O_DIRECT and buffer all the same. Then reading twice costs the drive once."""
 
     def read_bytes() -> int:
         return int(Path("/proc/self/io").read_text().split("read_bytes:")[1].split()[0])
 
+    if is_old_zfs(path):
+        return False
     offset -= offset % mmap.PAGESIZE
     try:
         with (
@@ -95,13 +107,14 @@ def checks(path: Path, places: Sequence[Place] = ()) -> Iterator[Check]:
     """Of the drive that holds `path`. Buffering is looked for at `places`, or else at the file's start."""
     measured = drives.measure(path, chunk_kb=min(256, max(4, path.stat().st_size >> 12)), engine="uring")
     rate = measured["bytes_per_s"]
+    direct = check_direct(places or [(path, 0)], measured["direct_io"])
     yield check(
         "drive",
         rate >= GOOD_RATE,
-        f"{rate / 1e9:.2f} GB/s in random reads",
+        f"{rate / 1e9:.2f} GB/s in random reads" + (", which a cache may have answered" if direct.fix else ""),
         "streaming wants an NVMe drive in a slot with four PCIe lanes, not shared with other work",
     )
-    yield check_direct(places or [(path, 0)], measured["direct_io"])
+    yield direct
     uring = measured["engine"] == "uring"
     yield check(
         "io_uring",
