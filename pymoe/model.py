@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pymoe import hub, limits, native, processes
+from pymoe import backends, hub, limits, native, processes
 from pymoe.chat_template import ChatTemplate, Messages
 from pymoe.errors import Error, InputError
 from pymoe.native import lib
@@ -80,6 +80,7 @@ class Model:
         limits.require_token_each("batch", batch, sequences)
         limits.require_token_each("micro_batch", micro_batch, sequences)
         limits.require_token_each("context", context, sequences)
+        backends.require_devices([device, stream.device if stream else None])
         self.path = hub.resolve(path)
         self._process = os.getpid()
         self._lock = threading.RLock()

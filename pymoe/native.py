@@ -12,7 +12,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from pymoe import programs
+from pymoe import backends, programs
 from pymoe.errors import Error, InputError
 
 programs.folder()  # says so plainly if there is no build
@@ -96,7 +96,9 @@ def find_device(name: str) -> str:
     for known in devices():
         if known.lower() == name.strip().lower():
             return known
-    hint = "" if len(devices()) > 1 else " (a software Vulkan device needs GGML_VK_VISIBLE_DEVICES=0)"
+    backends.require_devices([name])
+    hidden = len(devices()) == 1 and backends.VULKAN.built
+    hint = " (a software Vulkan device needs GGML_VK_VISIBLE_DEVICES=0)" if hidden else ""
     raise InputError(f"there is no device {name!r}: use {', '.join(devices())}{hint}")
 
 

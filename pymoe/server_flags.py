@@ -3,7 +3,7 @@
 import os
 from itertools import pairwise
 
-from pymoe import budget, hub, limits
+from pymoe import backends, budget, hub, limits
 from pymoe.errors import InputError
 
 
@@ -30,6 +30,14 @@ def take_token(passed: list[str]) -> tuple[list[str], str | None]:
         elif (token := next(words, None)) is None:
             raise InputError(f"{word} needs a token")
     return rest, token
+
+
+def require_backends(passed: list[str], expert_device: str | None) -> None:
+    """Before a download, and in place of llama-server's "invalid device"."""
+    if given(passed, "RPC", "--rpc"):
+        backends.WORKERS.require("--rpc")
+    draft = given(passed, "SPEC_DRAFT_DEVICE", "-devd", "--device-draft", "--spec-draft-device")
+    backends.require_devices([expert_device, given(passed, "DEVICE", "-dev", "--device"), draft])
 
 
 def sizes(passed: list[str]) -> dict[str, int | None]:

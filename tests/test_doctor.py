@@ -3,12 +3,13 @@ import json
 import os
 import platform
 import re
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 from support import TINY, call, call_json, pymoe_json
 
-from pymoe import hub, native
+from pymoe import hub, native, programs
 from pymoe.doctor import amd, gpu, report, storage, trial
 
 EVERY_CHECK = {"drive", "O_DIRECT", "io_uring", "memory", "memlock", "huge pages", "Vulkan", "heaps"}
@@ -177,6 +178,20 @@ def test_a_card_that_mesa_does_not_know(examine):
 
 def test_other_machines_hear_nothing_of_amdgpu(examine):
     assert set(examine([GEFORCE], meminfo={"MemFree": 10})) == {"Vulkan", "heaps", "resizable BAR"}
+
+
+def test_a_gpu_that_the_build_cannot_use(examine, tmp_path, monkeypatch):
+    def on_the_bus(place, *values):
+        names = (f"sys/bus/pci/devices/{place}/{name}" for name in ("class", "vendor", "device"))
+        return dict(zip(names, map(hex, values), strict=True))
+
+    monkeypatch.setattr(programs, "folder", lambda: tmp_path)
+    no_gpus = on_the_bus("a", 0x030000, 0x1234, 0x1111) | on_the_bus("b", 0x020000, 0x8086, 0x100E)
+    assert examine([replace(INTEL, kind=gpu.SOFTWARE)], files=no_gpus)["Vulkan"].status == "ok"
+    with_driver = examine([GEFORCE])["Vulkan"]
+    without = examine([], files=on_the_bus("c", 0x030200, 0x10DE, 0x2786))["Vulkan"]
+    assert "cannot use this machine's GPU (geforce)" in with_driver.detail and "(NVIDIA 10de:2786)" in without.detail
+    assert with_driver.fix == without.fix == "rebuild with pip install -C cmake.define.PYMOE_VULKAN=ON ."
 
 
 @pytest.fixture

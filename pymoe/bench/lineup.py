@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from pymoe import native, redact
+from pymoe import native, redact, server_flags
 from pymoe.bench.workload import Workload
 from pymoe.display import size
 from pymoe.errors import InputError
@@ -148,6 +148,7 @@ class Lineup:
             raise InputError(f"{name}: {kind} is upstream, so its only setting is flags")
         if missing := [path for path in contender.mirrors if not os.path.exists(path)]:
             raise InputError(f"the mirror {missing[0]} does not exist")
+        server_flags.require_backends([*self.flags, *own_flags], contender.setting("device"))
         return replace(contender, flags=[*contender.flags, *self.flags, *own_flags], own_flags=tuple(own_flags))
 
     def lack(self, loaded: Sequence[Contender]) -> str | None:

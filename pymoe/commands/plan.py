@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from pymoe import budget, drives, estimate, hub, limits, native, stream
+from pymoe import backends, budget, drives, estimate, hub, limits, native, stream
 from pymoe.clusters import Cluster, add_machines, describe
 from pymoe.commands import MODEL_HELP, Result, add_device, number
 from pymoe.display import progress, size, table
@@ -73,6 +73,7 @@ def run(args: argparse.Namespace) -> Result:
     clusters: list[Cluster] = []
     settings = budget.with_prompt_store(stream.from_environment(slots="auto", machine=args.machine and args.machine[0]))
     other = native.call("machine", settings.machine) if settings.machine else None
+    backends.require_devices([] if other else [settings.device])
     threads = 0 if other else args.threads or native.default_threads()
     with tempfile.TemporaryDirectory() as scratch, progress("planning", len(args.models)) as advance:
         for model in args.models:

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from pymoe import budget, hub, native, network, programs, redact, server_flags, stream
+from pymoe import backends, budget, hub, native, network, programs, redact, server_flags, stream
 from pymoe.arguments import two_models
 from pymoe.commands import MODEL_HELP, SLOTS_HELP, Result
 from pymoe.display import printable, size
@@ -152,6 +152,7 @@ def run(args: argparse.Namespace) -> Result:
         )
     )
     sizes = server_flags.sizes(args.passed)
+    server_flags.require_backends(args.passed, settings.device)
     passed, token = server_flags.take_token(args.passed)
     if token is not None:
         os.environ["HF_TOKEN"] = token
@@ -178,6 +179,8 @@ def run(args: argparse.Namespace) -> Result:
         lines = [describe(plan, settings, automatic), *([plan.split] if plan.split else []), *hints]
         variables = settings.variables()
 
+    if not backends.VULKAN.built and (gpus := backends.gpus_on_the_bus()):
+        lines.append(f"{backends.cannot_use(gpus)}: {backends.VULKAN.rebuild}")
     flags += rest
     shown = redact.words(flags)
     lines.append(shlex.join([*(f"{name}={value}" for name, value in variables.items()), "llama-server", *shown]))

@@ -5,7 +5,7 @@ import socket
 import sys
 from pathlib import Path
 
-from pymoe import hub, native, network, programs, stream
+from pymoe import backends, hub, native, network, programs, stream
 from pymoe.commands import SLOTS_HELP, Result, add_device, add_model, number
 from pymoe.errors import InputError
 
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
+    backends.WORKERS.require("pymoe worker")
     settings = stream.from_environment(slots=args.moe_slots)
     try:
         address = socket.gethostbyname(args.host)

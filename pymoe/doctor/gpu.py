@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pymoe import backends
 from pymoe.display import size
 from pymoe.doctor import Check, amd, check
 
@@ -130,9 +131,19 @@ def check_gpus(gpus: list[Gpu], gtt_bytes: int | None, ram: int) -> Iterator[Che
         yield amd.check_gtt(amd.Driver(), gtt_bytes, ram, integrated=True)
 
 
+def check_build(gpus: list[Gpu], root: Path) -> Check:
+    """Of one without Vulkan, where nothing else about a GPU matters yet."""
+    if names := [gpu.name for gpu in gpus if gpu.kind != SOFTWARE] or backends.gpus_on_the_bus(root):
+        return Check("Vulkan", "warn", backends.cannot_use(names), backends.VULKAN.rebuild)
+    return Check("Vulkan", "ok", "not in this build, and no GPU was found, so models run on the CPU")
+
+
 def checks(root: Path = Path("/")) -> Iterator[Check]:
     """`root` holds /sys and /proc."""
     gpus, driver, meminfo = list_gpus(), amd.read_driver(root), amd.read_meminfo(root)
+    if not backends.VULKAN.built:
+        yield check_build(gpus, root)
+        return
     yield from check_gpus(gpus, None, meminfo["MemTotal"])
     yield from check_order(gpus)
     # llama.cpp computes on an integrated GPU only where there is no discrete one.
