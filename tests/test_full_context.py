@@ -74,7 +74,9 @@ def test_streamed_equals_resident_in_random_shared_contexts(window, hybrid, tmp_
         prompt = prompt_of(int(random.integers(260, 0.6 * context)), 8 * seed + number)
         if requests and random.random() < 0.5:
             earlier = requests[random.integers(len(requests))][0]
-            prompt = (earlier + prompt[1:40]) if random.random() < 0.5 else (earlier[: len(prompt) // 2] + prompt[1:200])
+            prompt = (
+                (earlier + prompt[1:40]) if random.random() < 0.5 else (earlier[: len(prompt) // 2] + prompt[1:200])
+            )
         requests.append((prompt, {"cache_prompt": bool(random.random() < 0.8)}))
 
     def store(name):

@@ -5,7 +5,6 @@ import shutil
 import signal
 import stat
 import subprocess
-from contextlib import contextmanager
 
 import gguf
 import numpy as np
@@ -13,13 +12,25 @@ import pytest
 from adapters import write_lora
 from projector import IMAGE_TOKENS, image, projector_flags, with_image, write_projector
 from prometheus_client.parser import text_string_to_metric_families
-from stores import LONGER, ON, PROMPT, TOKEN_BYTES, ask_and_save, bytes_in, complaints, files_in, flags_for, serving, words
-from support import CHAT_FLAGS, STREAMED, TINY, ask, ask_chat, letters, light_flags, progress_of, tokens_for, wait_until
+from stores import (
+    LONGER,
+    ON,
+    PROMPT,
+    TOKEN_BYTES,
+    ask_and_save,
+    bytes_in,
+    complaints,
+    files_in,
+    flags_for,
+    serving,
+    words,
+)
+from support import CHAT_FLAGS, STREAMED, TINY, ask, ask_chat, letters, progress_of, wait_until
 
 import pymoe
 from pymoe import programs
 from pymoe.bench.server import Server
-from pymoe.samples.synthetic import HEAD
+
 
 @pytest.fixture
 def store(tmp_path):

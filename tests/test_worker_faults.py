@@ -189,7 +189,9 @@ def test_a_program_fails_if_a_worker_is_lost_in_its_last_reply(tiny, tmp_path, p
         with listening(tunnel) as address:
             flags = ["-m", tiny, "-t", 1, "-fit", "off", "--rpc", address, "-dev", "RPC0", "-ngl", 99, *task]
             command = list(map(str, [programs.path(program), *flags]))
-            done = subprocess.run(command, env=os.environ | STREAMED, capture_output=True, stdin=subprocess.DEVNULL, timeout=120)
+            done = subprocess.run(
+                command, env=os.environ | STREAMED, capture_output=True, stdin=subprocess.DEVNULL, timeout=120
+            )
         return done.returncode, (done.stdout + done.stderr).decode(errors="replace")
 
     with start_worker(tiny) as worker:

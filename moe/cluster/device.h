@@ -53,7 +53,8 @@ public:
     // All but its blocks. `buffer_bytes` are what the server has allocated there.
     virtual Offer offer(double expert_bytes, uint64_t buffer_bytes) = 0;
     virtual std::string type_name(int type) const = 0;
-    // A graph names each tensor by its place in `by_handle`. The slots leave room for `other_bytes` besides the buffers.
+    // A graph names each tensor by its place in `by_handle`. The slots leave room for `other_bytes` besides the
+    // buffers.
     virtual Streamer& start(const Index& index, const std::vector<TensorEntry>& by_handle, uint64_t buffer_bytes,
                             uint64_t other_bytes) = 0;
 

@@ -13,7 +13,12 @@ constexpr const char* kImpossibleSize = "a message has an impossible size";
 }  // namespace
 
 Host::Host(Environment& environment, Connection& connection, Device& device, Session& session, Log log)
-    : environment_(environment), connection_(connection), device_(device), session_(session), log_(std::move(log)), sending_(environment) {}
+    : environment_(environment),
+      connection_(connection),
+      device_(device),
+      session_(session),
+      log_(std::move(log)),
+      sending_(environment) {}
 
 std::string Host::serve() {
     connection_.set_patience(kStrangerPatienceNs);
@@ -26,7 +31,8 @@ std::string Host::serve() {
             if (session_.opened() && !known_.exchange(true)) connection_.set_patience(wire::kPatienceNs);
         }
     } catch (const Left&) {
-        const bool silent = environment_.now_ns() - heard_at_ > 0.9 * (known_ ? wire::kPatienceNs : kStrangerPatienceNs);
+        const bool silent =
+            environment_.now_ns() - heard_at_ > 0.9 * (known_ ? wire::kPatienceNs : kStrangerPatienceNs);
         refusal = overstayed_ ? "it has taken too long to show the model" : silent ? "it has gone silent" : "";
     } catch (const std::exception& error) {
         refusal = error.what();
@@ -41,7 +47,8 @@ uint64_t Host::beat() {
         const std::lock_guard turn(sending_);
         connection_.send(&wire::kBeat, sizeof wire::kBeat);
     }
-    if (!known_ && (strangers_ns_ += busy_ ? wire::kBeatNs / 4 : wire::kBeatNs) > kStrangerStayNs) {  // its drive may be slow
+    if (!known_ &&
+        (strangers_ns_ += busy_ ? wire::kBeatNs / 4 : wire::kBeatNs) > kStrangerStayNs) {  // its drive may be slow
         overstayed_ = true;
         connection_.shut_down();
     }

@@ -5,7 +5,10 @@
 namespace moe {
 
 Link::Link(Environment& environment, std::unique_ptr<Connection> connection)
-    : environment_(environment), connection_(std::move(connection)), turn_(environment), used_at_(environment.now_ns()) {
+    : environment_(environment),
+      connection_(std::move(connection)),
+      turn_(environment),
+      used_at_(environment.now_ns()) {
     connection_->set_patience(wire::kPatienceNs);
     pinger_ = environment.start_worker("moe-ping", [this] { return ping(); });
 }
@@ -48,7 +51,8 @@ bool Link::send(uint8_t command, std::string_view head, std::string_view body) {
 }
 
 bool Link::ask(uint8_t command, std::string_view head, std::string_view body, void* reply, size_t size) {
-    return take_turn([&] { return put(command, head, body) && await_reply() == size && connection_->receive(reply, size); });
+    return take_turn(
+        [&] { return put(command, head, body) && await_reply() == size && connection_->receive(reply, size); });
 }
 
 bool Link::ask(uint8_t command, std::string_view head, std::string_view body, std::string& reply) {

@@ -35,7 +35,8 @@ Json fingerprint(Environment& environment, const ModelFiles& model) {
     return tensors;
 }
 
-void require_same_model(Environment& environment, const ModelFiles& own, const Json& fingerprint, const std::function<std::string(int)>& type_name) {
+void require_same_model(Environment& environment, const ModelFiles& own, const Json& fingerprint,
+                        const std::function<std::string(int)>& type_name) {
     std::map<std::string, const Json*> theirs;
     for (const Json& entry : fingerprint) theirs[entry.at(0)] = &entry;
     for (const auto& [name, tensor] : own.tensors) {

@@ -42,7 +42,7 @@ Json parse_message(std::string_view text);
 Json fingerprint(Environment& environment, const ModelFiles& model);
 // Throws an Error that says how they differ. `own` may lack shards.
 void require_same_model(Environment& environment, const ModelFiles& own, const Json& fingerprint,
- const std::function<std::string(int type)>& type_name);
+                        const std::function<std::string(int type)>& type_name);
 
 // Throws for what cannot work across machines.
 void require_shareable(const Settings& settings);

@@ -61,7 +61,8 @@ Json Session::receive(const Json& message, DeviceTensor* tensor) {
 Json Session::open(const Json& message) {
     if (message.at("version") != setup_.version)
         throw Error("it runs pymoe " + setup_.version + ", another version than the server's");
-    require_same_model(setup_.environment, setup_.model, message.at("tensors"), [this](int type) { return experts_.type_name(type); });
+    require_same_model(setup_.environment, setup_.model, message.at("tensors"),
+                       [this](int type) { return experts_.type_name(type); });
 
     std::set<int> whole, partial;
     for (const Json& entry : message.at("tensors")) {
@@ -87,7 +88,8 @@ void Session::assign(const Json& message) {
     std::vector<TensorEntry> entries;
     std::set<std::string> seen;
     for (const std::string& name : message.at("tensors").get<std::vector<std::string>>()) {
-        require(expert_block(name) && setup_.model.tensors.count(name) && seen.insert(name).second, "a message names an unknown layer");
+        require(expert_block(name) && setup_.model.tensors.count(name) && seen.insert(name).second,
+                "a message names an unknown layer");
         entries.push_back(setup_.model.tensors.at(name));
     }
     index_.emplace(setup_.model.shards, entries,
@@ -103,8 +105,9 @@ bool Session::load(DeviceTensor& tensor) {
     require(entry.type == tensor.type() && entry.bytes == tensor.bytes(), "a weight has another size than its own");
     const SharedFile& shard = setup_.model.shards[entry.shard];
     for (uint64_t at = 0; at < entry.bytes; at += kLoadPiece) {
-        const std::string piece = read_bytes(setup_.environment, shard, entry.offset + at,
-                                             std::min(kLoadPiece, entry.bytes - at), [&](uint64_t) { return setup_.gone(); });
+        const std::string piece =
+            read_bytes(setup_.environment, shard, entry.offset + at, std::min(kLoadPiece, entry.bytes - at),
+                       [&](uint64_t) { return setup_.gone(); });
         tensor.write(at, piece);
     }
     return true;
@@ -168,7 +171,8 @@ void Session::end() {
 // What the server said at the start is an estimate, which one pass may overrun a little.
 void Session::keep(uint64_t place, const DeviceTensor& tensor) {
     require(in_batch_ && !kept_.count(place), "a message keeps a tensor out of turn");
-    require((kept_bytes_ + tensor.bytes() + kKeptOverhead) / 2 <= most_kept_bytes_ + kKeptSlack, "it is asked to keep more than was agreed");
+    require((kept_bytes_ + tensor.bytes() + kKeptOverhead) / 2 <= most_kept_bytes_ + kKeptSlack,
+            "it is asked to keep more than was agreed");
     kept_bytes_ += (kept_[place] = tensor.read()).size() + kKeptOverhead;
 }
 

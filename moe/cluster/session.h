@@ -10,11 +10,12 @@ public:
     struct Setup {
         Environment& environment;
         const ModelFiles& model;
-        std::string version;          // that a server must have too
+        std::string version;         // that a server must have too
         std::function<bool()> gone;  // whether the server has left, or the worker is to stop
     };
 
-    Session(Setup setup, Device& device, DeviceExperts& experts) : setup_(std::move(setup)), device_(device), experts_(experts) {}
+    Session(Setup setup, Device& device, DeviceExperts& experts)
+        : setup_(std::move(setup)), device_(device), experts_(experts) {}
     // Ends a batch that is under way.
     ~Session();
 

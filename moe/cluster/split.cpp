@@ -6,7 +6,8 @@
 
 namespace moe {
 
-Capacity capacity_of(uint64_t own_bytes, uint64_t ram_bytes, int devices, const Settings& settings, double expert_bytes) {
+Capacity capacity_of(uint64_t own_bytes, uint64_t ram_bytes, int devices, const Settings& settings,
+                     double expert_bytes) {
     constexpr double kMemoryForLayers = 0.8;
     Capacity capacity{kMemoryForLayers * (own_bytes + double(ram_bytes) / devices)};
     const Budget slots = settings.slots.value_or(Budget());
@@ -16,7 +17,8 @@ Capacity capacity_of(uint64_t own_bytes, uint64_t ram_bytes, int devices, const 
         capacity.bytes = (slots.amount * unit + settings.ram_bytes.value_or(0)) / devices;
     }
     for (size_t drive = 0; drive <= settings.mirrors.size(); ++drive) {
-        capacity.drive_rate += settings.pace.empty() ? settings.drive_rate : 1e9 * settings.pace[std::min(drive, settings.pace.size() - 1)];
+        capacity.drive_rate += settings.pace.empty() ? settings.drive_rate
+                                                     : 1e9 * settings.pace[std::min(drive, settings.pace.size() - 1)];
     }
     capacity.drive_rate /= devices;
     return capacity;

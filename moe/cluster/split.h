@@ -10,7 +10,8 @@
 namespace moe {
 
 // Of one of a machine's `devices`, which share its RAM and its drives. `own_bytes` is the device's memory besides.
-Capacity capacity_of(uint64_t own_bytes, uint64_t ram_bytes, int devices, const Settings& settings, double expert_bytes);
+Capacity capacity_of(uint64_t own_bytes, uint64_t ram_bytes, int devices, const Settings& settings,
+                     double expert_bytes);
 
 // So that each takes as long to read what it lacks; or, if all fits, so that each is as full.
 std::vector<int> count_layers(const std::vector<Capacity>& machines, int layers, double layer_bytes);

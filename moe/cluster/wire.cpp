@@ -12,7 +12,8 @@ std::string as_runs(std::string_view data) {
         if (runs.size() > kFewest / 4 + at / 4) return "";
         Run run = {};
         memcpy(&run.word, &data[at], sizeof run.word);
-        for (; at < data.size() && run.count < UINT32_MAX && !memcmp(&data[at], &run.word, sizeof run.word); ++run.count)
+        for (; at < data.size() && run.count < UINT32_MAX && !memcmp(&data[at], &run.word, sizeof run.word);
+             ++run.count)
             at += sizeof run.word;
         runs += bytes_of(run);
     }

@@ -28,7 +28,8 @@ bool Conversations::admit(const Arrival& arrival) {
 bool Conversations::make_way(const Arrival& arrival) {
     const auto settle = [&](Seat* seat) { return seat->request() || store_->keeper().settle(*seat, Need::LastChance); };
     // A conversation's next turn drops no more than the end of the last prompt, and the answer to it.
-    const bool goes_on = arrival.shared && arrival.shared + kPromptEnding >= std::min(last_asked_[arrival.seat], arrival.seat->tokens());
+    const bool goes_on =
+        arrival.shared && arrival.shared + kPromptEnding >= std::min(last_asked_[arrival.seat], arrival.seat->tokens());
     bool settled = goes_on || settle(arrival.seat);
     for (Seat* other : arrival.others) settled &= settle(other);
     return settled;
@@ -78,7 +79,8 @@ Conversations::Round Conversations::decide() {
         return settled;
     };
     for (Seat* seat : turns_.take(may_purge, [this](Seat& parked) { starts_.erase(&parked); })) {
-        const bool ready = (seat->request()->phase != Phase::Starting || prepare(*seat)) && (!store_ || store_->may_risk(*seat));
+        const bool ready =
+            (seat->request()->phase != Phase::Starting || prepare(*seat)) && (!store_ || store_->may_risk(*seat));
         if (ready) round.going.push_back(seat);
         round.awaits_drive |= !ready;
     }

@@ -26,7 +26,11 @@ std::shared_ptr<Lineage> own_lineage(const Seat& seat) {
 }  // namespace
 
 Keeper::Keeper(Environment& environment, Seats& seats, StoreOptions options, PromptWriter& writer)
-    : environment_(environment), seats_(seats), options_(std::move(options)), writer_(writer), ids_(environment.random_seed()) {}
+    : environment_(environment),
+      seats_(seats),
+      options_(std::move(options)),
+      writer_(writer),
+      ids_(environment.random_seed()) {}
 
 // A copy, because the server's clones of the state share the old one.
 void Keeper::follow(Seat& seat, int tokens, int shared) {
@@ -45,7 +49,8 @@ void Keeper::follow(Seat& seat, int tokens, int shared) {
     lineage->given_up_at = -1;
     seat.set_lineage(lineage);
     if (lineage->to_be_stored && lineage->sound < INT_MAX && seat.request()->tokens >= kBlockTokens)
-        stop(seat, *lineage, format("its state from token %d on was shifted, or loaded from elsewhere", lineage->sound));
+        stop(seat, *lineage,
+             format("its state from token %d on was shifted, or loaded from elsewhere", lineage->sound));
 }
 
 void Keeper::add_lasting(Seat& seat, Checkpoint checkpoint) {
@@ -91,7 +96,8 @@ bool Keeper::has_unsaved(const Seat& seat) const {
 void Keeper::supersede_states(Lineage& lineage, int newest_checkpoint) {
     std::vector<SharedPromptFile> superseded;
     Lineage::erase_if(lineage.states, [&](const Lineage::Stored& each) {
-        const bool stays = each.lasting || (each.file->kind == Kind::Checkpoint && each.file->first == newest_checkpoint);
+        const bool stays =
+            each.lasting || (each.file->kind == Kind::Checkpoint && each.file->first == newest_checkpoint);
         if (!stays) superseded.push_back(each.file);
         return !stays;
     });
@@ -151,7 +157,14 @@ void Keeper::queue_state(Seat& seat, Lineage& lineage) {
     lineage.due.pop_front();
     std::optional<StateBytes> state = next.head ? *next.head : seat.write(next.checkpoint);
     if (!state) return;
-    PromptFile file{"", 0, 0, next.head ? Kind::Head : Kind::Checkpoint, next.tokens, {}, state->first_position, state->last_position};
+    PromptFile file{"",
+                    0,
+                    0,
+                    next.head ? Kind::Head : Kind::Checkpoint,
+                    next.tokens,
+                    {},
+                    state->first_position,
+                    state->last_position};
     lineage.states.push_back({queue(lineage, std::move(file), std::move(state->payload), 0), next.lasting});
 }
 
@@ -162,7 +175,8 @@ void Keeper::queue_cells(Seat& seat, Lineage& lineage, const Marks& marks) {
     while (continues_image(marks, end)) ++end;
     std::string payload = seat.write_cells(first, end);
     // With a head, they would push others out for nothing unless all up to the next one fit.
-    const uint64_t to_come = lineage.due.empty() ? 0 : payload.size() / (end - first) * std::max(0, lineage.due[0].tokens - end);
+    const uint64_t to_come =
+        lineage.due.empty() ? 0 : payload.size() / (end - first) * std::max(0, lineage.due[0].tokens - end);
     PromptFile file{"", 0, 0, Kind::Cells, first, {marks.begin() + first, marks.begin() + end}};
     lineage.cells.push_back({queue(lineage, std::move(file), std::move(payload), to_come), end});
 }
@@ -204,10 +218,11 @@ bool Keeper::settle(Seat& seat, Need need) {
     continue_save(seat);
 
     // Its earlier files may turn out to be missing, and then they are written again.
-    const bool checked = (!begins && dated) || !had_files ||
-                         environment_.now_ns() - lineage->wait->since_ns > kDatingNs;
+    const bool checked =
+        (!begins && dated) || !had_files || environment_.now_ns() - lineage->wait->since_ns > kDatingNs;
     const uint64_t waited = writer_.work().busy_ns() - lineage->wait->writers_busy_ns;
-    const bool slow = writer_.work().stuck_ns() > kStuckNs || waited > (need == Need::Soon ? kShortWaitNs : kLongWaitNs);
+    const bool slow =
+        writer_.work().stuck_ns() > kStuckNs || waited > (need == Need::Soon ? kShortWaitNs : kLongWaitNs);
     if ((lineage->saving || !checked) && !slow) return false;
     lineage->wait.reset();
     if (need == Need::Soon) return true;
@@ -230,7 +245,8 @@ void Keeper::take_losses() {
             const std::shared_ptr<Lineage> lineage = own_lineage(*seat);
             if (!lineage) continue;
             const std::vector<SharedPromptFile> files = lineage->files();
-            const auto lost = std::find_if(files.begin(), files.end(), [id = id](auto& file) { return file->id == id; });
+            const auto lost =
+                std::find_if(files.begin(), files.end(), [id = id](auto& file) { return file->id == id; });
             if (lost == files.end()) continue;
             if ((*lost)->kind == Kind::Cells) lineage->keep_stored((*lost)->first);
             Lineage::erase_if(lineage->states, [&](const Lineage::Stored& each) { return each.file == *lost; });

@@ -99,7 +99,8 @@ std::string_view PromptFile::payload_in(std::string_view content) const {
     PromptFile found{folder, parent, id};
     found.read_header(content.size(), [&](uint64_t) { return content; });
     const std::string_view payload = content.substr(found.header_bytes());
-    if (found.kind != kind || found.first != first || found.marks != marks || checksum(payload) != found.payload_checksum)
+    if (found.kind != kind || found.first != first || found.marks != marks ||
+        checksum(payload) != found.payload_checksum)
         throw Damaged();
     return payload;
 }

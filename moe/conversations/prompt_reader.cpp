@@ -15,7 +15,10 @@ std::optional<PromptReader::Fetch::Failure> PromptReader::Fetch::failure() {
 
 PromptReader::PromptReader(Environment& environment, std::shared_ptr<PromptWriter> writer,
                            std::shared_ptr<Progress> progress, Log log)
-    : environment_(environment), writer_(std::move(writer)), log_(std::move(log)), work_(environment, std::move(progress)) {
+    : environment_(environment),
+      writer_(std::move(writer)),
+      log_(std::move(log)),
+      work_(environment, std::move(progress)) {
     worker_ = environment.start_worker("moe-recall", [this] { return step(); });
 }
 
@@ -107,7 +110,8 @@ PromptReader::Outcome PromptReader::advance(Job& job) {
     try {
         uint64_t ahead = 0;
         for (size_t i = used; i < std::min(files.size(), used + kFilesAhead) && ahead < kMostBytesAhead; ++i) {
-            if (i == job.read + job.reading.size()) job.reading.push_back(begin_reading(fetch, *(file = files[i].get())));
+            if (i == job.read + job.reading.size())
+                job.reading.push_back(begin_reading(fetch, *(file = files[i].get())));
             ahead += files[i]->bytes();
         }
         if (job.reading.empty()) return Outcome::Blocked;

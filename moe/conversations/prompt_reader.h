@@ -49,7 +49,8 @@ public:
         std::atomic<bool> cancelled_{false};
     };
 
-    PromptReader(Environment& environment, std::shared_ptr<PromptWriter> writer, std::shared_ptr<Progress> progress, Log log);
+    PromptReader(Environment& environment, std::shared_ptr<PromptWriter> writer, std::shared_ptr<Progress> progress,
+                 Log log);
 
     // One that its caller has let go of is not begun.
     void start(const std::shared_ptr<Search>& search);

@@ -60,9 +60,10 @@ bool PromptStore::may_risk(Seat& seat) {
     const std::shared_ptr<Lineage> lineage = seat.lineage();
     const SeatRequest request = *seat.request();
     if (!lineage || writer_->failing()) return true;
-    const bool at_risk = request.phase == Phase::Starting
-                             ? request.tokens - lineage->wanted >= kTokensAtRisk && seat.tokens() > lineage->wanted
-                             : request.phase == Phase::Prompt && environment_.now_ns() - lineage->saved_at > kWithinPromptNs;
+    const bool at_risk =
+        request.phase == Phase::Starting
+            ? request.tokens - lineage->wanted >= kTokensAtRisk && seat.tokens() > lineage->wanted
+            : request.phase == Phase::Prompt && environment_.now_ns() - lineage->saved_at > kWithinPromptNs;
     const bool waits = lineage->wait && request.phase != Phase::Generating;
     return !(at_risk || waits) || keeper_.settle(seat, Keeper::Need::Soon);
 }

@@ -60,11 +60,13 @@ Survey PromptTree::search(const Marks& prompt, int reach, const std::vector<Shar
             const bool on_path = file->first <= shared && parent == cells;
             const int before = std::min(shared, file->first);
             if (file->kind != PromptFile::Kind::Cells) {
-                if (cells && (on_path || file->kind == PromptFile::Kind::Head)) survey.ways.push_back({cells, before, file});
+                if (cells && (on_path || file->kind == PromptFile::Kind::Head))
+                    survey.ways.push_back({cells, before, file});
                 continue;
             }
             const auto rest = prompt.begin() + before;
-            const int more = on_path ? std::mismatch(file->marks.begin(), file->marks.end(), rest, prompt.end()).second - rest : 0;
+            const int more =
+                on_path ? std::mismatch(file->marks.begin(), file->marks.end(), rest, prompt.end()).second - rest : 0;
             if (more) survey.ways.push_back({survey.cells[file->id] = file, before + more, nullptr});
             if (more || (cells && reach)) branches.push_back({file, more ? file : cells, before + more});
         }

@@ -37,7 +37,8 @@ PromptWriter::~PromptWriter() {
 void PromptWriter::write(SharedPromptFile file, SharedPromptFile parent, std::string payload) {
     const std::lock_guard lock(mutex_);
     queued_bytes_ += payload.size();
-    jobs_.push_back({file, std::move(parent), std::make_shared<std::string>(std::move(payload)), uint64_t(file->written_ns)});
+    jobs_.push_back(
+        {file, std::move(parent), std::make_shared<std::string>(std::move(payload)), uint64_t(file->written_ns)});
     ++jobs_left_;
     worker_->wake();
 }
@@ -106,7 +107,8 @@ void PromptWriter::set_dates() {
     datings_.pop_front();
     work_.begin();
     for (const SharedPromptFile& file : dating.files) {
-        const auto job = std::find_if(jobs_.begin(), jobs_.end(), [&](const Job& each) { return each.file->id == file->id; });
+        const auto job =
+            std::find_if(jobs_.begin(), jobs_.end(), [&](const Job& each) { return each.file->id == file->id; });
         if (job != jobs_.end()) {
             job->date_ns = dating.date_ns;
             continue;

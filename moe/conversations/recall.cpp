@@ -15,9 +15,13 @@ uint64_t patience_for(int tokens) {
 }  // namespace
 
 Recall::Recall(Parts parts, Seat& seat)
-    : parts_(std::move(parts)), seat_(seat), own_(seat.reusable_by(seat)), patience_ns_(patience_for(seat.request()->tokens - own_)) {
+    : parts_(std::move(parts)),
+      seat_(seat),
+      own_(seat.reusable_by(seat)),
+      patience_ns_(patience_for(seat.request()->tokens - own_)) {
     search_->folder = parts_.keeper.folder_of(seat.key());
-    if (const std::string former = seat.former_key(); !former.empty()) search_->former_folder = parts_.keeper.folder_of(former);
+    if (const std::string former = seat.former_key(); !former.empty())
+        search_->former_folder = parts_.keeper.folder_of(former);
     search_->prompt = seat.asked();
     search_->reach = parts_.kind.reach;
     parts_.reader.start(search_);
@@ -43,7 +47,8 @@ bool Recall::advance() {
         if (!fetch_ && !begin_fetch()) return true;
         std::optional<PromptReader::Fetch::Failure> failure = fetch_->failure();
         try {
-            while (!failure && parts_.reader.use_next(*fetch_, [this](size_t place, std::string_view payload) { use(place, payload); })) {
+            while (!failure && parts_.reader.use_next(
+                                   *fetch_, [this](size_t place, std::string_view payload) { use(place, payload); })) {
                 if (++used_ < fetch_->files().size()) continue;
                 finish();
                 return true;
@@ -79,7 +84,8 @@ Recall::Choice Recall::choose() const {
     for (const Survey::Way& way : survey.ways) {
         if (way.shared == 0 || bool(way.state) != parts_.kind.has_head) continue;
         const std::tuple merit(way.state ? seat_.reusable_with(way.shared, *way.state) : way.shared,
-                               !way.state || way.state->kind == Kind::Head, (way.state ? way.state : way.cells)->written_ns);
+                               !way.state || way.state->kind == Kind::Head,
+                               (way.state ? way.state : way.cells)->written_ns);
         if (merit > best_merit && is_whole(way)) std::tie(best, best_merit) = std::tuple(&way, merit);
     }
     Choice choice;
@@ -93,8 +99,11 @@ Recall::Choice Recall::choose() const {
     // The next request may have to go back a little.
     for (const Survey::Way& way : survey.ways) {
         const SharedPromptFile& file = way.state;
-        if (!choice.head || !file || file->kind != Kind::Checkpoint || file->first > choice.reused || failed_.count(file->id)) continue;
-        const auto parent = std::find_if(choice.cells.rbegin(), choice.cells.rend(), [&](auto& cells) { return cells->first < file->first; });
+        if (!choice.head || !file || file->kind != Kind::Checkpoint || file->first > choice.reused ||
+            failed_.count(file->id))
+            continue;
+        const auto parent = std::find_if(choice.cells.rbegin(), choice.cells.rend(),
+                                         [&](auto& cells) { return cells->first < file->first; });
         if ((*parent)->id == file->parent && (!choice.checkpoint || file->first > choice.checkpoint->first))
             choice.checkpoint = file;
     }

@@ -46,7 +46,8 @@ struct Server {
     // Null if the link is lost.
     Json ask(const Json& question, char tensor = 0) {
         std::string reply;
-        return link.ask(wire::kMessage, std::string{1, tensor}, text_of(question), reply) ? parse_message(reply) : Json();
+        return link.ask(wire::kMessage, std::string{1, tensor}, text_of(question), reply) ? parse_message(reply)
+                                                                                          : Json();
     }
 
     Link link;
@@ -94,7 +95,8 @@ TEST_CASE("each end gives up one that has gone silent, in or between batches") {
     for (const bool in_batch : {false, true}) {
         FakeWorker worker;
         Server server(worker);
-        for (const Json& each : {assignment(worker), kStart, in_batch ? kBegin : kStart}) REQUIRE(!server.ask(each).contains("error"));
+        for (const Json& each : {assignment(worker), kStart, in_batch ? kBegin : kStart})
+            REQUIRE(!server.ask(each).contains("error"));
         worker.shared->cut = true;
         worker.machine.pass(wire::kPatienceNs - kSecond);
         CHECK((!server.link.lost() && !worker.refusal));
@@ -110,27 +112,38 @@ TEST_CASE("a stranger holds a worker only briefly") {
     const uint64_t start = worker.machine.now_ns();
     std::string chatter;
     uint64_t most_ns = Host::kStrangerStayNs;
-    SUBCASE("without a word") { most_ns = Host::kStrangerPatienceNs; }
-    SUBCASE("after its greeting") { send(*stranger, frame(wire::kHello, "")), most_ns = Host::kStrangerPatienceNs; }
-    SUBCASE("with pings") { send(*stranger, frame(wire::kHello, "")), chatter = frame(wire::kPing, ""); }
-    SUBCASE("with another version") { send(*stranger, frame(wire::kHello, "")), chatter = message(opening(worker, "0.9")); }
+    SUBCASE("without a word") {
+        most_ns = Host::kStrangerPatienceNs;
+    }
+    SUBCASE("after its greeting") {
+        send(*stranger, frame(wire::kHello, "")), most_ns = Host::kStrangerPatienceNs;
+    }
+    SUBCASE("with pings") {
+        send(*stranger, frame(wire::kHello, "")), chatter = frame(wire::kPing, "");
+    }
+    SUBCASE("with another version") {
+        send(*stranger, frame(wire::kHello, "")), chatter = message(opening(worker, "0.9"));
+    }
     SUBCASE("a byte at a time") {
         send(*stranger, frame(wire::kHello, "") + std::string(wire::bytes_of(wire::Head{wire::kMessage, MiB})));
         chatter = " ";
     }
-    for (; !worker.refusal && worker.machine.now_ns() < start + 100 * kSecond; worker.machine.pass(kSecond)) send(*stranger, chatter);
+    for (; !worker.refusal && worker.machine.now_ns() < start + 100 * kSecond; worker.machine.pass(kSecond))
+        send(*stranger, chatter);
     CHECK(worker.left_at_ns - start <= most_ns + kSecond);
     CHECK(worker.refusal != "");
 }
 
 TEST_CASE("a length is refused before its bytes are awaited") {
-    for (const uint8_t command : {wire::kMessage, wire::kPing, wire::kForgetGraphs, wire::kSetTensor, wire::kSetRuns, FakeDevice::kCompute}) {
+    for (const uint8_t command :
+         {wire::kMessage, wire::kPing, wire::kForgetGraphs, wire::kSetTensor, wire::kSetRuns, FakeDevice::kCompute}) {
         FakeWorker worker;
         const std::unique_ptr<Connection> peer = worker.connect();
         send(*peer, frame(wire::kHello, "") + message(opening(worker)));
         send(*peer, std::string(wire::bytes_of(wire::Head{command, (uint64_t(12) << 40) + 10})) + set_at(0));
         worker.machine.pass(kSecond);
-        CHECK((worker.refusal == "a message has an impossible size" || worker.refusal == "a message runs past its tensor"));
+        CHECK((worker.refusal == "a message has an impossible size" ||
+               worker.refusal == "a message runs past its tensor"));
     }
     FakeWorker worker;
     worker.thread.reset();
@@ -143,16 +156,25 @@ TEST_CASE("a length is refused before its bytes are awaited") {
 }
 
 TEST_CASE("fuzzed messages end no more than the connection") {
-    const Json odd[] = {-1, 0, 1, 3, INT32_MAX, INT64_MIN, UINT64_MAX, 1e300, "", "open", nullptr, true, Json::array(), Json::object()};
+    const Json odd[] = {-1,    0,  1,      3,       INT32_MAX, INT64_MIN,     UINT64_MAX,
+                        1e300, "", "open", nullptr, true,      Json::array(), Json::object()};
     std::map<std::string, int> endings;
     for (int seed = 0; seed < rounds(150); ++seed) {
         CAPTURE(seed);
         FakeWorker worker(seed);
         VirtualMachine& machine = worker.machine;
-        const Json router = {{"do", "router"}, {"block", 1}, {"names", RouterNames{worker.model.tensors[0].name, "", "", "", "", ""}}};
-        std::vector<std::pair<Json, char>> script = {
-            {opening(worker), 0}, {assignment(worker), 0}, {{{"do", "load"}}, 2}, {router, 0}, {kStart, 0}, {kBegin, 0},
-            {{{"do", "keep"}, {"place", 1}}, 1}, {{{"do", "restore"}, {"place", 1}}, 1}, {{{"do", "end"}, {"report", true}}, 0}, {kBegin, 0}};
+        const Json router = {
+            {"do", "router"}, {"block", 1}, {"names", RouterNames{worker.model.tensors[0].name, "", "", "", "", ""}}};
+        std::vector<std::pair<Json, char>> script = {{opening(worker), 0},
+                                                     {assignment(worker), 0},
+                                                     {{{"do", "load"}}, 2},
+                                                     {router, 0},
+                                                     {kStart, 0},
+                                                     {kBegin, 0},
+                                                     {{{"do", "keep"}, {"place", 1}}, 1},
+                                                     {{{"do", "restore"}, {"place", 1}}, 1},
+                                                     {{{"do", "end"}, {"report", true}}, 0},
+                                                     {kBegin, 0}};
         for (int changes = machine.draw(4); changes > 0; --changes) {
             auto& [json, tensor] = script[machine.draw(script.size())];
             Json* place = &json;
@@ -160,12 +182,14 @@ TEST_CASE("fuzzed messages end no more than the connection") {
                 place = &*std::next(place->begin(), machine.draw(place->size()));
             *place = odd[machine.draw(std::size(odd))];
             if (machine.draw(6) == 0) tensor = char(machine.draw(4));
-            if (machine.draw(6) == 0) std::swap(script[machine.draw(script.size())], script[machine.draw(script.size())]);
+            if (machine.draw(6) == 0)
+                std::swap(script[machine.draw(script.size())], script[machine.draw(script.size())]);
         }
         std::string bytes = frame(wire::kHello, "");
         for (const auto& [json, tensor] : script) bytes += message(json, tensor);
         const size_t binary = bytes.size();
-        bytes += frame(wire::kSetRuns, set_at(16) + wire::as_runs(std::string(32 * KiB, 'x'))) + frame(wire::kSetTensor, set_at(64 * KiB - 4) + "four");
+        bytes += frame(wire::kSetRuns, set_at(16) + wire::as_runs(std::string(32 * KiB, 'x'))) +
+                 frame(wire::kSetTensor, set_at(64 * KiB - 4) + "four");
         if (machine.draw(8) == 0) bytes += frame(wire::kMessage, std::string{1, 0} + std::string(100000, '['));
         for (int flips = machine.draw(3); flips > 0; --flips)
             bytes[machine.draw(3) ? binary + machine.draw(62) : machine.draw(bytes.size())] ^= 1 << machine.draw(8);

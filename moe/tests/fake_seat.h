@@ -22,7 +22,7 @@ struct Ask {
     Tokens prompt;
     int generate = 4;
     bool cached = true;
-    int user_at = 0;    // where a user's message starts
+    int user_at = 0;      // where a user's message starts
     bool shifts = false;  // it reuses cells past the first token that differs, as --cache-reuse does
 
     // What became of it.
@@ -78,7 +78,8 @@ public:
     // With a head, the newest state that lies within the prompt.
     const ToyState::Saved* checkpoint_for(const Tokens& prompt) const {
         const int most = std::min<int>(common(state.tokens, prompt), prompt.size() - 1);
-        const auto found = std::find_if(state.checkpoints.rbegin(), state.checkpoints.rend(), [&](auto& each) { return each->tokens <= most; });
+        const auto found = std::find_if(state.checkpoints.rbegin(), state.checkpoints.rend(),
+                                        [&](auto& each) { return each->tokens <= most; });
         return found == state.checkpoints.rend() ? nullptr : found->get();
     }
     int reusable(const Tokens& prompt) const {
@@ -166,7 +167,9 @@ public:
         if (go_back_to_it) read_head(payload);
     }
     void read_head(std::string_view payload) override { state.head = saved_in(payload, cells()).head; }
-    void finish_restore(int restored) override { state.tokens.assign(ask->prompt.begin(), ask->prompt.begin() + restored); }
+    void finish_restore(int restored) override {
+        state.tokens.assign(ask->prompt.begin(), ask->prompt.begin() + restored);
+    }
 
 private:
     static constexpr size_t kHeadBytes = 2048;

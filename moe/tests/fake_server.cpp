@@ -34,7 +34,8 @@ FakeServer::FakeServer(Environment& environment, Options options)
 
 int FakeServer::count_lines(const char* piece) const {
     const std::lock_guard lock(lines_->mutex);
-    return int(std::count_if(lines_->all.begin(), lines_->all.end(), [&](const std::string& line) { return line.find(piece) != line.npos; }));
+    return int(std::count_if(lines_->all.begin(), lines_->all.end(),
+                             [&](const std::string& line) { return line.find(piece) != line.npos; }));
 }
 
 bool FakeServer::is_right(const Ask& ask) const {
@@ -53,7 +54,8 @@ std::shared_ptr<Ask> FakeServer::send(Ask ask) {
 }
 
 void FakeServer::cancel(const Ask& ask) {
-    for (auto* waiting : {&queue_, &deferred_}) waiting->remove_if([&](const auto& each) { return each->id == ask.id; });
+    for (auto* waiting : {&queue_, &deferred_})
+        waiting->remove_if([&](const auto& each) { return each->id == ask.id; });
     for (FakeSeat& seat : seats_) {
         if (seat.ask && seat.ask->id == ask.id) release(seat);
     }
@@ -68,7 +70,8 @@ Ask FakeServer::ask(Ask ask) {
 }
 
 void FakeServer::idle(uint64_t ns) {
-    for (const uint64_t until = environment_.now_ns() + ns; environment_.now_ns() < until;) step(until - environment_.now_ns());
+    for (const uint64_t until = environment_.now_ns() + ns; environment_.now_ns() < until;)
+        step(until - environment_.now_ns());
 }
 
 void FakeServer::wake() {
@@ -137,11 +140,13 @@ void FakeServer::start(FakeSeat& seat) {
 void FakeServer::add_prompt(FakeSeat& seat, Batch& batch) {
     const Ask& ask = *seat.ask;
     const auto is_break = [&](int place) {
-        return options_.kind.has_head && place && (place == ask.user_at || place + kPromptEnding == int(ask.prompt.size()));
+        return options_.kind.has_head && place &&
+               (place == ask.user_at || place + kPromptEnding == int(ask.prompt.size()));
     };
     int place = seat.tokens();
     if (is_break(place)) {
-        const auto saved = seat.state.checkpoints.emplace_back(std::make_shared<ToyState::Saved>(ToyState::Saved{place, seat.state.head}));
+        const auto saved = seat.state.checkpoints.emplace_back(
+            std::make_shared<ToyState::Saved>(ToyState::Saved{place, seat.state.head}));
         if (place == ask.user_at) conversations_->checkpoint_at_user(seat, {place, saved});
     }
     do batch.emplace_back(&seat, ask.prompt[place++]);
@@ -152,7 +157,8 @@ void FakeServer::decode(const Batch& batch) {
     for (size_t done = 0, most = kBatchTokens; done < batch.size();) {
         const size_t count = std::min(most, batch.size() - done);
         if (int(count) <= world.free_cells()) {
-            for (const size_t end = done + count; done < end; ++done) batch[done].first->state.append(batch[done].second, options_.kind.has_head);
+            for (const size_t end = done + count; done < end; ++done)
+                batch[done].first->state.append(batch[done].second, options_.kind.has_head);
             environment_.sleep_until(environment_.now_ns() + (count + 50) * options_.token_ns);
             most = kBatchTokens;
             continue;
@@ -168,7 +174,8 @@ void FakeServer::decode(const Batch& batch) {
 
 void FakeServer::step(uint64_t idle_ns) {
     const auto busy = [](const FakeSeat& seat) { return bool(seat.ask); };
-    if (queue_.empty() && std::none_of(seats_.begin(), seats_.end(), busy) && !signal_->wait([this] { return woken_.load(); }, idle_ns, 0))
+    if (queue_.empty() && std::none_of(seats_.begin(), seats_.end(), busy) &&
+        !signal_->wait([this] { return woken_.load(); }, idle_ns, 0))
         return;
     woken_ = false;
     for (; !queue_.empty(); queue_.pop_front()) offer(queue_.front());
@@ -176,7 +183,8 @@ void FakeServer::step(uint64_t idle_ns) {
 
     Batch batch;
     for (FakeSeat& seat : seats_) {
-        if (seat.ask && !seat.paused && seat.phase == Phase::Generating) batch.emplace_back(&seat, seat.ask->answer.back());
+        if (seat.ask && !seat.paused && seat.phase == Phase::Generating)
+            batch.emplace_back(&seat, seat.ask->answer.back());
     }
     for (FakeSeat& seat : seats_) {
         if (!seat.ask || seat.paused || seat.phase == Phase::Generating || batch.size() >= kBatchTokens) continue;

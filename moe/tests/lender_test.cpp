@@ -9,7 +9,8 @@ namespace {
 uint64_t missing_bytes(Rig& rig) {
     uint64_t bytes = rig.layout.bytes();
     const Shape live = rig.streamer->live_shape();
-    for (size_t bank = 0; bank < live.capacity.size(); ++bank) bytes -= live.capacity[bank] * rig.layout.banks[bank].slot_bytes;
+    for (size_t bank = 0; bank < live.capacity.size(); ++bank)
+        bytes -= live.capacity[bank] * rig.layout.banks[bank].slot_bytes;
     return bytes;
 }
 
@@ -20,8 +21,12 @@ TEST_CASE("a GPU's bank frees its memory before it takes other, and what is lent
     Rig rig = simulated.start({"SLOTS=100%", "ELASTIC=1"}, Slots::Gpu);
     REQUIRE(rig.gpus.size() == 2);
     SUBCASE("none fails") {}
-    SUBCASE("one gets no memory back") { rig.gpus[1]->most_slots = 1; }
-    SUBCASE("the later one cannot be resized") { rig.gpus[0]->most_slots = 0; }
+    SUBCASE("one gets no memory back") {
+        rig.gpus[1]->most_slots = 1;
+    }
+    SUBCASE("the later one cannot be resized") {
+        rig.gpus[0]->most_slots = 0;
+    }
     std::minstd_rand random;
     REQUIRE(rig.run_random(random, 12, 0.4f) > 0);
 

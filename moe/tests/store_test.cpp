@@ -90,9 +90,9 @@ TEST_CASE("a passing error costs one request its prefix, and no file") {
         server.idle(3 * kSecond);
     }
     int lines = 0;
-    for (const auto& spoil : std::vector<std::function<void(Faults&)>>{
-             [](Faults& drive) { drive.refuse_open = 100; }, [](Faults& drive) { drive.fail = 100; },
-             [](Faults& drive) { drive.stall = true; }}) {
+    for (const auto& spoil : std::vector<std::function<void(Faults&)>>{[](Faults& drive) { drive.refuse_open = 100; },
+                                                                       [](Faults& drive) { drive.fail = 100; },
+                                                                       [](Faults& drive) { drive.stall = true; }}) {
         const Faults before = host.drive;
         spoil(host.drive);
         const auto hit = server.send(Talk(talk).next(20));
@@ -243,8 +243,11 @@ TEST_CASE("fuzzed prompt files never change an answer") {
         std::string& content = machine.inode(path).content;
         const int kind = machine.draw(4);
         if (kind == 0) content[machine.draw(machine.draw(2) ? 72 : content.size())] ^= 1 << machine.draw(8);
-        if (kind == 1) content.resize(machine.draw(2) ? machine.draw(content.size()) : content.size() + 1 + machine.draw(99));
-        if (kind == 2) std::generate(content.begin() + 12, content.begin() + 72, [&] { return machine.draw(3) ? 0 : machine.draw(256); });
+        if (kind == 1)
+            content.resize(machine.draw(2) ? machine.draw(content.size()) : content.size() + 1 + machine.draw(99));
+        if (kind == 2)
+            std::generate(content.begin() + 12, content.begin() + 72,
+                          [&] { return machine.draw(3) ? 0 : machine.draw(256); });
         if (kind == 3) {  // with good checksums
             const size_t slash = path.rfind('/');
             PromptFile file = *PromptFile::named(path.substr(0, slash), path.substr(slash + 1));
@@ -272,7 +275,8 @@ TEST_CASE("two servers share a real folder, on real threads") {
         options.root = folder.path() + "/prompts";
         options.token_ns = 0;
         FakeServer server(system_environment(), options);
-        Talk talks[] = {{join(words(600, 0), words(500, first)), 600}, {join(words(600, 0), words(500, first + 1)), 600}};
+        Talk talks[] = {{join(words(600, 0), words(500, first)), 600},
+                        {join(words(600, 0), words(500, first + 1)), 600}};
         for (int turn = 0; turn < 16; ++turn) CHECK(talks[turn % 2].turn(server) == 0);
         CHECK(server.count_lines("") == 0);
     };

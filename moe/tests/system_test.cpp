@@ -26,7 +26,9 @@ bool has_uring() {
 // A real file whose reads can be sent to another descriptor, so that the kernel itself fails or stalls them.
 class Diverted final : public LinuxFile {
 public:
-    explicit Diverted(SharedFile real) : real_(std::static_pointer_cast<const LinuxFile>(real)) { facts_ = real_->facts(); }
+    explicit Diverted(SharedFile real) : real_(std::static_pointer_cast<const LinuxFile>(real)) {
+        facts_ = real_->facts();
+    }
 
     bool unchanged() const override { return true; }
     bool direct(uint64_t offset, uint64_t bytes) const override { return real_->direct(offset, bytes); }

@@ -25,7 +25,9 @@ struct Talk {
     int user_at = 0;
     int known = 0;  // what the server has computed of it
 
-    Ask next(int added, int generate = 4) { return {join(history, words(added, int(history.size() + history.back()))), generate, true, user_at}; }
+    Ask next(int added, int generate = 4) {
+        return {join(history, words(added, int(history.size() + history.back()))), generate, true, user_at};
+    }
     void hear(const Ask& reply) {
         history = join(reply.prompt, reply.answer);
         known = int(history.size()) - 1;

@@ -43,7 +43,8 @@ uint64_t run_day(int seed, Totals& totals) {
 
     auto server = std::make_unique<FakeServer>(machine, options);
     const auto count = [&] {
-        for (const char* line : {"tokens parked", "for one request", "until this passes", "larger than the store", "too slow"})
+        for (const char* line :
+             {"tokens parked", "for one request", "until this passes", "larger than the store", "too slow"})
             totals[line] += server->count_lines(line);
         totals["retries"] += server->retries, totals["purges"] += server->purges;
         totals["restored"] += options.store_bytes ? int(server->store().counters().restored_tokens) : 0;
@@ -55,7 +56,8 @@ uint64_t run_day(int seed, Totals& totals) {
         REQUIRE(++steps < 400000);
         if (faulty && machine.draw(60) == 0) {
             Faults& drive = host.drive;
-            for (int* chance : {&drive.refuse_open, &drive.fail, &drive.fail_write}) *chance = machine.draw(4) ? 0 : 10 + machine.draw(120);
+            for (int* chance : {&drive.refuse_open, &drive.fail, &drive.fail_write})
+                *chance = machine.draw(4) ? 0 : 10 + machine.draw(120);
             drive.stall = machine.draw(8) == 0, drive.stall_writes = machine.draw(3) == 0;
             drive.write_ns = machine.draw(4) ? 0 : machine.draw(2000) * kMillisecond;
         }
@@ -99,7 +101,8 @@ TEST_CASE("a parked request finishes beside a small one that inherits a full sea
     for (const int generate : {420, 500, 600}) {
         VirtualMachine machine;
         FakeServer server(machine, {2, 1024, kPlain, 0});
-        const std::vector asks = {server.send({words(300, 1), generate}), server.send({words(300, 2), generate}), server.send({words(10, 3), 40})};
+        const std::vector asks = {server.send({words(300, 1), generate}), server.send({words(300, 2), generate}),
+                                  server.send({words(10, 3), 40})};
         finish(server, asks);
         for (const auto& ask : asks) CHECK(server.is_right(*ask));
         CHECK(server.count_lines("tokens parked") >= 1);

@@ -18,7 +18,8 @@ class VirtualMachine::Opened final : public File {
 public:
     Opened(VirtualMachine& machine, const std::string& path, bool sealed)
         : inode(machine.inodes_.at(path)), machine_(machine), sealed_(sealed) {
-        facts_ = {path, inode->content.size(), inode->modified_ns, hash(drive_of(path)), inode->number, machine.alignment_};
+        facts_ = {path,          inode->content.size(), inode->modified_ns, hash(drive_of(path)),
+                  inode->number, machine.alignment_};
     }
 
     bool unchanged() const override { return sealed_ || inode->modified_ns == facts_.modified_ns; }
@@ -87,9 +88,7 @@ public:
     const char* engine() const override { return "virtual"; }
 
 private:
-    static const Inode& inode_of(const Request& request) {
-        return *static_cast<const Opened*>(request.file)->inode;
-    }
+    static const Inode& inode_of(const Request& request) { return *static_cast<const Opened*>(request.file)->inode; }
     bool happens(int chance) { return machine_.happens(chance); }
 
     void answer_at(uint64_t time, Request& request) {
@@ -254,10 +253,12 @@ std::optional<FileStatus> VirtualMachine::status(const std::string& path) {
 
 std::vector<std::string> VirtualMachine::list(const std::string& folder) {
     use_drive();
-    if (happens(faults(drive_of(folder)).refuse_open)) throw Error("cannot list " + folder + ": " + describe_errno(EMFILE));
+    if (happens(faults(drive_of(folder)).refuse_open))
+        throw Error("cannot list " + folder + ": " + describe_errno(EMFILE));
     std::vector<std::string> names;
     const size_t start = folder.size() + 1;
-    for (auto each = inodes_.lower_bound(folder + "/"); each != inodes_.end() && each->first.rfind(folder + "/", 0) == 0; ++each) {
+    for (auto each = inodes_.lower_bound(folder + "/");
+         each != inodes_.end() && each->first.rfind(folder + "/", 0) == 0; ++each) {
         const std::string name = each->first.substr(start, each->first.find('/', start) - start);
         if (names.empty() || names.back() != name) names.push_back(name);
     }
@@ -273,7 +274,8 @@ SharedFile VirtualMachine::open(const std::string& path, bool sealed) {
 
 std::unique_ptr<Output> VirtualMachine::create_private(const std::string& path) {
     use_drive();
-    if (happens(faults(drive_of(path)).refuse_open)) throw Error("cannot write " + path + ": " + describe_errno(EMFILE));
+    if (happens(faults(drive_of(path)).refuse_open))
+        throw Error("cannot write " + path + ": " + describe_errno(EMFILE));
     return create(path, 0);
 }
 

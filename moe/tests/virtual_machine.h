@@ -1,5 +1,5 @@
-// The environment's twin. Files, drives, the clock and threads run one at a time, in virtual time: whoever waits runs the
-// events that come due. All chance comes from one seed, so a seed replays exactly.
+// The environment's twin. Files, drives, the clock and threads run one at a time, in virtual time: whoever waits runs
+// the events that come due. All chance comes from one seed, so a seed replays exactly.
 #pragma once
 
 #include <map>

@@ -27,7 +27,8 @@ inline void* ggml_vk_stream_export(const char* name) {
 // Neither a fence nor a semaphore does this.
 inline void ggml_vk_show_copies_to_host(vk::CommandBuffer commands) {
     const vk::MemoryBarrier to_host{vk::AccessFlagBits::eTransferWrite, vk::AccessFlagBits::eHostRead};
-    commands.pipelineBarrier(vk::PipelineStageFlagBits::eTransfer, vk::PipelineStageFlagBits::eHost, {}, {to_host}, {}, {});
+    commands.pipelineBarrier(vk::PipelineStageFlagBits::eTransfer, vk::PipelineStageFlagBits::eHost, {}, {to_host}, {},
+                             {});
 }
 
 inline vk_buffer& ggml_vk_memory_of(const ggml_tensor* tensor) {

@@ -1,12 +1,12 @@
 // pymoe.h: loading and running.
+#include "bind/api/caller.h"
 #include "bind/api/guarded.h"
+#include "bind/llama/calls.h"
+#include "bind/llama/model_stream.h"
+#include "engine/base/json.h"
 #include "llama-context.h"
 #include "llama-model.h"
-#include "engine/base/json.h"
-#include "bind/api/caller.h"
-#include "bind/llama/calls.h"
 #include "platform/platform.h"
-#include "bind/llama/model_stream.h"
 
 using namespace moe;
 
@@ -67,7 +67,8 @@ void pymoe_expect_server(pymoe_server* server) {
 }
 
 void pymoe_warming_up(bool warming) {
-    if ((caller.warm_ups += warming ? 1 : -1) == 0) for_each_stream([](ModelStream& stream) { stream.streamer()->ready(); });
+    if ((caller.warm_ups += warming ? 1 : -1) == 0)
+        for_each_stream([](ModelStream& stream) { stream.streamer()->ready(); });
 }
 
 void pymoe_expect_decode(llama_context* context, bool decoding) {

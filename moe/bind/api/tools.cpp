@@ -1,16 +1,16 @@
 // pymoe.h: the tools that look at a model or at the machine.
 #include "bind/api/caller.h"
 #include "bind/api/guarded.h"
-#include "bind/llama/plan/machines.h"
-#include "engine/io/mirror_writer.h"
-#include "lab/drive_speed.h"
-#include "bind/llama/plan/budget.h"
 #include "bind/llama/header.h"
-#include "engine/base/json.h"
 #include "bind/llama/load_options.h"
 #include "bind/llama/model_stream.h"
+#include "bind/llama/plan/budget.h"
+#include "bind/llama/plan/machines.h"
 #include "bind/llama/plan/plan_json.h"
 #include "cluster/split.h"
+#include "engine/base/json.h"
+#include "engine/io/mirror_writer.h"
+#include "lab/drive_speed.h"
 #include "platform/platform.h"
 
 using namespace moe;

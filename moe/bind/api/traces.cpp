@@ -1,10 +1,10 @@
 // pymoe.h: the tools that take a trace.
 #include "bind/api/guarded.h"
+#include "bind/llama/header.h"
+#include "bind/llama/model_stream.h"
+#include "engine/base/json.h"
 #include "lab/replay.h"
 #include "lab/simulate.h"
-#include "bind/llama/header.h"
-#include "engine/base/json.h"
-#include "bind/llama/model_stream.h"
 #include "platform/platform.h"
 
 #include "include/pymoe.h"

@@ -1,7 +1,7 @@
 #include "bind/ggml/check_experts.h"
 
-#include "ggml.h"
 #include "engine/io/piece_reader.h"
+#include "ggml.h"
 
 namespace moe {
 

@@ -53,8 +53,9 @@ ggml_backend_dev_t find_device(const DeviceChoice& choice, const std::string& na
 
 void require_support(ggml_backend_dev_t device) {
     if (is_cpu(device) || copy_calls(device)) return;
-    throw Error(format("%s cannot stream experts: use another device, or --split-mode layer, or set ONEBIT_MOE_DEVICE=cpu",
-                       ggml_backend_dev_name(device)));
+    throw Error(
+        format("%s cannot stream experts: use another device, or --split-mode layer, or set ONEBIT_MOE_DEVICE=cpu",
+               ggml_backend_dev_name(device)));
 }
 
 }  // namespace
@@ -89,7 +90,7 @@ std::vector<Placement> place_layers(const Index& index, const DeviceChoice& choi
         if (position == devices.size()) {
             devices.push_back(device);
             by_device.push_back(
- placement_on(device, int(position), choice.shares.count(device) ? choice.shares.at(device) : 0));
+                placement_on(device, int(position), choice.shares.count(device) ? choice.shares.at(device) : 0));
         }
         placements.push_back(by_device[position]);
     }

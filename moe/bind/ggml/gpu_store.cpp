@@ -39,7 +39,8 @@ void GpuStore::give_memory(int slots) {
     }
     buffers_ = std::move(buffers);
     for (size_t part = 0; part < buffers_.size(); ++part) *tensors_[part] = tensors[part];
-    for (size_t part = 0; part < buffers_.size(); ++part) mapped_[part] = transfers_->add(tensors_[part], force_staging_);
+    for (size_t part = 0; part < buffers_.size(); ++part)
+        mapped_[part] = transfers_->add(tensors_[part], force_staging_);
 }
 
 void GpuStore::resize(int slots) {

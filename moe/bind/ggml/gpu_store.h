@@ -1,8 +1,8 @@
 // Slots in GPU memory, laid out as expert tensors whose third dimension counts slots.
 #pragma once
 
-#include "ggml-cpp.h"
 #include "bind/ggml/transfers.h"
+#include "ggml-cpp.h"
 
 namespace moe {
 

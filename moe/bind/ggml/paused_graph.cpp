@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "engine/io/index.h"
 #include "ggml-impl.h"
 #include "include/graph_range.h"
-#include "engine/io/index.h"
 
 namespace moe {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <cstring>
 
-#include "ggml-impl.h"
 #include "bind/ggml/paused_graph.h"
+#include "ggml-impl.h"
 
 namespace moe {
 

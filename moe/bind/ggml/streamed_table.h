@@ -1,9 +1,9 @@
 // An embedding table that stays on the drive. A graph's lookups in it become reads.
 #pragma once
 
-#include "ggml-cpp.h"
 #include "engine/io/row_reader.h"
 #include "engine/stream/streamer.h"
+#include "ggml-cpp.h"
 
 namespace moe {
 

@@ -5,10 +5,10 @@
 #include <deque>
 #include <map>
 
-#include "ggml-cpp.h"
 #include "bind/ggml/devices.h"
-#include "include/expert_stream.h"
 #include "engine/stream/streamer.h"
+#include "ggml-cpp.h"
+#include "include/expert_stream.h"
 
 namespace moe {
 

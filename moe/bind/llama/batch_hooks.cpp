@@ -4,12 +4,12 @@
 
 #include "bind/api/caller.h"
 #include "bind/llama/calls.h"
+#include "bind/llama/pass/batch_watch.h"
+#include "bind/llama/pass/one_pass.h"
 #include "llama-batch.h"
 #include "llama-context.h"
 #include "llama-impl.h"
 #include "llama-model.h"
-#include "bind/llama/pass/batch_watch.h"
-#include "bind/llama/pass/one_pass.h"
 
 namespace moe {
 namespace {
@@ -171,7 +171,7 @@ ggml_status hook::run_batch(llama_context& context, const llama_ubatch& batch, g
             return (waited > kStuckNs && interrupts() != before) || (abort && abort(abort_data));
         };
         Streamer::Batch streamed{int(batch.n_tokens), batch.token,         own.decoding,
-                                 own.warming_up,     std::ref(cancelled), &ending};
+                                 own.warming_up,      std::ref(cancelled), &ending};
         if (own.pass && !own.pass->admit(streamed, status)) return status;
         const auto whole = [&] {
             const ggml_status computed = compute();

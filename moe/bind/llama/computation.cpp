@@ -1,7 +1,7 @@
 #include "bind/llama/calls.h"
+#include "bind/llama/model_stream.h"
 #include "llama-context.h"
 #include "llama-model.h"
-#include "bind/llama/model_stream.h"
 
 namespace moe {
 namespace {

@@ -1,6 +1,6 @@
+#include "bind/llama/model_stream.h"
 #include "llama-graph.h"
 #include "llama-model.h"
-#include "bind/llama/model_stream.h"
 
 namespace moe::hook {
 namespace {

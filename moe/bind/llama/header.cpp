@@ -4,9 +4,9 @@
 #include <cstring>
 #include <regex>
 
+#include "engine/io/reader.h"
 #include "ggml-cpp.h"
 #include "gguf.h"
-#include "engine/io/reader.h"
 #include "llama-hparams.h"
 #include "platform/platform.h"
 
@@ -95,8 +95,7 @@ void read_shard(const std::string& path, size_t shards, Header& header) {
     const File& shard = *header.shards.emplace_back(system_environment().open(path));
     check_gguf_preamble(header.shards.back());
     ggml_context* described = nullptr;
-    const gguf_context_ptr gguf(
-        gguf_init_from_file(shard.lasting_name().c_str(), {true, &described}));
+    const gguf_context_ptr gguf(gguf_init_from_file(shard.lasting_name().c_str(), {true, &described}));
     if (!gguf) throw Error(path + " has a damaged or truncated GGUF header. Download it again");
     const ggml_context_ptr tensors(described);
     if (shards && header.shards.size() == 1) read_metadata(gguf.get(), shards, header);

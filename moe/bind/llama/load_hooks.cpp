@@ -1,14 +1,14 @@
 #include <algorithm>
 #include <regex>
 
+#include "bind/api/caller.h"
+#include "bind/llama/header.h"
+#include "bind/llama/model_stream.h"
+#include "bind/llama/plan/budget.h"
+#include "engine/os/pages.h"
 #include "llama-impl.h"
 #include "llama-model-loader.h"
 #include "llama-model.h"
-#include "bind/llama/plan/budget.h"
-#include "bind/llama/header.h"
-#include "bind/api/caller.h"
-#include "engine/os/pages.h"
-#include "bind/llama/model_stream.h"
 #include "platform/platform.h"
 
 namespace moe::hook {
@@ -127,7 +127,9 @@ void open(llama_model& model, llama_model_loader& loader, const llama_model_para
     stream->workers->split(model, params, *stream, asked);
     if (options.dry) return;
     log_line(stream->workers->describe_split());
-    loader.moe_loads_elsewhere = [workers = stream->workers.get()](const ggml_tensor* weight) { return workers->load(weight); };
+    loader.moe_loads_elsewhere = [workers = stream->workers.get()](const ggml_tensor* weight) {
+        return workers->load(weight);
+    };
 }
 
 bool has_workers(const llama_model& model) {

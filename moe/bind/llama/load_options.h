@@ -37,6 +37,6 @@ struct LoadOptions {
 
 // As llama_model_load_from_splits(), except that a single path stands for all of its model's shards.
 llama_model* load_model(const std::vector<std::string>& paths, const llama_model_params& params,
-                                  const LoadOptions& options);
+                        const LoadOptions& options);
 
 }  // namespace moe

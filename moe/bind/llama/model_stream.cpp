@@ -1,10 +1,10 @@
 #include "bind/llama/model_stream.h"
 
 #include "bind/ggml/check_experts.h"
+#include "engine/base/json.h"
 #include "llama-context.h"
 #include "llama-impl.h"
 #include "llama-model.h"
-#include "engine/base/json.h"
 #include "platform/platform.h"
 
 namespace moe {

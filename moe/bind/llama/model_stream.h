@@ -37,7 +37,7 @@ struct ModelStream : ModelFiles {
     StreamedWeights::Options options;
     std::function<bool(int block)> on_cpu;  // may be empty
     bool check_tensors = false;
-    bool fuses = false;  // any of the model's devices has that trait
+    bool fuses = false;                // any of the model's devices has that trait
     bool keeps_experts = false;        // as a resident model does. It is here only for its workers
     std::shared_ptr<Workers> workers;  // or null
     std::vector<int> blocks;           // with streamed experts, on any machine. A pass numbers its layers by these

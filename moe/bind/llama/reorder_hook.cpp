@@ -4,10 +4,10 @@
 #include <cstring>
 #include <unordered_set>
 
-#include "llama-graph.h"
-#include "llama-model.h"
 #include "bind/llama/hooks.h"
 #include "bind/llama/model_stream.h"
+#include "llama-graph.h"
+#include "llama-model.h"
 
 namespace moe::hook {
 namespace {

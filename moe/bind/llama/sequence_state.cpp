@@ -1,5 +1,7 @@
 // Compiled with -fno-access-control, as memory_mark.cpp is.
 #include "bind/llama/calls.h"
+#include "bind/llama/exactly.h"
+#include "bind/llama/state_pieces.h"
 #include "llama-context.h"
 #include "llama-kv-cache-dsa-iswa.h"
 #include "llama-kv-cache-dsa.h"
@@ -10,8 +12,6 @@
 #include "llama-memory-hybrid-iswa.h"
 #include "llama-memory-hybrid.h"
 #include "llama-memory-recurrent.h"
-#include "bind/llama/exactly.h"
-#include "bind/llama/state_pieces.h"
 
 namespace moe {
 namespace {
@@ -51,7 +51,8 @@ void drop_masked(llama_kv_cache& cache, const llama_kv_cells& cells) {
     for (llama_seq_id other = 0; other < llama_seq_id(cache.n_seq_max); ++other) {
         llama_pos end = 0;
         for (const auto& [position, index] : cells.seq_pos_get(other)) {
-            if (!llama_hparams::is_masked_swa(cache.n_swa, cache.swa_type, position, cells.seq_pos_max(other) + 1)) break;
+            if (!llama_hparams::is_masked_swa(cache.n_swa, cache.swa_type, position, cells.seq_pos_max(other) + 1))
+                break;
             end = position + 1;
         }
         if (end) cache.seq_rm(other, 0, end);
@@ -175,7 +176,9 @@ int SequenceState::room() const {
         for (uint32_t i = 0; i < cells.size(); ++i) {
             if (cells.is_empty(i)) continue;
             const llama_seq_id owner = cells.seq_count(i) == 1 ? cells.seq_get(i) : -1;
-            taken += owner < 0 || (owner != parts_->sequence && !llama_hparams::is_masked_swa(cache->n_swa, cache->swa_type, cells.pos_get(i), cells.seq_pos_max(owner) + 1));
+            taken += owner < 0 || (owner != parts_->sequence &&
+                                   !llama_hparams::is_masked_swa(cache->n_swa, cache->swa_type, cells.pos_get(i),
+                                                                 cells.seq_pos_max(owner) + 1));
         }
         if (taken > cells.size()) room = std::min<int>(room, cells.size() - cells.get_used());
     }

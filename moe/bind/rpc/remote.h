@@ -1,8 +1,8 @@
 // One of ggml's RPC devices, as a server talks to it in cluster/protocol.h's messages.
 #pragma once
 
-#include "ggml-cpp.h"
 #include "bind/rpc/calls.h"
+#include "ggml-cpp.h"
 
 namespace moe {
 
@@ -16,7 +16,8 @@ Capacity capacity_of(ggml_backend_dev_t device, int devices, const Settings& set
 
 class Remote {
 public:
-    // The connection stays open for as long as a Remote or a buffer of that device lives. Throws an Error, as all these do.
+    // The connection stays open for as long as a Remote or a buffer of that device lives. Throws an Error, as all these
+    // do.
     explicit Remote(ggml_backend_dev_t device);
 
     // Not for a stock RPC server.

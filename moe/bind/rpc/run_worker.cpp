@@ -75,8 +75,10 @@ ggml_backend_ptr start_backend(ggml_backend_dev_t device, int threads) {
 // Whether the peer had layers here.
 bool serve(Connection& connection, const WorkerExperts::Setup& setup, ggml_backend_t backend) {
     WorkerExperts experts(setup);
-    const std::unique_ptr<Device> device = rpc_calls().serve(backend, [&](ggml_cgraph* graph, bool fresh) { experts.admit(graph, fresh); });
-    Session session({system_environment(), setup.model, protocol_version(), [&] { return connection.hung_up(); }}, *device, experts);
+    const std::unique_ptr<Device> device =
+        rpc_calls().serve(backend, [&](ggml_cgraph* graph, bool fresh) { experts.admit(graph, fresh); });
+    Session session({system_environment(), setup.model, protocol_version(), [&] { return connection.hung_up(); }},
+                    *device, experts);
     const std::string refusal = Host(system_environment(), connection, *device, session, say).serve();
     if (!refusal.empty()) say("refusing a server: " + refusal);
     return session.assigned();
@@ -102,7 +104,8 @@ int run_worker(const std::string& model, const std::string& endpoint, const std:
         const size_t colon = endpoint.rfind(':');
         listener = listen_on(endpoint.substr(0, colon), std::stoi(endpoint.substr(colon + 1)));
     } catch (const Error& error) {
-        say("cannot listen on " + endpoint + " (" + error.what() + "): is the port taken, or the address not this machine's?");
+        say("cannot listen on " + endpoint + " (" + error.what() +
+            "): is the port taken, or the address not this machine's?");
         return 1;
     }
     say("a worker on " + std::string(ggml_backend_dev_name(setup.device)) + ", listening on " + endpoint);

@@ -29,7 +29,8 @@ Offer WorkerExperts::offer(double expert_bytes, uint64_t buffer_bytes) {
     return offer;
 }
 
-StreamedWeights::Options WorkerExperts::size_slots(const Index& index, uint64_t buffer_bytes, uint64_t other_bytes) const {
+StreamedWeights::Options WorkerExperts::size_slots(const Index& index, uint64_t buffer_bytes,
+                                                   uint64_t other_bytes) const {
     StreamedWeights::Options options;
     Settings& settings = options.settings = setup_.settings;
     settings.device = lower(ggml_backend_dev_name(setup_.device));
@@ -67,7 +68,8 @@ StreamedWeights::Options WorkerExperts::size_slots(const Index& index, uint64_t 
     return options;
 }
 
-Streamer& WorkerExperts::start(const Index& index, const std::vector<TensorEntry>& by_handle, uint64_t buffer_bytes, uint64_t other_bytes) {
+Streamer& WorkerExperts::start(const Index& index, const std::vector<TensorEntry>& by_handle, uint64_t buffer_bytes,
+                               uint64_t other_bytes) {
     context_.reset(ggml_init({(by_handle.size() + 1) * ggml_tensor_overhead(), nullptr, true}));
     by_handle_.clear();
     StreamedWeights::Placeholders placeholders;
@@ -75,7 +77,8 @@ Streamer& WorkerExperts::start(const Index& index, const std::vector<TensorEntry
         ggml_tensor* tensor = ggml_new_tensor(context_.get(), ggml_type(entry.type), 3, entry.shape);
         by_handle_.push_back(placeholders[entry.name] = ggml_set_name(tensor, entry.name.c_str()));
     }
-    weights_ = std::make_unique<StreamedWeights>(system_environment(), index, placeholders, size_slots(index, buffer_bytes, other_bytes));
+    weights_ = std::make_unique<StreamedWeights>(system_environment(), index, placeholders,
+                                                 size_slots(index, buffer_bytes, other_bytes));
     describe_tables(*weights_, setup_.model);
     return *weights_->streamer();
 }

@@ -26,7 +26,8 @@ public:
 
     Offer offer(double expert_bytes, uint64_t buffer_bytes) override;
     std::string type_name(int type) const override { return ggml_type_name(ggml_type(type)); }
-    Streamer& start(const Index& index, const std::vector<TensorEntry>& by_handle, uint64_t buffer_bytes, uint64_t other_bytes) override;
+    Streamer& start(const Index& index, const std::vector<TensorEntry>& by_handle, uint64_t buffer_bytes,
+                    uint64_t other_bytes) override;
     void describe_router(int layer, const RouterNames& names) override;
     void begin_batch(Streamer::Batch batch) override;
     std::string end_batch() override;

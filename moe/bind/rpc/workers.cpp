@@ -28,7 +28,8 @@ bool has_changed(const std::string& address, const std::string& device) {
 std::shared_ptr<Workers> Workers::open(const llama_model& model, const ModelFiles& files) {
     const auto remote = [](const llama_device& each) { return is_remote(each.dev); };
     if (std::none_of(model.devices.begin(), model.devices.end(), remote)) return nullptr;
-    const Json hello = {{"do", "open"}, {"version", protocol_version()}, {"tensors", fingerprint(system_environment(), files)}};
+    const Json hello = {
+        {"do", "open"}, {"version", protocol_version()}, {"tensors", fingerprint(system_environment(), files)}};
     const auto opened = std::make_shared<Workers>();
     for (const llama_device& each : model.devices) {
         if (!remote(each)) continue;
@@ -52,9 +53,8 @@ bool Workers::are_among(const llama_model& model) {
 }
 
 bool Workers::are_taken(const llama_model& model) {
-    return std::any_of(model.devices.begin(), model.devices.end(), [](const llama_device& each) {
-        return is_remote(each.dev) && Remote(each.dev).taken();
-    });
+    return std::any_of(model.devices.begin(), model.devices.end(),
+                       [](const llama_device& each) { return is_remote(each.dev) && Remote(each.dev).taken(); });
 }
 
 bool Workers::leave_out(llama_model& model) {

@@ -1,7 +1,7 @@
 // Giving the workers their layers.
+#include "bind/rpc/workers.h"
 #include "cluster/split.h"
 #include "llama-model.h"
-#include "bind/rpc/workers.h"
 
 namespace moe {
 namespace {

@@ -1,9 +1,9 @@
 // The answer to one request, in the form that its client needs. Only the three APIs that agents use are changed.
 #pragma once
 
+#include "bind/server/agent_tools.h"
 #include "server-http.h"
 #include "server-queue.h"
-#include "bind/server/agent_tools.h"
 
 namespace moe {
 

@@ -7,11 +7,14 @@
 
 namespace moe {
 
-inline llama_model* load_target(const common_params& params, const llama_model_params& model, const llama_context_params& context) {
-    return load_for_context(params.model.get_paths(), model, context, params.moe && params.moe->target ? &*params.moe->target : nullptr);
+inline llama_model* load_target(const common_params& params, const llama_model_params& model,
+                                const llama_context_params& context) {
+    return load_for_context(params.model.get_paths(), model, context,
+                            params.moe && params.moe->target ? &*params.moe->target : nullptr);
 }
 
-inline llama_model* load_draft(const common_params& params, const llama_model_params& model, const llama_context_params& context) {
+inline llama_model* load_draft(const common_params& params, const llama_model_params& model,
+                               const llama_context_params& context) {
     return load_for_context(params.speculative.draft.mparams.get_paths(), model, context,
                             params.moe && params.moe->draft ? &*params.moe->draft : nullptr);
 }

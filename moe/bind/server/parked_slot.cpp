@@ -20,7 +20,8 @@ public:
         for (const auto& [context, file] : files_) {
             llama_token none;
             size_t count;
-            require(llama_state_seq_load_file(context, file->name().c_str(), slot_, &none, 1, &count), "cannot read it back");
+            require(llama_state_seq_load_file(context, file->name().c_str(), slot_, &none, 1, &count),
+                    "cannot read it back");
         }
         prompt_ = std::move(kept_);
     }

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <iostream>
 
-#include "engine/base/settings.h"
 #include "bind/llama/calls.h"
+#include "engine/base/settings.h"
 #include "json.h"
 #include "log.h"
 #include "mtmd.h"

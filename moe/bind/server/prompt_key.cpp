@@ -2,8 +2,8 @@
 
 #include <cinttypes>
 
-#include "build-info.h"
 #include "bind/llama/calls.h"
+#include "build-info.h"
 #include "conversations/prompt_file.h"
 #include "platform/platform.h"
 

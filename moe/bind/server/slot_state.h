@@ -2,8 +2,8 @@
 #pragma once
 
 #include "bind/llama/calls.h"
-#include "server-slot-sched.h"
 #include "conversations/prompt_file.h"
+#include "server-slot-sched.h"
 #include "speculative.h"
 
 namespace moe {

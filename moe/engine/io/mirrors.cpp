@@ -40,8 +40,8 @@ public:
         : environment_(environment) {
         const std::string folder = environment.cache_folder();
         if (!folder.empty())
-            path_ = folder + format("/mirrors/%016lx.txt",
-                                    hash(shard.path() + '\n' + environment.absolute(copy.path()) + part));
+            path_ = folder +
+                    format("/mirrors/%016lx.txt", hash(shard.path() + '\n' + environment.absolute(copy.path()) + part));
         for (const File* file : {&shard, &copy})
             text_ += format("%lu %lu %lu\n", file->facts().inode, file->size(), file->facts().modified_ns);
     }

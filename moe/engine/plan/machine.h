@@ -16,7 +16,9 @@ struct Capacity {
     double share = 0;  // if not 0, that part of its layers instead, however many they are
     double drive_rate = 0;
 
-    double share_of(double layer_bytes) const { return share > 0 ? share : layer_bytes > bytes ? bytes / layer_bytes : 1; }
+    double share_of(double layer_bytes) const {
+        return share > 0 ? share : layer_bytes > bytes ? bytes / layer_bytes : 1;
+    }
 };
 
 struct Gpu {
@@ -24,7 +26,7 @@ struct Gpu {
     uint64_t free_bytes = 0;       // that it may allocate
     bool integrated = false;       // so that comes out of RAM
     uint64_t carve_out_bytes = 0;  // but for this part, which the firmware has set aside
-    bool watchdog = false;  // its driver ends a long dispatch
+    bool watchdog = false;         // its driver ends a long dispatch
     uint64_t pinnable_bytes = UINT64_MAX;
     double memory_rate = 400e9, compute_rate = 25e12, bus_rate = 16e9;
     std::optional<Capacity> worker = {};  // it is another machine, with its own RAM and drive

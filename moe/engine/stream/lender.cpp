@@ -71,8 +71,9 @@ uint64_t Lender::lent_bytes() const {
 void Lender::account() {
     const uint64_t lent = lent_bytes(), before = stats_.lent_bytes.exchange(lent);
     if (lent > before)
-        log_(format("only %s of memory is available: gave back %s, which makes %s", format_size(last_available_).c_str(),
-                    format_size(lent - before).c_str(), format_size(lent).c_str()));
+        log_(format("only %s of memory is available: gave back %s, which makes %s",
+                    format_size(last_available_).c_str(), format_size(lent - before).c_str(),
+                    format_size(lent).c_str()));
     if (lent < before)
         log_(format("memory is plentiful again: took back %s, which leaves %s", format_size(before - lent).c_str(),
                     format_size(lent).c_str()));

@@ -59,7 +59,8 @@ public:
         if (inet_pton(AF_INET, host.c_str(), &address.sin_addr) != 1) throw Error(host + " is not an IPv4 address");
         socket_ = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
         set_option(socket_, SOL_SOCKET, SO_REUSEADDR, 1);
-        if (bind(socket_, reinterpret_cast<sockaddr*>(&address), sizeof address) == 0 && listen(socket_, 8) == 0) return;
+        if (bind(socket_, reinterpret_cast<sockaddr*>(&address), sizeof address) == 0 && listen(socket_, 8) == 0)
+            return;
         const std::string cause = describe_errno(errno);
         close(socket_);
         throw Error(cause);

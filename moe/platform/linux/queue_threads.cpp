@@ -51,8 +51,7 @@ private:
             const size_t waiting = added_ - taken_;
             lock.unlock();
             wake(waiting);
-            const ssize_t got =
-                pread(descriptor_of(request), request.into, request.bytes, request.offset);
+            const ssize_t got = pread(descriptor_of(request), request.into, request.bytes, request.offset);
             completion_(request, got < 0 ? -errno : got);
         }
     }

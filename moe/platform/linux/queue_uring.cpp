@@ -54,8 +54,7 @@ private:
         for (size_t i = 0; i < count; ++i) {
             const Request& request = *requests[i];
             io_uring_sqe* entry = io_uring_get_sqe(&ring_);
-            io_uring_prep_read(entry, descriptor_of(request), request.into, request.bytes,
-                               request.offset);
+            io_uring_prep_read(entry, descriptor_of(request), request.into, request.bytes, request.offset);
             io_uring_sqe_set_data(entry, requests[i]);
         }
         submissions_.fetch_add(1, std::memory_order_release);

@@ -107,7 +107,8 @@ public:
         for (const fs::path& each : {above, folder}) {
             if (mkdir(each.c_str(), 0700) != 0 && errno != EEXIST) cannot_write(each);
         }
-        return std::make_unique<SystemOutput>(path, ::open(path.c_str(), O_WRONLY | O_CLOEXEC | O_CREAT | O_EXCL, 0600));
+        return std::make_unique<SystemOutput>(path,
+                                              ::open(path.c_str(), O_WRONLY | O_CLOEXEC | O_CREAT | O_EXCL, 0600));
     }
 
     // Not in /tmp, which is often RAM.

@@ -8,7 +8,8 @@
 llama_model* moe::load_model(const std::vector<std::string>& paths, const llama_model_params& params,
                              const LoadOptions& options) {
     std::vector<std::string> splits = paths.size() > 1 ? paths : std::vector<std::string>();
-    return llama_model_load_from_file_impl(nullptr, nullptr, nullptr, paths.empty() ? "" : paths[0], splits, nullptr, params, &options);
+    return llama_model_load_from_file_impl(nullptr, nullptr, nullptr, paths.empty() ? "" : paths[0], splits, nullptr,
+                                           params, &options);
 }
 
 llama_model* moe::load_for_context(const std::vector<std::string>& paths, const llama_model_params& model,

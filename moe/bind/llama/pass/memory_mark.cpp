@@ -1,6 +1,7 @@
 // Compiled with -fno-access-control, which spares patching nine of upstream's headers.
 #include "bind/llama/pass/memory_mark.h"
 
+#include "bind/llama/exactly.h"
 #include "llama-kv-cache-dsa-iswa.h"
 #include "llama-kv-cache-dsa.h"
 #include "llama-kv-cache-iswa.h"
@@ -10,7 +11,6 @@
 #include "llama-memory-hybrid-iswa.h"
 #include "llama-memory-hybrid.h"
 #include "llama-memory-recurrent.h"
-#include "bind/llama/exactly.h"
 
 namespace moe {
 

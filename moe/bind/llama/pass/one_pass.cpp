@@ -1,10 +1,10 @@
 #include "bind/llama/pass/one_pass.h"
 
+#include "bind/llama/pass/batch_watch.h"
 #include "include/graph_range.h"
 #include "llama-context.h"
 #include "llama-memory.h"
 #include "llama-model.h"
-#include "bind/llama/pass/batch_watch.h"
 
 namespace moe {
 
@@ -123,7 +123,9 @@ ggml_status OnePass::compute(const std::function<ggml_status()>& whole) {
     if (!staged()) return whole();
     if (moved_) {
         stream_.passes_are_off = true;
-        throw Error("a graph's tensors moved within one pass, which could change its result. From now on a prompt reads its experts for every micro-batch: send it again");
+        throw Error(
+            "a graph's tensors moved within one pass, which could change its result. From now on a prompt reads its "
+            "experts for every micro-batch: send it again");
     }
     return graphs_[position_].run(context_.get_sched(), from(), to(), whole,
                                   stream_.workers ? stream_.workers->shelf(position_) : PausedGraph::Shelf());
@@ -159,8 +161,7 @@ std::shared_ptr<void> hook::start_pass(llama_context& context, llama_memory_cont
     const uint32_t first = std::min(context.n_ubatch(), own.watch ? own.watch->begin(tokens) : tokens);
     const bool forced = stream->options.settings.one_pass == OnePassMode::Always;
     // A backend sampler draws a number each time that a graph's inputs are set.
-    if (tokens <= first || has_samplers || own.warming_up || !passes_once(context) ||
-        (own.decoding && !forced))
+    if (tokens <= first || has_samplers || own.warming_up || !passes_once(context) || (own.decoding && !forced))
         return nullptr;
     const auto pass = std::make_shared<OnePass>(context, memory);
     pass->run_ahead(process);

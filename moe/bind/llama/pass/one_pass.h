@@ -6,8 +6,8 @@
 
 #include "bind/ggml/paused_graph.h"
 #include "bind/llama/hooks.h"
-#include "bind/llama/pass/memory_mark.h"
 #include "bind/llama/model_stream.h"
+#include "bind/llama/pass/memory_mark.h"
 
 namespace moe {
 
@@ -56,7 +56,7 @@ private:
     size_t stage_ = 0, position_ = 0;
     uint64_t kept_bytes_ = 0;
     bool ahead_ = false, first_round_ = true;
-    bool moved_ = false;  // the graph that is allocated has other addresses than at first
+    bool moved_ = false;     // the graph that is allocated has other addresses than at first
     bool scouting_ = false;  // a round that computes nothing, to learn which rows of a table the batch needs
     ggml_status failure_ = GGML_STATUS_SUCCESS;
 };

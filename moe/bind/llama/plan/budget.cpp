@@ -3,12 +3,12 @@
 
 #include <algorithm>
 
-#include "bind/llama/plan/machines.h"
-#include "llama-model.h"
-#include "bind/llama/plan/dry_model.h"
 #include "bind/llama/header.h"
 #include "bind/llama/model_stream.h"
+#include "bind/llama/plan/dry_model.h"
+#include "bind/llama/plan/machines.h"
 #include "bind/llama/plan/plan_json.h"
+#include "llama-model.h"
 
 namespace moe {
 namespace {
@@ -86,7 +86,8 @@ PlannedLoad for_loader(const Plan& plan, const Machine& machine, DryModel& dry) 
 
 }  // namespace
 
-LoadRequest expected_load(std::vector<std::string> paths, const llama_model_params& params, const LoadOptions& options) {
+LoadRequest expected_load(std::vector<std::string> paths, const llama_model_params& params,
+                          const LoadOptions& options) {
     LoadRequest request{{std::move(paths), params, options.context.value_or(llama_context_default_params())}};
     if (!options.context) request.target.context.n_ctx = kAssumedContext;
     if (!options.server) return request;
@@ -127,7 +128,7 @@ LoadPlan plan_load(LoadRequest request, const Settings& settings) {
             plan.checkpoints,
             text_of(described),
             explain(described),
- follows ? std::optional(for_loader(plan, machine, dry)) : std::nullopt};
+            follows ? std::optional(for_loader(plan, machine, dry)) : std::nullopt};
 }
 
 }  // namespace moe

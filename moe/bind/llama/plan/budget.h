@@ -1,8 +1,8 @@
 // ONEBIT_MOE_SLOTS=auto, for a load that no server has planned.
 #pragma once
 
-#include "engine/base/settings.h"
 #include "bind/llama/calls.h"
+#include "engine/base/settings.h"
 
 namespace moe {
 

@@ -4,9 +4,9 @@
 #include <regex>
 #include <utility>
 
+#include "bind/llama/pass/one_pass.h"
 #include "llama-ext.h"
 #include "llama-model.h"
-#include "bind/llama/pass/one_pass.h"
 
 namespace moe {
 namespace {

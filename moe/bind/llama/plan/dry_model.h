@@ -4,9 +4,9 @@
 #include <map>
 
 #include "bind/llama/calls.h"
-#include "llama-cpp.h"
 #include "bind/llama/load_options.h"
 #include "engine/plan/plan.h"
+#include "llama-cpp.h"
 
 namespace moe {
 

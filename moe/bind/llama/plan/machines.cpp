@@ -1,9 +1,9 @@
 #include "bind/llama/plan/machines.h"
 
-#include "ggml-backend-impl.h"
-#include "bind/ggml/devices.h"
-#include "platform/platform.h"
 #include "backends/described.h"
+#include "bind/ggml/devices.h"
+#include "ggml-backend-impl.h"
+#include "platform/platform.h"
 
 namespace moe {
 namespace {
@@ -27,7 +27,8 @@ ggml_backend_t start_backend(ggml_backend_dev_t device, const char*) {
     return new ggml_backend{&guid, calls, device, nullptr};
 }
 
-Pretence::Pretence(Gpu described, size_t number) : gpu(std::move(described)), name(described::kName + std::to_string(number)) {
+Pretence::Pretence(Gpu described, size_t number)
+    : gpu(std::move(described)), name(described::kName + std::to_string(number)) {
     using Device = ggml_backend_dev_t;
     registry.api_version = GGML_BACKEND_API_VERSION;
     registry.iface.get_name = [](ggml_backend_reg_t) { return described::kName; };
@@ -74,8 +75,9 @@ Machine describe_machine(const std::vector<ggml_backend_dev_t>& gpus) {
     Machine machine{memory.usable(), memory.reserve(), system_environment().cores()};
     for (ggml_backend_dev_t device : gpus) {
         const ggml_device_traits traits = traits_of(device);
-        Gpu& gpu = machine.gpus.emplace_back(Gpu{ggml_backend_dev_description(device), traits.free_bytes, traits.unified,
-                                                 traits.carve_out_bytes, traits.watchdog, traits.pinnable_bytes});
+        Gpu& gpu =
+            machine.gpus.emplace_back(Gpu{ggml_backend_dev_description(device), traits.free_bytes, traits.unified,
+                                          traits.carve_out_bytes, traits.watchdog, traits.pinnable_bytes});
         if (!gpu.integrated) continue;
         const Gpu& like = built_in_machines().at("strix-halo-128").gpus[0];
         std::tie(gpu.memory_rate, gpu.compute_rate, gpu.bus_rate) =

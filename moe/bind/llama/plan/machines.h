@@ -1,8 +1,8 @@
 // From ggml's devices to the planner's description of a machine, and back.
 #pragma once
 
-#include "ggml-backend.h"
 #include "engine/plan/machine.h"
+#include "ggml-backend.h"
 
 namespace moe {
 

@@ -5,7 +5,8 @@ namespace moe::rpc {
 
 constexpr size_t kMostGraphs = 64;  // that a worker keeps. Upstream's 1,024 could take gigabytes
 
-static_assert(wire::kSetTensor == RPC_CMD_SET_TENSOR && wire::kHello == RPC_CMD_HELLO && RPC_CMD_COUNT <= wire::kForgetGraphs);
+static_assert(wire::kSetTensor == RPC_CMD_SET_TENSOR && wire::kHello == RPC_CMD_HELLO &&
+              RPC_CMD_COUNT <= wire::kForgetGraphs);
 
 // Null for a stock server.
 static Link* link_of(rpc_dispatcher& dispatcher) {
@@ -28,7 +29,8 @@ static bool converse(Link& link, const rpc_dispatcher::rpc_msg& message) {
         head.remove_suffix(body.size());
     }
     if (!message.output) return link.send(message.cmd, head, body);
-    if (message.cmd == wire::kMessage) return link.ask(message.cmd, head, body, *static_cast<std::string*>(message.output));
+    if (message.cmd == wire::kMessage)
+        return link.ask(message.cmd, head, body, *static_cast<std::string*>(message.output));
     return link.ask(message.cmd, head, body, message.output, message.output_size);
 }
 

@@ -8,7 +8,8 @@ constexpr const char* kNotThere = "a command names something that is not there";
 
 class Server final : public Device, DeviceTensor {
 public:
-    Server(ggml_backend_t backend, Admission admit) : backend_(backend), admit_(std::move(admit)), gate_{*backend, this} {
+    Server(ggml_backend_t backend, Admission admit)
+        : backend_(backend), admit_(std::move(admit)), gate_{*backend, this} {
         gate_.backend.iface.graph_compute = [](ggml_backend_t gate, ggml_cgraph* graph) {
             reinterpret_cast<Gate*>(gate)->server->compute(graph);
             return GGML_STATUS_SUCCESS;  // or upstream would abort
@@ -29,13 +30,15 @@ public:
         add(RPC_CMD_GRAPH_RECOMPUTE, &rpc_server::graph_recompute);
         add(RPC_CMD_GRAPH_COMPUTE, &rpc_server::graph_compute);
         add(RPC_CMD_SET_TENSOR_2D, &rpc_server::set_tensor_2d);
-        served_[RPC_CMD_DEVICE_COUNT] = {{0, 0, true}, [](std::string_view) { return as_reply(rpc_msg_device_count_rsp{1}); }};
-        served_[RPC_CMD_HELLO] = {{sizeof(rpc_msg_hello_req), sizeof(rpc_msg_hello_req), true}, [this](std::string_view) {
-            rpc_msg_hello_rsp response = {};
-            server_.hello(response);
-            response.flags |= wire::kWorkerFlag;
-            return as_reply(response);
-        }};
+        served_[RPC_CMD_DEVICE_COUNT] = {{0, 0, true},
+                                         [](std::string_view) { return as_reply(rpc_msg_device_count_rsp{1}); }};
+        served_[RPC_CMD_HELLO] = {{sizeof(rpc_msg_hello_req), sizeof(rpc_msg_hello_req), true},
+                                  [this](std::string_view) {
+                                      rpc_msg_hello_rsp response = {};
+                                      server_.hello(response);
+                                      response.flags |= wire::kWorkerFlag;
+                                      return as_reply(response);
+                                  }};
     }
 
     std::optional<Command> describe(uint8_t command) const override {
@@ -91,29 +94,30 @@ private:
     template <class Input, class Response>
     void add(rpc_cmd command, bool (rpc_server::*call)(const Input&, Response&), bool is_question = false) {
         served_[command] = {{sizeof(Input), sizeof(Input), is_question}, [this, call](std::string_view bytes) {
-            Response response = {};
-            require((server_.*call)(checked(wire::plain_from<Input>(bytes)), response), kNotThere);
-            return as_reply(response);
-        }};
+                                Response response = {};
+                                require((server_.*call)(checked(wire::plain_from<Input>(bytes)), response), kNotThere);
+                                return as_reply(response);
+                            }};
     }
     template <class Input>
     void add(rpc_cmd command, bool (rpc_server::*call)(const Input&)) {
         served_[command] = {{sizeof(Input), sizeof(Input), false}, [this, call](std::string_view bytes) {
-            require((server_.*call)(checked(wire::plain_from<Input>(bytes))), kNotThere);
-            return Reply();
-        }};
+                                require((server_.*call)(checked(wire::plain_from<Input>(bytes))), kNotThere);
+                                return Reply();
+                            }};
     }
     void add(rpc_cmd command, bool (rpc_server::*call)(const std::vector<uint8_t>&)) {
         served_[command] = {{0, kLargestGraph, false}, [this, call](std::string_view bytes) {
-            require((server_.*call)({bytes.begin(), bytes.end()}), kNotThere);
-            return Reply();
-        }};
+                                require((server_.*call)({bytes.begin(), bytes.end()}), kNotThere);
+                                return Reply();
+                            }};
     }
 
     // Upstream checks these against the buffer, and ggml then aborts if they overrun the tensor.
     template <class Input>
     Input checked(const Input& input) {
-        if constexpr (std::is_same_v<Input, rpc_msg_get_tensor_req> || std::is_same_v<Input, rpc_msg_memset_tensor_req>) {
+        if constexpr (std::is_same_v<Input, rpc_msg_get_tensor_req> ||
+                      std::is_same_v<Input, rpc_msg_memset_tensor_req>) {
             const uint64_t room = ggml_nbytes(tensor_of(input.tensor));
             require(input.offset <= room && input.size <= room - input.offset, "a message runs past its tensor");
         }
@@ -129,7 +133,8 @@ private:
     // ggml aborts on a row that is no whole number of blocks, and reads a name up to its zero.
     static void require_shape(const rpc_tensor& described) {
         const int64_t block = described.type < GGML_TYPE_COUNT ? ggml_blck_size(ggml_type(described.type)) : 0;
-        require(block && described.ne[0] % block == 0 && described.op < GGML_OP_COUNT && memchr(described.name, 0, sizeof described.name),
+        require(block && described.ne[0] % block == 0 && described.op < GGML_OP_COUNT &&
+                    memchr(described.name, 0, sizeof described.name),
                 "a message describes an impossible tensor");
     }
 
@@ -154,7 +159,9 @@ private:
     std::string name() const override { return found_->name; }
     int type() const override { return found_->type; }
     uint64_t bytes() const override { return ggml_nbytes(found_); }
-    void write(uint64_t offset, std::string_view data) override { ggml_backend_tensor_set(found_, data.data(), offset, data.size()); }
+    void write(uint64_t offset, std::string_view data) override {
+        ggml_backend_tensor_set(found_, data.data(), offset, data.size());
+    }
     std::string read() const override {
         std::string data(bytes(), 0);
         ggml_backend_tensor_get(found_, data.data(), 0, data.size());

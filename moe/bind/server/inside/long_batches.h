@@ -13,10 +13,10 @@ public:
         : slots_(slots),
           batch_(batch),
           context_(*contexts.target),
- whole_window_(contexts.whole_window),
+          whole_window_(contexts.whole_window),
           // A draft has to see each batch's end, and snapshots for one move the micro-batches' ends.
           may_join_(passes_once(context_) && !contexts.draft && llama_n_rs_seq(&context_) == 0 &&
- llama_n_batch(&context_) % llama_n_ubatch(&context_) == 0),
+                    llama_n_batch(&context_) % llama_n_ubatch(&context_) == 0),
           send_progress_(std::move(send_progress)) {}
 
     void begin() {
@@ -41,7 +41,7 @@ public:
         extending_ = std::count_if(slots_.begin(), slots_.end(), busy) == 1 &&
                      slot->task->type == SERVER_TASK_TYPE_COMPLETION && slot->alora_invocation_start < 0 &&
                      slot->task->tokens[slot->prompt.n_tokens()] != LLAMA_TOKEN_NULL &&
- (!breaks_.empty() || rest_fits(*slot));
+                     (!breaks_.empty() || rest_fits(*slot));
         if (extending_) breaks_.push_back({size, nullptr});
         return extending_;
     }
@@ -70,7 +70,8 @@ public:
         }
         if (has_prompt) note_in_flight(first, reported_share_ = 0);
         pymoe_expect_decode(&context_, !has_prompt);
-        const int status = has_prompt && passes_once(context_) ? process_expected(context_, expected, process) : process();
+        const int status =
+            has_prompt && passes_once(context_) ? process_expected(context_, expected, process) : process();
         pymoe_expect_decode(&context_, false);
         in_flight_.clear();
         for (Break& each : breaks_) {

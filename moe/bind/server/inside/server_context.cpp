@@ -23,8 +23,10 @@ std::optional<StoreOptions> store_options(uint64_t bytes) {
 struct ServerHooks::Parts {
     Parts(server_context_impl& server, std::optional<StoreOptions> store)
         : seats(server, store.has_value()),
-          batches(server.slots, server.batch, seats.contexts(), [&server](server_slot& slot) { server.send_partial_response(slot, {}, true); }),
-          conversations(system_environment(), seats, std::move(store), [](const std::string& line) { SRV_INF("%s\n", line.c_str()); }) {}
+          batches(server.slots, server.batch, seats.contexts(),
+                  [&server](server_slot& slot) { server.send_partial_response(slot, {}, true); }),
+          conversations(system_environment(), seats, std::move(store),
+                        [](const std::string& line) { SRV_INF("%s\n", line.c_str()); }) {}
 
     ServerSeats seats;
     LongBatches batches;
@@ -63,7 +65,8 @@ bool ServerHooks::loaded() {
     if (server_.model_dft != server_.model_tgt) end_warm_up(server_.model_dft);
     const std::optional<StoreOptions> store = store_options(llama_get_memory(server_.ctx_tgt) ? store_bytes_ : 0);
     if (store && !server_.sleeping)
-        SRV_INF("conversations are kept on the drive, unencrypted, in %s; ONEBIT_MOE_PROMPT_STORE=0 turns that off\n", store->root.c_str());
+        SRV_INF("conversations are kept on the drive, unencrypted, in %s; ONEBIT_MOE_PROMPT_STORE=0 turns that off\n",
+                store->root.c_str());
     auto parts = std::make_unique<Parts>(server_, store);
     recovery_.watch(server_.model_tgt);
     const std::lock_guard lock(mutex_);
@@ -100,8 +103,10 @@ void ServerHooks::interrupted_by(const server_task& task) {
 
 bool ServerHooks::admit(server_task& task, server_slot& slot, const std::vector<server_slot*>& for_children) {
     ServerSeats& seats = parts_->seats;
-    const bool may_go_on = task.params.cache_prompt && !task.is_stateless() && are_lora_equal(slot.prompt.lora, server_.get_task_lora(task));
-    Conversations::Arrival arrival{&seats.of(slot), may_go_on ? int(slot.prompt.tokens.get_common_prefix(task.tokens)) : 0};
+    const bool may_go_on = task.params.cache_prompt && !task.is_stateless() &&
+                           are_lora_equal(slot.prompt.lora, server_.get_task_lora(task));
+    Conversations::Arrival arrival{&seats.of(slot),
+                                   may_go_on ? int(slot.prompt.tokens.get_common_prefix(task.tokens)) : 0};
     const bool empties_idle = server_.params_base.cache_idle_slots && server_.params_base.kv_unified;
     for (server_slot& other : server_.slots) {
         const bool goes = empties_idle || std::count(for_children.begin(), for_children.end(), &other);

@@ -9,7 +9,8 @@ class ServerSeats final : public Seats {
 public:
     ServerSeats(server_context_impl& server, bool stores)
         : server_(server),
-          contexts_{server.ctx_tgt, server.ctx_dft, server.spec.get(), server.params_base.swa_full, server.n_swa_reuse} {
+          contexts_{server.ctx_tgt, server.ctx_dft, server.spec.get(), server.params_base.swa_full,
+                    server.n_swa_reuse} {
         if (stores) {
             key_.emplace(server.params_base, *server.ctx_tgt, server.ctx_dft);
             const SlotState state(contexts_, 0);

@@ -10,7 +10,8 @@ namespace moe {
 
 class SlotSeat final : public Seat {
 public:
-    SlotSeat(server_context_impl& server, server_slot& slot, const Contexts& contexts, const std::optional<PromptKey>& key)
+    SlotSeat(server_context_impl& server, server_slot& slot, const Contexts& contexts,
+             const std::optional<PromptKey>& key)
         : server_(server), slot_(slot), contexts_(contexts), key_(key) {}
 
     // Upstream has settled what the request reuses.
@@ -35,8 +36,10 @@ public:
                                                                   : Phase::Generating;
         request.child = task().is_child();
         request.too_long = request.tokens >= slot_.n_ctx;
-        request.cached = generates && task().params.cache_prompt && !request.child && !request.too_long && !lora_all_alora(slot_.lora);
-        request.may_borrow = !server_.params_base.ctx_shift && task().params.n_cache_reuse == 0;  // a shift would move both
+        request.cached = generates && task().params.cache_prompt && !request.child && !request.too_long &&
+                         !lora_all_alora(slot_.lora);
+        request.may_borrow =
+            !server_.params_base.ctx_shift && task().params.n_cache_reuse == 0;  // a shift would move both
         request.may_park = generates && !task().is_parent();
         request.drafted = slot_.can_speculate() ? kMostDrafted : 0;
         return request;
@@ -68,13 +71,16 @@ public:
         const bool settled = &asker == this || !slot_.is_processing() ||
                              (state() == SLOT_STATE_GENERATING && slot_.spec_draft.empty() && request()->cached);
         const server_tokens& wanted = theirs.task->tokens;
-        const int common = settled && are_lora_equal(theirs.lora, prompt().lora) ? int(prompt().tokens.get_common_prefix(wanted)) : 0;
+        const int common =
+            settled && are_lora_equal(theirs.lora, prompt().lora) ? int(prompt().tokens.get_common_prefix(wanted)) : 0;
         if (common == 0) return 0;
         const llama_pos first = llama_memory_seq_pos_min(llama_get_memory(contexts_.target), slot_.id);
         return prompt().get_reuse(common, common < int(wanted.size()), contexts_.window, first).n_past;
     }
 
-    std::shared_ptr<Lineage> lineage() const override { return std::static_pointer_cast<Lineage>(prompt().tokens.moe_origin); }
+    std::shared_ptr<Lineage> lineage() const override {
+        return std::static_pointer_cast<Lineage>(prompt().tokens.moe_origin);
+    }
     void set_lineage(std::shared_ptr<Lineage> lineage) override { prompt().tokens.moe_origin = std::move(lineage); }
 
     void clear() override {
@@ -95,8 +101,9 @@ public:
     StateBytes write_head() const override {
         const SlotState state = memory();
         const bool ends_in_image = prompt().tokens[tokens() - 1] == LLAMA_TOKEN_NULL;
-        require(state.last_position() >= 0 && (ends_in_image || state.last_position() + 1 == prompt().tokens.pos_next()),
-                "its last batch has failed");
+        require(
+            state.last_position() >= 0 && (ends_in_image || state.last_position() + 1 == prompt().tokens.pos_next()),
+            "its last batch has failed");
         return {state.head(), state.first_in_head(), state.last_position()};
     }
 
@@ -114,11 +121,15 @@ public:
     }
 
     int reusable_with(int common, const PromptFile& file) const override {
-        if (!trial_ || trial_->first != task().id) trial_.emplace(task().id, server_prompt{task().tokens.clone(), {}, {}});
+        if (!trial_ || trial_->first != task().id)
+            trial_.emplace(task().id, server_prompt{task().tokens.clone(), {}, {}});
         server_prompt& trial = trial_->second;
         const bool is_checkpoint = file.kind == PromptFile::Kind::Checkpoint;
         trial.checkpoints.assign(is_checkpoint, is_checkpoint ? checkpoint_of(file, {}) : nullptr);
-        return trial.get_reuse(common, common < task().n_tokens(), contexts_.window, is_checkpoint ? INT32_MAX : file.first_position).n_past;
+        return trial
+            .get_reuse(common, common < task().n_tokens(), contexts_.window,
+                       is_checkpoint ? INT32_MAX : file.first_position)
+            .n_past;
     }
 
     void read_cells(std::string_view payload, int end) override {
