@@ -122,7 +122,7 @@ def test_only_the_command_line_imports_the_commands():
 
 
 def test_stream_has_a_field_for_each_variable_and_the_docs_a_row():
-    parsed = set(re.findall(r'parser\.\w+\(\s*"([A-Z_]+)"', (ROOT / "moe/base/settings.cpp").read_text()))
+    parsed = set(re.findall(r'parser\.\w+\(\s*"([A-Z_]+)"', (ROOT / "moe/engine/base/settings.cpp").read_text()))
     assert parsed == {name.upper() for name in pymoe.Stream.__dataclass_fields__}
     assert parsed == set(re.findall(r"(?m)^\| `([A-Z_]+)` \|", (ROOT / "docs/settings.md").read_text()))
 

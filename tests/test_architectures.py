@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-from functools import cache
 
 import gguf
 import numpy as np
@@ -20,6 +19,9 @@ from pymoe.traces import Trace
 PAGE = ROOT / "docs/models.md"
 EXPERTS = native.lib.String(rb"ffn_(gate|up|gate_up|down)_exps\.weight")
 ENCODERS = {"llada-moe-moe", "nomic-bert-moe-moe", "rnd1-moe"}
+WITHOUT_ONE_PASS = {f"{name}-moe" for name in ("deepseek4", "deepseek41", "inkling2", "llada-moe", "rnd1")}
+# Plain attention, a sliding window with sinks and biases, and recurrent layers.
+WHOLLY_ON_LAVAPIPE = {"qwen3moe-moe", "gpt-oss-moe", "qwen35moe-moe"}
 TRAITS = {
     "fused gate and up": r"ffn_gate_up_exps\.weight",
     "expert biases": r"_exps\.bias",
@@ -70,25 +72,16 @@ def check(path, device):
             assert identical(run(streamed, length), expected[: 2 + length])
         assert_streamed(streamed.stats, device, evictions=slots != "100%")
         if length == 19:
-            assert (streamed.stats.one_pass_tokens > 0) == takes_one_pass(path)
-
-
-@cache
-def takes_one_pass(path):
-    stream = pymoe.Stream(slots="100%", warm=False, one_pass="always")
-    with pymoe.Model(path, stream, "cpu", **sizes_for(path)) as model:
-        model.logits(tokens_for(18, 100))
-    return model.stats.one_pass_tokens == 18
+            assert (streamed.stats.one_pass_tokens > 0) == (path.stem not in WITHOUT_ONE_PASS)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_architecture(architectures, device, monkeypatch):
-    if device != "CPU" and "llvmpipe" in native.text_of(
-        native.lib.ggml_backend_dev_description(native.devices()[device])
-    ):
-        monkeypatch.setattr(native, "model_params", experts_alone_on_vulkan)
-    failures = {}
+    software = "llvmpipe" in native.text_of(native.lib.ggml_backend_dev_description(native.devices()[device]))
+    failures, whole = {}, native.model_params
     for path in moe_models(architectures):
+        in_part = software and path.stem not in WHOLLY_ON_LAVAPIPE
+        monkeypatch.setattr(native, "model_params", experts_alone_on_vulkan if in_part else whole)
         try:
             check(path, device)
         except (AssertionError, pymoe.Error) as error:
@@ -181,7 +174,7 @@ def test_the_docs_list_what_was_tested(architectures):
         names = " ".join(tensor.name for tensor in gguf.GGUFReader(path).tensors)
         traits = [trait for trait, pattern in TRAITS.items() if re.search(pattern, names)]
         traits += [] if "ffn_gate_exps" in names or "ffn_gate_up_exps" in names else ["no gate"]
-        one_pass = "yes" if takes_one_pass(path) else "falls back"
+        one_pass = "falls back" if path.stem in WITHOUT_ONE_PASS else "yes"
         rows.append(f"| `{path.stem.removesuffix('-moe')}` | {', '.join(traits)} | {one_pass} |\n")
     unwritable = sorted(re.findall(r"(\S+) model \(MoE\) is unsupported", (architectures / "log").read_text()))
     table = "| Architecture | Its tiny model has | One pass |\n|---|---|---|\n" + "".join(rows)

@@ -69,10 +69,11 @@ def test_streamed_equals_resident_in_random_shared_contexts(window, hybrid, tmp_
     micro_batch, context = int(random.choice([16, 32, 33])), int(random.choice([768, 1024]))
     batch = micro_batch * int(random.integers(3, 12))
     flags = flags_for((window, hybrid)[seed // 2 % 2], random.integers(2, 4), context, batch, micro_batch)
-    requests = []
-    for number in range(5):
+    # Together they overflow the context.
+    requests = [(prompt_of(int(0.6 * context), 8 * seed + 6 + seat), {"id_slot": seat}) for seat in (0, 1)]
+    for number in range(4):
         prompt = prompt_of(int(random.integers(260, 0.6 * context)), 8 * seed + number)
-        if requests and random.random() < 0.5:
+        if random.random() < 0.5:
             earlier = requests[random.integers(len(requests))][0]
             prompt = (
                 (earlier + prompt[1:40]) if random.random() < 0.5 else (earlier[: len(prompt) // 2] + prompt[1:200])

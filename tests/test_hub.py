@@ -19,9 +19,9 @@ import pytest
 from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 from mock_hub import TOKEN, oid, serving
-from support import PROMPT, call, call_json, full_disk, pymoe_command, server_flags, wait_until
+from support import PROMPT, call, call_json, full_disk, light_flags, pymoe_command, server_flags, wait_until
 
-from pymoe import downloader, fetch, hub, hub_client, programs, quants, remote
+from pymoe import Error, downloader, fetch, hub, hub_client, programs, quants, remote
 from pymoe.bench.server import Server
 from pymoe.bench.service import free_port
 from pymoe.downloaded import files_under, names_in
@@ -244,6 +244,14 @@ def test_a_mirror_without_branches(site, caplog, refs):
     assert call_json("inspect", Q8)["layers"] and call_json("pull", Q8)["projector"]
     assert f"the mirror {site.hub} lists no branches" in caplog.text
     assert f"on the mirror {site.hub}" in fails(2, "pull", "org/absent")
+
+
+def test_llama_server_loads_from_a_mirror_without_branches(site, tiny):
+    site.refs, site.largest_whole = (404, b""), math.inf
+    with Server(["-hf", Q8, *light_flags(tiny)[2:]]) as server:
+        assert "lists no branches" in server.log() and Q8 in server.get("/props")
+    with pytest.raises(Error, match="lists no files of org/absent"):
+        Server(["-hf", "org/absent", *light_flags(tiny)[2:]])
 
 
 def test_a_mirrors_password_goes_to_it_alone(site, monkeypatch):

@@ -1,3 +1,5 @@
+"""The rules of docs/architecture.md's table, each with a line that breaks it."""
+
 import re
 import subprocess
 
@@ -6,18 +8,94 @@ from support import ROOT
 
 from pymoe import programs
 
-WITH_LLAMA = ["llama", "api", "server", "programs"]
-FOLDERS = ["include", "base", "os", "io", "cache", "predict", "stream", "plan", "lab", "ggml", *WITH_LLAMA, "tests"]
+MOE = ROOT / "moe"
+ENGINE = [f"engine/{name}" for name in ("base", "os", "io", "cache", "predict", "stream", "plan")]
+MAY_INCLUDE = {folder: ENGINE[:rank] for rank, folder in enumerate(ENGINE)} | {
+    "include": [],
+    "platform": ENGINE[:2],
+    "conversations": ENGINE,
+    "cluster": ENGINE,
+    "lab": ENGINE,
+    "backends": ["include", "platform", *ENGINE],
+    "bind": ["include", "platform", "conversations", "cluster", "lab", "backends/cpu", "backends/described.h", *ENGINE],
+}
+SEE_UPSTREAM = ("include", "backends", "bind")
+PORTABLE_HEADERS = r"\w+|string\.h|xxhash\.h|nlohmann/json\.hpp|[\w-]+\.cpp"
+SYSTEM_CALLS = (
+    r"(?<![\w>])::(open|close|read|write|stat|send|recv)\(|\"/(proc|sys|dev|tmp)\b|__linux__|_WIN32|fstream\b"
+    r"|\b(fs|filesystem)::(?!path\b)|\bstd::(thread\b(?!::id)|async|this_thread::sleep)|\berrno\b"
+    r"|(?<![\w.>])(fopen|get(env|pid|rlimit)|setenv|p(read|write)|f?stat|m(map|unmap|advise|lock)|fsync|fcntl|ioctl"
+    r"|sys(conf|call)|u?sleep|socket|setsockopt|sigaction|dl(open|sym)|(pthread|sched|posix|io_uring)_\w+)\("
+)
+GPU_APIS = r"(?i)\b(vk|vulkan|cuda|hip|rocm|metal|amdgpu)\b|_(vk|vulkan|cuda)\b|\b(vk|cuda)_|\bVk[A-Z]"
+# A released JSON key.
+GPU_WORDS_ALLOWED = {"bind/llama/plan/plan_json.cpp": 'each("amdgpu", gpu.watchdog);'}
+# The C interface, whose callers have no argument to pass these in, and a buffer that carries nothing between calls.
+THREAD_LOCALS_ALLOWED = ("bind/api/", "backends/cpu/repack.cpp")
 
 
-def test_includes_point_one_way():
-    assert {path.name for path in (ROOT / "moe").iterdir() if path.is_dir()} == set(FOLDERS)
-    for rank, folder in enumerate(FOLDERS):
-        for path in (ROOT / "moe" / folder).rglob("*.*"):
-            named = re.findall(r'#include "(.*)"', path.read_text())
-            assert all(FOLDERS.index(name.split("/")[0]) <= rank for name in named if "/" in name), path
-            if folder not in ("include", *WITH_LLAMA):
-                assert not any(name.startswith("llama") for name in named), path
+def folder_of(name):
+    return next(folder for folder in MAY_INCLUDE if name.startswith(folder + "/"))
+
+
+def broken_rules(name, line):
+    folder, code = folder_of(name), line.split("//")[0].strip()
+    if included := re.match(r'#include "(.*)"', code):
+        header = included[1]
+        if not (MOE / header).exists():
+            if folder not in SEE_UPSTREAM:
+                yield "upstream's header"
+        elif not header.startswith((folder, *MAY_INCLUDE[folder])):
+            yield "include order"
+        if (
+            header.startswith("platform/")
+            and header != "platform/platform.h"
+            and folder not in ("platform", "backends")
+        ):
+            yield "system"
+    if folder != "platform":
+        bracketed = re.match(r"#include <(.*)>", code)
+        if (bracketed and not re.fullmatch(PORTABLE_HEADERS, bracketed[1])) or re.search(SYSTEM_CALLS, code):
+            yield "system"
+    if folder not in ("platform", "backends") and re.search(GPU_APIS, code) and GPU_WORDS_ALLOWED.get(name) != code:
+        yield "device"
+    if "thread_local" in code and not name.startswith(THREAD_LOCALS_ALLOWED):
+        yield "hidden argument"
+
+
+def test_the_sources_keep_the_layout():
+    sources = [path for path in MOE.rglob("*") if path.suffix in (".h", ".cpp") and MOE / "tests" not in path.parents]
+    assert {folder_of(str(path.relative_to(MOE))) for path in sources} == set(MAY_INCLUDE)
+    broken = [
+        f"{path.relative_to(MOE)}:{number}: {rule}: {line.strip()}"
+        for path in sources
+        for number, line in enumerate(path.read_text().splitlines(), 1)
+        for rule in broken_rules(str(path.relative_to(MOE)), line)
+    ]
+    assert not broken, "\n".join(broken)
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "rule"),
+    [
+        ("engine/io/x.cpp", '#include "engine/cache/cache.h"', "include order"),
+        ("engine/io/x.cpp", '#include "platform/platform.h"', "include order"),
+        ("bind/llama/x.cpp", '#include "backends/vulkan/hooks.h"', "include order"),
+        ("conversations/x.cpp", '#include "llama.h"', "upstream's header"),
+        ("cluster/x.h", '#include "ggml-rpc.h"', "upstream's header"),
+        ("bind/server/x.cpp", "#include <unistd.h>", "system"),
+        ("bind/server/x.cpp", "const int file = ::open(path, 0);", "system"),
+        ("conversations/x.cpp", "std::filesystem::remove(path);", "system"),
+        ("engine/plan/x.cpp", 'text_of("/proc/meminfo");', "system"),
+        ("bind/llama/x.cpp", 'const char* plan = getenv("PYMOE_PLAN");', "system"),
+        ("cluster/x.cpp", "std::thread beat(send);", "system"),
+        ("bind/ggml/x.cpp", 'if (name == "Vulkan") limit = 1;', "device"),
+        ("bind/llama/x.cpp", "ggml_backend_is_cuda(backend);", "device"),
+        ("bind/llama/x.cpp", "thread_local int batch;", "hidden argument"),
+    ],
+)
+def test_each_rule_can_be_broken(name, line, rule):
+    assert list(broken_rules(name, line)) == [rule]
 
 
 @pytest.mark.parametrize("device", ["CPU", "Vulkan0"])

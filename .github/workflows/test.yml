@@ -11,6 +11,6 @@ jobs:
           path: |
             ~/.cache/ccache
             ~/.cache/pymoe
-          key: build-${{ hashFiles('vendor/pin.json', 'patches/**') }}
+          key: build-${{ github.sha }}  # a key that hits is never saved again
           restore-keys: build-
       - run: ci/test

@@ -203,7 +203,7 @@ void Keeper::stop(const Seat& seat, Lineage& lineage, const std::string& reason)
     lineage.saving = false;
     Lineage::erase_if(lineage.due, [](const Lineage::Due& each) { return !each.lasting; });
     if (!std::exchange(lineage.told, true))
-        options_.log(format("the conversation in slot %d is not saved whole: ", seat.number()) + reason);
+        options_.log(format("the conversation in seat %d is not saved whole: ", seat.number()) + reason);
 }
 
 bool Keeper::settle(Seat& seat, Need need) {

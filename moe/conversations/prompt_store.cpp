@@ -71,7 +71,7 @@ bool PromptStore::may_risk(Seat& seat) {
 void PromptStore::notice_shift(Seat& seat, const SeatRequest& request, Use& use) {
     if (request.phase == Phase::Starting || !request.cached || !seat.tokens()) return;
     if (std::exchange(use.followed, seat.lineage() ? request.id : -1) == request.id && !seat.lineage())
-        log_(format("the conversation in slot %d is not saved whole: its context was shifted", seat.number()));
+        log_(format("the conversation in seat %d is not saved whole: its context was shifted", seat.number()));
 }
 
 void PromptStore::keep_up(bool awaited) {

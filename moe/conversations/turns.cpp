@@ -125,7 +125,7 @@ void Turns::park(Seat& seat) {
     } catch (const Error& error) {
         return lose(seat, error);
     }
-    log_(format("slot %d is waiting for its turn, with %d tokens parked", seat.number(), parking.tokens));
+    log_(format("seat %d is waiting for its turn, with %d tokens parked", seat.number(), parking.tokens));
     seat.clear();
     parked_.emplace(&seat, std::move(parking));
 }
@@ -146,7 +146,7 @@ bool Turns::resume(Seat& seat) {
 
 // A request that had yet to start can do without it.
 void Turns::lose(Seat& seat, const Error& error) {
-    log_(format("slot %d has lost the state that it had to park: %s", seat.number(), error.what()));
+    log_(format("seat %d has lost the state that it had to park: %s", seat.number(), error.what()));
     seat.clear();
     if (seat.request()->phase != Phase::Starting)
         seat.fail(std::string("The context is full, and this request could not be parked: ") + error.what());
