@@ -87,19 +87,21 @@ def test_a_passing_error_costs_no_file(tiny, store, faults, fault):
 
 
 def test_a_full_store_writes_about_what_is_new(tiny):
-    main, written, recomputed = prompt_of(1500, 0), 0, 0
+    """And what it had to drop for that: what does not fit, up to the end of a file."""
+    main, recomputed = prompt_of(1500, 0), []
     with Server(flags_for(tiny), {"ONEBIT_MOE_PROMPT_STORE": f"{1950 * TOKEN_BYTES}B"}) as server:
         main += ask_and_save(server, main).tokens
         before = server.counters()["prompt_store_written_bytes"]
-        for turn in range(2):
+        for turn in range(3):
             for agent in range(3):
-                ask(server, main[:300] + words(100, 10 * turn + agent + 1))
+                ask(server, prompt_of(200, 10 * turn + agent + 1))
             known, main = len(main) - 1, main + words(30, turn + 50)
             reply = ask_and_save(server, main)
             main += reply.tokens
-            recomputed += known - reply.reused
+            recomputed.append(known - reply.reused)
+            assert 0 < recomputed[-1] <= known + 3 * 204 - 1950 + 256 + 64
         written = (server.counters()["prompt_store_written_bytes"] - before) / TOKEN_BYTES
-    assert recomputed <= 512 and written <= 1.05 * (2 * (3 * 104 + 34) + recomputed) and not complaints(server)
+    assert written <= 1.05 * (3 * (3 * 204 + 34) + sum(recomputed)) and not complaints(server)
 
 
 def test_a_conversation_that_is_still_being_written_is_not_waited_for(tiny, store, faults):

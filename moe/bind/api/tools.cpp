@@ -82,7 +82,7 @@ const char* pymoe_check_variables(const char* const* variables) {
 const char* pymoe_parse_size(const char* text) {
     return guarded([&] {
         const auto bytes = parse_size(text);
-        if (!bytes) throw Error(format("'%s' is not a size: give a unit, as in 512M or 24G", text));
+        if (!bytes) throw Error(moe::format("'%s' is not a size: give a unit, as in 512M or 24G", text));
         return text_of({{"bytes", *bytes}});
     });
 }

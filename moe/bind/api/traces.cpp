@@ -19,13 +19,13 @@ int count_slots(const Trace& trace, const char* text) {
     const auto budget = parse_budget(text);
     const double experts = double(trace.blocks.size()) * trace.experts;
     if (!budget || budget->unit == Budget::Unit::Auto)
-        throw Error(format("'%s' is not a count (1536), a share (25%%) or a size (24G) of slots", text));
+        throw Error(moe::format("'%s' is not a count (1536), a share (25%%) or a size (24G) of slots", text));
     if (budget->unit == Budget::Unit::Bytes && !trace.expert_bytes)
         throw Error("the trace does not give its experts' size: use a count or a share");
     const double count = budget->unit == Budget::Unit::Count   ? budget->amount
                          : budget->unit == Budget::Unit::Share ? budget->amount * experts + 1e-6
                                                                : budget->amount / trace.expert_bytes;
-    if (count < 1) throw Error(format("'%s' is less than one slot", text));
+    if (count < 1) throw Error(moe::format("'%s' is less than one slot", text));
     return int(std::min<double>(count, INT32_MAX));
 }
 
@@ -75,7 +75,7 @@ const char* pymoe_trace_routes(const pymoe_trace* trace) {
 const char* pymoe_simulate(const pymoe_trace* trace, const pymoe_simulation* simulation) {
     return guarded([&] {
         const PolicyKind* policy = find_policy(simulation->policy);
-        if (!policy) throw Error(format("there is no policy '%s'", simulation->policy));
+        if (!policy) throw Error(moe::format("there is no policy '%s'", simulation->policy));
         const int slots = count_slots(*trace, simulation->slots);
         const Outcome outcome =
             simulate(*trace, *policy, {slots, simulation->warm_tokens, simulation->window, simulation->accepted});
