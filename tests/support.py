@@ -17,7 +17,7 @@ import gguf
 import numpy as np
 
 import pymoe
-from pymoe import cli, hub
+from pymoe import cli, hub, native
 from pymoe.quality import identical
 from pymoe.samples import synthetic
 
@@ -26,6 +26,10 @@ TINY = synthetic.GEOMETRIES["tiny"]
 DEVICES = ["CPU", "Vulkan0"]
 PROMPT = list(range(300, 340))
 STREAMED = {"ONEBIT_MOE_SLOTS": "25%", "ONEBIT_MOE_WARM": "0"}
+
+
+def is_software(device):
+    return "llvmpipe" in native.text_of(native.lib.ggml_backend_dev_description(native.devices()[device]))
 
 
 def tokens_for(count, vocabulary=TINY["vocab"], seed=0):

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 from adapters import add_mtp_head
-from support import DEVICES, ROOT, assert_exact, assert_streamed, server_flags, tokens_for
+from support import DEVICES, ROOT, assert_exact, assert_streamed, is_software, server_flags, tokens_for
 
 import pymoe
 from pymoe import hub, native, programs
@@ -77,10 +77,9 @@ def check(path, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_architecture(architectures, device, monkeypatch):
-    software = "llvmpipe" in native.text_of(native.lib.ggml_backend_dev_description(native.devices()[device]))
     failures, whole = {}, native.model_params
     for path in moe_models(architectures):
-        in_part = software and path.stem not in WHOLLY_ON_LAVAPIPE
+        in_part = is_software(device) and path.stem not in WHOLLY_ON_LAVAPIPE
         monkeypatch.setattr(native, "model_params", experts_alone_on_vulkan if in_part else whole)
         try:
             check(path, device)

@@ -7,7 +7,17 @@ from functools import cache
 
 import numpy as np
 import pytest
-from support import DEVICES, PROMPT, TINY, assert_exact, assert_streamed, run_batches, tokens_for, wait_until
+from support import (
+    DEVICES,
+    PROMPT,
+    TINY,
+    assert_exact,
+    assert_streamed,
+    is_software,
+    run_batches,
+    tokens_for,
+    wait_until,
+)
 
 import pymoe
 from pymoe import hub, programs, quality, samples
@@ -54,15 +64,23 @@ def test_real_model_on_cpu(granite, slots):
 
 
 def test_real_model_on_vulkan(granite):
-    check(granite, "Vulkan0", "25%", SHORT)
+    """lavapipe would take an hour over every batch, so it gets those in the next test."""
+    check(granite, "Vulkan0", "25%", {1: 3} if is_software("Vulkan0") else LENGTHS)
 
 
-def test_real_layers_on_vulkan_in_a_batch_of_512(granite, tmp_path):
-    """All 24 layers would take lavapipe a quarter of an hour."""
+def test_real_layers_on_vulkan_in_every_batch(granite, tmp_path):
+    """Only the last rows of the longest, since the head is most of the work. They attend to all the others."""
     path, later = tmp_path / "two-layers.gguf", ",".join(map(str, range(2, 24)))
     command = [programs.path("llama-quantize"), "--prune-layers", later, granite, path, "COPY"]
     subprocess.run(command, check=True, capture_output=True)
-    check(path, "Vulkan0", "50%", {512: 512})
+    results = []
+    for stream in (None, pymoe.Stream(slots="50%")):
+        with pymoe.Model(path, stream, "Vulkan0", context=512) as model:
+            tokens = model.tokenize(samples.text())
+            rows = [model.logits(tokens[:batch], batch) for batch in (4, 8, 9)]
+            results.append(np.concatenate([*rows, model.logits(tokens[:512], 512, skip=510)[510:]]))
+    assert identical(*results) and np.isfinite(results[0]).all() and results[0].std(axis=1).all()
+    assert_streamed(model.stats, "Vulkan0")
 
 
 @pytest.mark.parametrize("device", DEVICES)

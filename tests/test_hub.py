@@ -248,7 +248,7 @@ def test_a_mirror_without_branches(site, caplog, refs):
 
 def test_llama_server_loads_from_a_mirror_without_branches(site, tiny):
     site.refs, site.largest_whole = (404, b""), math.inf
-    with Server(["-hf", Q8, *light_flags(tiny)[2:]]) as server:
+    with Server(["-hf", Q8, "--no-mmproj", *light_flags(tiny)[2:]]) as server:
         assert "lists no branches" in server.log() and Q8 in server.get("/props")
     with pytest.raises(Error, match="lists no files of org/absent"):
         Server(["-hf", "org/absent", *light_flags(tiny)[2:]])

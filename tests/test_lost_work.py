@@ -94,14 +94,14 @@ def test_a_full_store_writes_about_what_is_new(tiny):
         before = server.counters()["prompt_store_written_bytes"]
         for turn in range(3):
             for agent in range(3):
-                ask(server, prompt_of(200, 10 * turn + agent + 1))
+                ask(server, prompt_of(300, 10 * turn + agent + 1))
             known, main = len(main) - 1, main + words(30, turn + 50)
             reply = ask_and_save(server, main)
             main += reply.tokens
             recomputed.append(known - reply.reused)
-            assert 0 < recomputed[-1] <= known + 3 * 204 - 1950 + 256 + 64
+            assert 0 < recomputed[-1] <= known + 3 * 304 - 1950 + 256 + 64
         written = (server.counters()["prompt_store_written_bytes"] - before) / TOKEN_BYTES
-    assert written <= 1.05 * (3 * (3 * 204 + 34) + sum(recomputed)) and not complaints(server)
+    assert written <= 1.05 * (3 * (3 * 304 + 34) + sum(recomputed)) and not complaints(server)
 
 
 def test_a_conversation_that_is_still_being_written_is_not_waited_for(tiny, store, faults):

@@ -144,11 +144,11 @@ def test_a_worker_warns_beyond_loopback_and_names_bad_input(tiny, tmp_path, monk
     usual, opened = call("worker", "-m", tiny), call("worker", "-m", tiny, "--host", "192.0.2.1")
     assert "127.0.0.1:50052" in usual.stdout and not usual.stderr and "no authentication" in opened.stderr
     for flags, cause in (
-        (["--host", "::1"], "IPv4"),
-        (["--device", "TPU"], "TPU"),
+        (["-m", tiny, "--host", "::1"], "IPv4"),
+        (["-m", tiny, "--device", "TPU"], "TPU"),
         (["-m", tmp_path], "no file"),
     ):
-        done = call("worker", "-m", tiny, *flags)
+        done = call("worker", *flags)
         assert done.returncode == 2 and cause in done.stderr
 
 
