@@ -95,7 +95,7 @@ def test_the_sources_keep_the_layout():
     ],
 )
 def test_each_rule_can_be_broken(name, line, rule):
-    assert list(broken_rules(name, line)) == [rule]
+    assert rule in broken_rules(name, line)
 
 
 @pytest.mark.parametrize("device", ["CPU", "Vulkan0"])

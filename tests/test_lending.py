@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from support import DEVICES, TINY, ask, server_flags, tokens_for, wait_until
+from support import DEVICES, TINY, ask, is_software, server_flags, tokens_for, wait_until
 
 from pymoe import budget
 from pymoe.bench.server import Server
@@ -15,6 +15,8 @@ MIB = 1 << 20
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_slots_are_lent_and_taken_back_with_the_same_results(faults, tmp_path, device):
+    if device != "CPU" and not is_software(device):
+        pytest.skip("a card's own memory is not lent")
     meminfo, model = tmp_path / "meminfo", tmp_path / "model.gguf"
     synthetic.write(model, TINY | {"layers": 12})
 
