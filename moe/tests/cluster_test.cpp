@@ -190,9 +190,12 @@ TEST_CASE("fuzzed messages end no more than the connection") {
         const size_t binary = bytes.size();
         bytes += frame(wire::kSetRuns, set_at(16) + wire::as_runs(std::string(32 * KiB, 'x'))) +
                  frame(wire::kSetTensor, set_at(64 * KiB - 4) + "four");
+        const size_t binary_size = bytes.size() - binary;
         if (machine.draw(8) == 0) bytes += frame(wire::kMessage, std::string{1, 0} + std::string(100000, '['));
-        for (int flips = machine.draw(3); flips > 0; --flips)
-            bytes[machine.draw(3) ? binary + machine.draw(62) : machine.draw(bytes.size())] ^= 1 << machine.draw(8);
+        for (int flips = machine.draw(3); flips > 0; --flips) {
+            const size_t at = machine.draw(3) ? binary + machine.draw(binary_size) : machine.draw(bytes.size());
+            bytes[at] ^= 1 << machine.draw(8);
+        }
         const std::unique_ptr<Connection> peer = worker.connect();
         send(*peer, bytes);
         for (int seconds = 0; !worker.refusal; machine.pass(kSecond)) REQUIRE(++seconds < 300);
