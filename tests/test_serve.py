@@ -10,7 +10,18 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from support import PROMPT, ROOT, STREAMED, call, call_json, pymoe_command, pymoe_json, server_flags, tokens_for
+from support import (
+    PROMPT,
+    ROOT,
+    STREAMED,
+    call,
+    call_json,
+    pymoe_command,
+    pymoe_json,
+    server_flags,
+    tokens_for,
+    wait_until,
+)
 
 from pymoe import budget, hub
 from pymoe.bench.server import Server
@@ -189,6 +200,7 @@ def test_the_budget_covers_the_checkpoints_that_the_server_makes(architectures, 
     path = architectures / f"{architecture}-moe.gguf"
     with Server(["-m", path, "-dev", "none", "-c", 1024, "-v"], {"ONEBIT_MOE_SLOTS": "auto"}) as server:
         server.complete(tokens_for(200, 100), 1)
+        wait_until(lambda: "stop processing" in server.log(), 10)  # a thread writes the log
     made = max(map(float, re.findall(r"created context checkpoint.* size = ([\d.]+) MiB", server.log())))
     assert "(32 a sequence)" in server.log()
 

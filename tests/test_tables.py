@@ -72,7 +72,8 @@ def test_rows_are_read_without_a_mapping_or_the_page_cache(hybrid, expected, fau
         assert ask(server, PROMPT) == expected
         counters = server.counters()
         assert str(path) not in Path(f"/proc/{server.process.pid}/maps").read_text()
-        assert cached_bytes(path) < counters["table_bytes"]  # a cached row would take a page
+        # A cached row would take a page. Reads of routers and predicted experts can outlast the reply.
+        wait_until(lambda: cached_bytes(path) < counters["table_bytes"], 10)
     assert 0 < counters["table_bytes"] < table_in(path).n_bytes / 4
     assert counters["one_pass_tokens"] > 0 and counters["evictions"] > 0
 
