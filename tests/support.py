@@ -17,7 +17,7 @@ import gguf
 import numpy as np
 
 import pymoe
-from pymoe import cli, hub, native
+from pymoe import cli, drives, hub, native
 from pymoe.quality import identical
 from pymoe.samples import synthetic
 
@@ -216,3 +216,9 @@ def wait_until(condition, seconds):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def evict(path):
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())  # dirty pages cannot be evicted
+    drives.evict(path)

@@ -12,11 +12,10 @@ import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import DEVICES, PROMPT, ROOT, STREAMED, server_flags, tokens_for, wait_until
+from support import DEVICES, PROMPT, ROOT, STREAMED, evict, server_flags, tokens_for, wait_until
 
 import pymoe
 from pymoe import programs
-from pymoe.bench import drive
 from pymoe.bench.server import Server
 from pymoe.doctor.storage import cached_bytes
 
@@ -47,10 +46,8 @@ def start_request(server, prompt=PROMPT, count=8):
 @pytest.mark.parametrize("fault", ["refuse-open", "refuse-read"])
 def test_without_o_direct_the_page_cache_stays_flat(tiny, faults, expected, fault):
     faults.set(fault)
-    with open(tiny, "rb") as file:
-        os.fsync(file.fileno())
     with Server(server_flags(tiny), STREAMED | faults.variables) as server:
-        drive.evict(tiny)
+        evict(tiny)
         assert tokens(server) == expected
         assert server.counters()["direct_io"] == 0
         assert cached_bytes(tiny) < server.counters()["bytes_read"] / 20

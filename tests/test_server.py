@@ -14,11 +14,10 @@ import numpy as np
 import pytest
 from adapters import write_lora
 from prometheus_client.parser import text_string_to_metric_families
-from support import DEVICES, PROMPT, ROOT, TINY, server_flags
+from support import DEVICES, PROMPT, ROOT, TINY, evict, server_flags
 
 import pymoe
 from pymoe import hub, programs, samples
-from pymoe.bench import drive
 from pymoe.bench.server import Server
 from pymoe.doctor.storage import cached_bytes
 from pymoe.fork import Fork
@@ -88,9 +87,10 @@ def test_llama_perplexity_prints_the_same_number(request, tmp_path, model, devic
     assert figures["device"] == device and figures["misses"] > 0 and figures["evictions"] > 0
 
 
-def test_no_expert_is_read_before_health_or_through_the_page_cache(granite):
+def test_no_expert_is_read_before_health_or_through_the_page_cache(granite, tmp_path):
+    granite = shutil.copy(granite, tmp_path / granite.name)  # the Vulkan tests read the original meanwhile
     facts = hub.inspect(granite)
-    drive.evict(granite)
+    evict(granite)
     with Server([*server_flags(granite), "--load-mode", "mmap", "--no-host", "-ot", "exps=CPU"], STREAMED) as server:
         header = granite.stat().st_size - facts.dense_bytes - facts.expert_bytes
         assert server.counters()["bytes_read"] == 0

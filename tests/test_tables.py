@@ -11,10 +11,9 @@ from pathlib import Path
 import gguf
 import pytest
 from projector import image, projector_flags, with_image, write_projector
-from support import TINY, ask, call, call_json, letters, light_flags, tokens_for, wait_until, write_hollow
+from support import TINY, ask, call, call_json, evict, letters, light_flags, tokens_for, wait_until, write_hollow
 
 from pymoe import hub, programs
-from pymoe.bench import drive
 from pymoe.bench.server import Server
 from pymoe.doctor.storage import cached_bytes
 from pymoe.samples import synthetic
@@ -31,12 +30,6 @@ def flags_for(model, lazy="on"):
 
 def table_in(path):
     return next(tensor for tensor in gguf.GGUFReader(path).tensors if tensor.name == TABLE)
-
-
-def evict(path):
-    with open(path, "rb") as file:
-        os.fsync(file.fileno())
-    drive.evict(path)
 
 
 def failure_of(server):
