@@ -35,10 +35,13 @@ def build_upstream(vulkan: bool) -> None:
     kept = r"(?m)^((?:GGML_\w+:BOOL|BUILD_SHARED_LIBS:BOOL|Vulkan_\w+:\w*PATH|CMAKE_BUILD_TYPE:STRING)=.*)$"
     options = [f"-D{line}" for line in re.findall(kept, (BUILD / "wheel/CMakeCache.txt").read_text())]
     options += [f"-DGGML_VULKAN={vulkan}", "-DLLAMA_BUILD_COMMON=OFF", "-DLLAMA_BUILD_APP=OFF", "-DGGML_CCACHE=ON"]
-    run("cmake", "-S", source, "-B", FOLDER / "build", "-G", "Ninja", *options)
-    targets = ["llama", *(path.stem[3:] for path in programs.folder().glob("libggml-cpu*.so"))]
+    kernels = [path.stem[3:] for path in programs.folder().glob("libggml-cpu*.so")]
     print("Building upstream's libllama", file=sys.stderr)
-    run("cmake", "--build", FOLDER / "build", "--target", *targets, *["ggml-vulkan"] * vulkan)
+    # In two steps, since llama would depend on every set of kernels.
+    for cpu, targets in (("OFF", ["llama", *["ggml-vulkan"] * vulkan]), ("ON", kernels)):
+        step = [f"-DGGML_CPU={cpu}", f"-DGGML_CPU_ALL_VARIANTS={cpu}"]
+        run("cmake", "-S", source, "-B", FOLDER / "build", "-G", "Ninja", *options, *step)
+        run("cmake", "--build", FOLDER / "build", "--target", *targets)
     headers = [f"-I{source}/include", f"-I{source}/ggml/include"]
     linked = [f"-L{programs.folder()}", "-lllama", "-lggml", "-lggml-base"]  # the fork's have no version in their names
     run(
