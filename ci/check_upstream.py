@@ -44,18 +44,8 @@ def build_upstream(vulkan: bool) -> None:
         run("cmake", "--build", FOLDER / "build", "--target", *targets)
     headers = [f"-I{source}/include", f"-I{source}/ggml/include"]
     linked = [f"-L{programs.folder()}", "-lllama", "-lggml", "-lggml-base"]  # the fork's have no version in their names
-    run(
-        "c++",
-        "-std=c++17",
-        "-Wall",
-        "-Wextra",
-        "-Werror",
-        *headers,
-        ROOT / "tests/print_logits.cpp",
-        *linked,
-        "-o",
-        PRINTER,
-    )
+    warnings = ["-Wall", "-Wextra", "-Werror", "-Wno-deprecated-declarations"]  # llama_batch, as most programs use
+    run("c++", "-std=c++17", *warnings, *headers, ROOT / "tests/print_logits.cpp", *linked, "-o", PRINTER)
 
 
 def write_models(folder: Path) -> list[Path]:

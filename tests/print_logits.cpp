@@ -71,7 +71,13 @@ size_t shared_context(llama_model* model) {
     params.kv_unified = true;
     params.swa_full = false;
     Run run(model, params);
-    for (const int sequence : {0, 1, 0, 2}) run.decode(sequence, 330);
+    for (int turn = 0; turn < 24; turn++) {
+        const llama_seq_id sequence = turn / 2 % 3;
+        const int count = 40 + turn * 97 % 290;
+        if (llama_memory_seq_pos_max(run.memory(), sequence) + count >= 512)
+            llama_memory_seq_rm(run.memory(), sequence, -1, -1);
+        run.decode(sequence, count);
+    }
     return run.hash();
 }
 
