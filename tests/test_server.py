@@ -90,6 +90,8 @@ def test_llama_perplexity_prints_the_same_number(request, tmp_path, model, devic
 def test_no_expert_is_read_before_health_or_through_the_page_cache(granite, tmp_path):
     granite = shutil.copy(granite, tmp_path / granite.name)  # the Vulkan tests read the original meanwhile
     facts = hub.inspect(granite)
+    with Server(server_flags(granite), STREAMED):
+        pass  # or its libraries would count as read
     evict(granite)
     with Server([*server_flags(granite), "--load-mode", "mmap", "--no-host", "-ot", "exps=CPU"], STREAMED) as server:
         header = granite.stat().st_size - facts.dense_bytes - facts.expert_bytes
