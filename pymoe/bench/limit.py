@@ -55,8 +55,9 @@ def limits(work: Workload, runs: list[Figures], drive_rate: float | None) -> dic
     """The rates at which the drive could deliver what pymoe had to read, were it never idle."""
 
     def ceiling(phase: str) -> float | None:
-        phases = [run["phases"][phase] for run in runs]
-        needed = statistics.median(each["needed_bytes"] / each["tokens"] for each in phases)
+        phases = [run["phases"][phase] | run.get("limit", {}).get(phase, {}) for run in runs]
+        key = "limit_bytes" if work.cold else "needed_bytes"
+        needed = statistics.median((each.get(key) or 0) / each["tokens"] for each in phases)
         return drive_rate / needed if drive_rate and needed else None
 
     return {"drive_bytes_per_s": drive_rate, "decode_tok_s": ceiling("decode"), "prompt_tok_s": ceiling("prompt")}

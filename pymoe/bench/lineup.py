@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from pymoe import native, redact, server_flags
+from pymoe.bench import card
 from pymoe.bench.workload import Workload
 from pymoe.display import size
 from pymoe.errors import InputError
@@ -15,6 +16,8 @@ from pymoe.stream import Stream
 
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 HEADROOM = 1.1  # for the context and the compute buffers
+MOST_COLD_HEADROOM = 2 << 30  # a conversation's peers get only the context that it needs
+CONDITIONS = ("pace", "mirrors", "recall")  # settings that describe the machine and the model, and tune nothing
 OFF = ("0", "off", "no", "false")
 
 
@@ -28,6 +31,8 @@ class Contender:
     on_device: int = 0  # bytes of experts that it keeps there
     on_host: int = 0  # and in RAM, beside a GPU
     own_flags: tuple[str, ...] = ()  # those that its name gave
+    vram: int | None = None  # what is left of the card for it; None is all
+    plain_variables: dict[str, str] | None = None  # if it is `pymoe serve`: those that it has when nothing is tuned
 
     def setting(self, name: str) -> str:
         return self.variables.get(f"ONEBIT_MOE_{name.upper()}", "").strip()
@@ -38,6 +43,15 @@ class Contender:
     @property
     def streamed(self) -> bool:
         return bool(self.setting("slots"))
+
+    @property
+    def serves(self) -> bool:
+        return self.plain_variables is not None
+
+    @property
+    def foresees(self) -> bool:
+        """Whether its guesses of a replay's routes are all right."""
+        return self.setting("prefetch") != "0" and float(self.setting("recall") or 1) >= 1
 
     @property
     def mirrors(self) -> list[str]:
@@ -63,9 +77,11 @@ def contenders(
     """By kind. `gpu_cache` is the bytes that `slots` come to, and `given` overrides the streamed kinds' settings."""
     experts = work.facts.expert_bytes
 
+    # A replaying model's routers are perfect predictors, so without a recall prefetch would flatter us.
+    flattered = work.facts.replay_tokens and given.get("recall") in (None, "")
+    usual: dict[str, Any] = {"slots": slots, "warm": False, "prefetch": 0 if flattered else None}
+
     def streamed(memory: int | None, **own: Any) -> Contender:
-        # A replaying model's routers are perfect predictors, so prefetch would flatter us.
-        usual: dict[str, Any] = {"slots": slots, "warm": False, "prefetch": 0 if work.facts.replay_tokens else None}
         plain = Contender([], Stream(**usual | own | given).variables())
         # The model stands in for the copy on each further paced drive.
         copies = [work.facts.shards[0]] * (len(parse_rates(plain.setting("pace"))) - 1 - len(plain.mirrors))
@@ -78,9 +94,16 @@ def contenders(
             on_host=min(experts, native.parse_size(plain.setting("ram") or "0")),
         )
 
+    def serve() -> Contender:
+        made = streamed(memory, warm=None, prefetch=None)
+        conditions = {name: made.setting(name) or None for name in CONDITIONS if name in given}
+        plain: dict[str, Any] = conditions | {"mirrors": made.mirrors or None}
+        return replace(made, flags=[], plain_variables=Stream(**plain).variables())
+
     on_gpu = work.device != "CPU"
     mapped = ["--no-repack", "--load-mode", "mmap", *(["--cpu-moe"] if on_gpu else [])]
     found = {
+        "serve": serve(),
         "pymoe": streamed(memory),
         "pymoe-no-prefetch": streamed(memory, prefetch=0),
         "pymoe-threads": streamed(memory, engine="threads"),
@@ -111,7 +134,7 @@ def parse_name(name: str) -> tuple[str, str, dict[str, str]]:
     head, *pairs = re.split(r":(?=[\w-]+=)", name)
     kind, _, slots = head.partition("@")
     settings = {key.lower().replace("-", "_"): value for key, _, value in (pair.partition("=") for pair in pairs)}
-    known = [*(each.name for each in fields(Stream)), "flags"]
+    known = [*(each.name for each in fields(Stream)), "flags", "vram"]
     if unknown := [key for key in settings if key not in known]:
         raise InputError(f"{name}: there is no setting {unknown[0]!r}: use {', '.join(known)}")
     return kind, slots, settings
@@ -121,18 +144,29 @@ class Lineup:
     """Makes contenders from their names, with what one invocation gives to all of them."""
 
     def __init__(
-        self, work: Workload, slots: str, memory: int | None, map_memory: int | None, flags: Sequence[str], **given: Any
+        self,
+        work: Workload,
+        slots: str,
+        memory: int | None,
+        map_memory: int | None,
+        flags: Sequence[str],
+        vram: Sequence[str] = (),
+        **given: Any,
     ) -> None:
         self.work, self.slots, self.memories, self.flags, self.given = work, slots, (memory, map_memory), flags, given
         self.host_room = native.call("host_memory")["available"]
         self.room = self.host_room if work.device == "CPU" else native.device_memory(work.device)[0]
+        self.vram = vram
+        for each in vram:
+            card.require(work.device, native.parse_size(each), self.room)
 
-    def slot_bytes(self, slots: str) -> int:
+    def slot_bytes(self, slots: str, vram: int | None = None) -> int:
         if slots == "auto":
-            return min(self.work.facts.expert_bytes, self.room * 3 // 4)
+            return min(self.work.facts.expert_bytes, (vram or self.room) * 3 // 4)
         return native.call("size_slots", self.work.facts.shards[0], slots)["bytes"]
 
-    def make(self, name: str) -> Contender:
+    def make(self, name: str, vram: str = "") -> Contender:
+        """`vram` is for a contender that has none of its own, and is not resident."""
         kind, own_slots, settings = parse_name(name)
         try:
             own_flags = shlex.split(settings.pop("flags", ""))
@@ -140,21 +174,42 @@ class Lineup:
             raise InputError(f"{name}: its flags do not parse: {error}") from error
         own_slots = settings.pop("slots", own_slots)
         slots, (memory, map_memory) = (own_slots, (None, None)) if own_slots else (self.slots, self.memories)
-        known = contenders(self.work, slots, memory, map_memory, self.slot_bytes(slots), **self.given | settings)
+        if kind == "serve" and not own_slots:
+            slots = "auto"
+        own_vram = settings.pop("vram", None)
+        left = native.parse_size(text) if (text := vram if own_vram is None else own_vram) else None
+        if left is not None:
+            card.require(self.work.device, left, self.room)
+        known = contenders(self.work, slots, memory, map_memory, self.slot_bytes(slots, left), **self.given | settings)
         if kind not in known:
             raise InputError(f"there is no contender {name!r} on {self.work.device}: use {', '.join(known)}")
         contender = known[kind]
+        if own_vram and contender.resident:
+            raise InputError(f"{name}: a resident contender gets the whole card")
         if settings and not contender.streamed:
-            raise InputError(f"{name}: {kind} is upstream, so its only setting is flags")
+            besides = "" if contender.resident else ", besides vram"
+            raise InputError(f"{name}: {kind} is upstream, so its only setting is flags{besides}")
+        if contender.setting("recall") and not self.work.facts.replay_tokens:
+            raise InputError("a recall can be set only for a model that replays routes")
         if missing := [path for path in contender.mirrors if not os.path.exists(path)]:
             raise InputError(f"the mirror {missing[0]} does not exist")
         server_flags.require_backends([*self.flags, *own_flags], contender.setting("device"))
-        return replace(contender, flags=[*contender.flags, *self.flags, *own_flags], own_flags=tuple(own_flags))
+        flags = [*contender.flags, *self.flags, *own_flags]
+        return replace(contender, flags=flags, own_flags=tuple(own_flags), vram=None if contender.resident else left)
+
+    def on_each_card(self, name: str) -> dict[str, Contender]:
+        """With several sizes of card, there is one for each, and its name says which."""
+        first, shown = self.make(name, *self.vram[:1]), redact.word(name)
+        if len(self.vram) < 2 or first.resident or "vram" in parse_name(name)[2]:
+            return {shown: first}
+        return {f"{shown}:vram={each}": self.make(name, each) for each in self.vram}
 
     def lack(self, loaded: Sequence[Contender]) -> str | None:
         """The memory that is too small for all of these at once, if any is."""
-        if HEADROOM * sum(each.on_device + self.work.facts.dense_bytes for each in loaded) > self.room:
-            return f"{size(self.room)} on {self.work.device}"
+        weights = sum(each.on_device + self.work.facts.dense_bytes for each in loaded)
+        needed = min(HEADROOM * weights, weights + MOST_COLD_HEADROOM) if self.work.cold else HEADROOM * weights
+        if needed > (room := min((each.vram or self.room for each in loaded), default=self.room)):
+            return f"{size(room)} on {self.work.device}"
         return f"{size(self.host_room)} of RAM" if sum(each.on_host for each in loaded) > self.host_room else None
 
     def objection(self, contender: Contender, paced: bool) -> str | None:
@@ -165,6 +220,8 @@ class Lineup:
         return None
 
     def usual_names(self) -> list[str]:
+        if self.work.cold:
+            return ["serve", "resident"]
         if self.work.device == "CPU":
             return ["pymoe", "resident", "resident-repack", "mmap", "prior-art"]
         unpinned = ["moe-cache-mmap"] if self.lack([self.make("moe-cache")]) or any(self.memories) else []
@@ -172,7 +229,7 @@ class Lineup:
 
     def choose(self, names: Sequence[str] | None) -> tuple[dict[str, Contender], dict[str, str]]:
         """The contenders, and why any of the usual ones are left out. One that was named is refused instead."""
-        made = {redact.word(name): self.make(name) for name in names or self.usual_names()}
+        made = {shown: each for name in names or self.usual_names() for shown, each in self.on_each_card(name).items()}
         paced = bool(self.given.get("pace")) or any(each.paced_bytes_per_s for each in made.values())
         left_out = {name: why for name, each in made.items() if (why := self.objection(each, paced))}
         if names and left_out:

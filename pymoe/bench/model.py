@@ -2,20 +2,22 @@
 
 import mmap
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from http.client import HTTPException
 from pathlib import Path
 
 from pymoe import native
-from pymoe.bench import drive
+from pymoe.bench import card, drive, serve
+from pymoe.bench.cold import cold_cache
 from pymoe.bench.limit import limits as limits
 from pymoe.bench.lineup import HUGE_PAGES as HUGE_PAGES
 from pymoe.bench.lineup import Contender
 from pymoe.bench.lineup import contenders as contenders
 from pymoe.bench.server import Server
-from pymoe.bench.workload import Figures, Workload, add_up, converse, prompt_tokens, rehearse
+from pymoe.bench.workload import Figures, Workload, add_up, converse, rehearse, shorten, whole_text
 from pymoe.errors import Error, InputError
+from pymoe.server_flags import given_number
 
 QUIET_S = 1.5  # an idle server starts to fill its memory after a second
 
@@ -80,11 +82,18 @@ def settle(server: Server) -> float:
 class Entrant:
     """A contender's running server."""
 
-    def __init__(self, work: Workload, contender: Contender) -> None:
+    def __init__(self, work: Workload, contender: Contender, cache: Mapping[str, str] | None = None) -> None:
+        """`cache` holds the variables that give it a cache folder of its own."""
         self.work, self.contender = work, contender
-        self.server = Server([*server_flags(work), *contender.flags], contender.variables)
+        self.plan: Figures = {}
+        if contender.serves:
+            self.server, self.plan = serve.start(work, contender, cache or {})
+        else:
+            self.server = Server([*server_flags(work), *contender.flags], {**contender.variables, **(cache or {})})
         self.fill_s = 0.0
         with self._watched():
+            # A model that fits is loaded whole, and then has no counters.
+            self.streams = contender.streamed and "bytes_read" in self.server.counters()
             self.load_bytes = self.server.proc("io", "read_bytes")
 
     @contextmanager
@@ -98,8 +107,13 @@ class Entrant:
                 raise Error(f"llama-server failed: {error}\n{self.server.last_lines()}") from error
             raise
 
+    @property
+    def micro_batch(self) -> int | None:
+        own = given_number(self.contender.flags, "UBATCH", "-ub", "--ubatch-size")
+        return self.plan.get("batch") or own or self.work.batch
+
     def rest(self) -> None:
-        if self.contender.has("ram") or self.contender.has("warm"):
+        if self.streams and (self.contender.has("ram") or self.contender.has("warm") or self.plan.get("tier_bytes")):
             with self._watched():
                 self.fill_s = settle(self.server)
 
@@ -107,18 +121,22 @@ class Entrant:
         """`warm_up` is where in the text an untimed conversation starts."""
         with self._watched():
             if self.work.device != "CPU":
-                rehearse(self.server, self.work)
-            if warm_up is not None:
-                text = prompt_tokens(self.server, self.work, warm_up, self.work.length)
-                converse(self.server, self.work, text, streamed=False)
+                rehearse(self.server, self.work, self.micro_batch)
+        if warm_up is not None:
+            self.practise(self.work, warm_up)
         self.rest()
+
+    def practise(self, work: Workload, start: int = 0) -> None:
+        """An untimed conversation."""
+        with self._watched():
+            converse(self.server, work, whole_text(self.server, work, start), streamed=False)
 
     def time(self, start: int) -> Figures:
         """One conversation, from that place in the text."""
         with self._watched():
-            text = prompt_tokens(self.server, self.work, start, self.work.length)
-            steps, tokens = converse(self.server, self.work, text, self.contender.streamed)
-            counters = self.server.counters() if self.contender.streamed else {}
+            text = whole_text(self.server, self.work, start)
+            steps, tokens = converse(self.server, self.work, text, self.streams)
+            counters = self.server.counters() if self.streams else {}
             peak = self.server.proc("status", "VmHWM")
         phases = add_up(steps)
         prompt, decode = phases["prompt"], phases["decode"]
@@ -126,6 +144,7 @@ class Entrant:
             "load_s": self.server.load_s,
             "load_bytes": self.load_bytes,
             "fill_s": self.fill_s,
+            "whole_s": sum(phase["seconds"] for phase in phases.values()),
             **{f"{name}_tok_s": phase["tokens"] / phase["seconds"] for name, phase in phases.items()},
             "prompt_bytes": prompt["bytes"],
             "prompt_bytes_per_s": prompt["bytes"] / prompt["seconds"],
@@ -135,6 +154,7 @@ class Entrant:
             "phases": phases,
             "requests": steps,
             "tokens": tokens[self.work.prompt :],
+            **({"plan": self.plan} if self.plan else {}),
         }
         if counters:
             without_decode = {name: value - decode["stats"][name] for name, value in counters.items()}
@@ -142,11 +162,33 @@ class Entrant:
         return run
 
 
+@contextmanager
+def entered(work: Workload, contender: Contender) -> Iterator[Entrant]:
+    """Its server, in the memory that it is left, and without what earlier servers have kept."""
+    keeps = contender.serves or (work.cold and contender.streamed)
+    with (
+        card.leave_only(work.device, contender.vram),
+        leave_only(contender.memory),
+        cold_cache() if keeps else nullcontext() as cache,
+    ):
+        entrant = Entrant(work, contender, cache)
+        with entrant.server:
+            yield entrant
+
+
+def warm_up_machine(work: Workload, contender: Contender) -> None:
+    """A short conversation on a server of its own, which leaves compiled shaders and the machine's measurements."""
+    with entered(work, contender) as entrant:
+        entrant.practise(shorten(work, entrant.micro_batch))
+        entrant.server.stop()  # a driver may write its shaders only at the end
+
+
 def run_once(work: Workload, contender: Contender, warm_up: bool) -> Figures:
     """On a cold server."""
     evict(work)
-    with leave_only(contender.memory):
-        entrant = Entrant(work, contender)
-        with entrant.server:
+    with entered(work, contender) as entrant:
+        if not work.cold:
             entrant.prepare(0 if warm_up else None)
-            return entrant.time(0)
+        elif contender.resident:  # it has nothing to warm but its shaders
+            entrant.prepare(None)
+        return entrant.time(0)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from pymoe.bench import drive, limit, model
+from pymoe.bench import drive, limit, model, whole
 from pymoe.bench.lineup import Contender
 from pymoe.bench.workload import Figures, Workload
 from pymoe.errors import Error, InputError
@@ -14,7 +14,10 @@ from pymoe.errors import Error, InputError
 class Race:
     """A contender that fails drops out, so that the others' rounds are not lost."""
 
-    def __init__(self, work: Workload, chosen: dict[str, Contender], warm_up: bool, paced: bool) -> None:
+    def __init__(
+        self, work: Workload, chosen: dict[str, Contender], warm_up: bool, paced: bool, memory: int | None = None
+    ) -> None:
+        """`memory` is the RAM that a whole conversation's limit has."""
         self.work, self.chosen, self.warm_up = work, dict(chosen), warm_up
         ours = [each for each in chosen.values() if each.streamed]
         self.paced = paced or (bool(ours) and all(each.paced_bytes_per_s for each in ours))
@@ -23,6 +26,7 @@ class Race:
         self.drive_rates: list[float] = []
         self.fio_rates: list[float | None] = []
         self.rounds = 0
+        self.cards = whole.cards(work, (each.vram for each in ours), memory) if work.cold and ours else {}
         self._loaded: dict[str, model.Entrant] = {}
 
     @contextmanager
@@ -44,8 +48,7 @@ class Race:
         with ExitStack() as servers:
 
             def start(contender: Contender) -> model.Entrant:
-                entrant = model.Entrant(self.work, contender)
-                servers.enter_context(entrant.server)
+                entrant = servers.enter_context(model.entered(self.work, contender))
                 entrant.prepare(-self.work.length if self.warm_up else None)
                 return entrant
 
@@ -73,8 +76,23 @@ class Race:
         self.fio_rates.append(drive.best_with_fio(shard))
         return measured
 
+    def _warm_up_machine(self) -> None:
+        """With the first contender that cannot rehearse on its own server."""
+        if name := next((name for name, each in self.chosen.items() if not each.resident), None):
+            with self._or_drop(name):
+                model.warm_up_machine(self.work, self.chosen[name])
+
+    def _against_limit(self, name: str) -> dict[str, Figures]:
+        run, contender = self.runs[name][-1], self.chosen[name]
+        if self.work.cold:
+            residents = [self.runs[other][-1] for other, each in self.chosen.items() if each.resident]
+            return whole.against_limit(run, residents, self.cards[contender.vram]["bytes"])
+        return limit.against_limit(run, [self.runs[each][-1] for each in limit.yardsticks(contender, self.chosen)])
+
     def round(self) -> Iterator[str]:
         """Yields each contender's name after its turn."""
+        if self.work.cold and self.warm_up and not self.rounds:
+            self._warm_up_machine()
         measured = self._measure_drives()
         for name in list(self.chosen)[:: -1 if self.rounds % 2 else 1]:
             with self._or_drop(name):
@@ -83,6 +101,5 @@ class Race:
             yield name
         for name, contender in self.chosen.items():
             if contender.streamed:
-                residents = [self.runs[each][-1] for each in limit.yardsticks(contender, self.chosen)]
-                self.runs[name][-1]["limit"] = limit.against_limit(self.runs[name][-1], residents)
+                self.runs[name][-1]["limit"] = self._against_limit(name)
         self.rounds += 1

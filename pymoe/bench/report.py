@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pymoe import redact
+from pymoe.bench import serve
 from pymoe.bench.limit import limits
 from pymoe.bench.race import Race
 from pymoe.display import plot, size, spread, table
@@ -35,7 +36,8 @@ def compare(runs: Runs) -> list[dict[str, Any]]:
     return [
         {
             "contender": name,
-            "ratios": {phase: ratios(ours, theirs, phase) for phase in phases_of(ours)},
+            "ratios": {phase: ratios(ours, theirs, phase) for phase in phases_of(ours)}
+            | {"whole": [b["whole_s"] / a["whole_s"] for a, b in zip(ours, theirs, strict=True)]},
             "same_tokens": all(a["tokens"] == b["tokens"] for a, b in zip(ours, theirs, strict=True)),
             "runs": [{key: value for key, value in run.items() if key != "tokens"} for run in theirs],
         }
@@ -93,6 +95,42 @@ def tabulate_limits(ours: list[dict[str, Any]]) -> str:
     return table(header, (row(result, phase) for phase in phases_of(ours[0]["runs"]) for result in ours))
 
 
+def tabulate_conversations(results: list[dict[str, Any]]) -> str:
+    def row(result: dict[str, Any], phase: str) -> list[str]:
+        def figures(run: dict[str, Any]) -> dict[str, Any]:
+            if "limit" in run:
+                return run["limit"][phase]
+            parts = run["phases"].values() if phase == "whole" else [run["phases"][phase]]
+            return {key: sum(part[key] for part in parts) for key in ("seconds", "bytes")}
+
+        def cell(key: str, unit: float = 1) -> str:
+            known = [value / unit for run in result["runs"] if (value := figures(run).get(key)) is not None]
+            return "-" if not known else spread(known) if key == "share" else f"{statistics.median(known):.2f}"
+
+        cells = [result["contender"], phase, cell("seconds"), cell("bytes", 1e9), cell("resident_s")]
+        return [*cells, cell("limit_bytes", 1e9), cell("limit_s"), cell("share"), spread(result["ratios"][phase])]
+
+    header = ("", "", "s", "GB", "resident s", "limit GB", "limit s", "share of limit", "s / first's")
+    return table(header, (row(result, phase) for result in results for phase in ("prompt", "turn", "decode", "whole")))
+
+
+def describe_run(name: str, run: dict[str, Any]) -> str:
+    """One conversation, as soon as it has ended."""
+    phases = (f"{phase} {each['seconds']:.2f} s, {each['bytes'] / 1e9:.2f} GB" for phase, each in run["phases"].items())
+    plan = [serve.describe(run["plan"])] if "plan" in run else []
+    return "; ".join([f"{name}: {run['whole_s']:.2f} s after a load of {run['load_s']:.1f} s", *phases, *plan])
+
+
+def describe_choices(runs: Runs) -> list[str]:
+    plans = {name: [serve.describe(run["plan"]) for run in each if "plan" in run] for name, each in runs.items()}
+    return [f"{name} chose {'; then '.join(dict.fromkeys(each))}." for name, each in plans.items() if each]
+
+
+def describe_card(card: dict[str, Any]) -> str:
+    vram = f"{size(card['vram_bytes'])} of VRAM and " if card["vram_bytes"] else ""
+    return f"With {vram}{size(card['ram_bytes'])} of RAM, the limit has room for {card['slots']} experts."
+
+
 def tabulate_decode(ours: list[dict[str, Any]]) -> str:
     """The mean decoded token over all rounds, without the counters that nobody moved."""
 
@@ -121,7 +159,21 @@ def caveats(race: Race) -> list[str]:
     unmatched = not any(each.resident for each in race.chosen.values())
     concerned = {
         "prediction is perfect on a model that replays routes, so this is an upper bound": [
-            name for name, each in ours.items() if replays and each.setting("prefetch") != "0"
+            name for name, each in ours.items() if replays and each.foresees
+        ],
+        **{
+            f"prediction is made to miss, with a recall of {recall} one layer ahead": [
+                name
+                for name, each in ours.items()
+                if each.setting("recall") == recall and each.setting("prefetch") != "0" and not each.foresees
+            ]
+            for recall in dict.fromkeys(each.setting("recall") for each in ours.values())
+        },
+        "this model replays no routes to simulate, so the limit is the resident model's alone": [
+            name for name in ours if race.work.cold and not replays
+        ],
+        "without --warm-up, the first round may include compiling shaders": [
+            name for name in ours if race.work.cold and race.work.device != "CPU" and not race.warm_up
         ],
         "the drafts that synthetic acceptance rejects are right here, and read ahead, so this is an upper bound": [
             name for name, each in ours.items() if replays and any("--spec-synth" in flag for flag in each.flags)
@@ -168,7 +220,7 @@ def summarize(race: Race, left_out: dict[str, str]) -> tuple[dict[str, Any], str
     peers = {name: race.runs[name] for name, each in race.chosen.items() if not each.streamed and not each.resident}
     for result in results:
         contender = race.chosen[result["contender"]]
-        result |= {"flags": redact.words(contender.flags), "variables": contender.variables}
+        result |= {"flags": redact.words(contender.flags), "variables": contender.variables, "vram": contender.vram}
         if contender.streamed:
             result["against_best_peer"] = against_best(result["runs"], peers)
 
@@ -184,14 +236,22 @@ def summarize(race: Race, left_out: dict[str, str]) -> tuple[dict[str, Any], str
     errors = [f"{name} dropped out: {why}" for name, why in race.failed.items()]
 
     ours = [result for result in results if "against_best_peer" in result]
-    tables = [tabulate(results), *([tabulate_limits(ours), tabulate_decode(ours)] if ours else [])]
-    footer = [f"Medians of {race.rounds} rounds on {race.work.device}, with ranges. {drive}", *notes, *errors]
+    tables = [tabulate(results)]
+    if race.work.cold:
+        tables.append(tabulate_conversations(results))
+    elif ours:
+        tables.append(tabulate_limits(ours))
+    tables += [tabulate_decode(ours)] if ours else []
+    footer = [f"Medians of {race.rounds} rounds on {race.work.device}, with ranges. {drive}"]
+    footer += [*describe_choices(race.runs), *(describe_card(each) for each in race.cards.values() if each["slots"])]
+    footer += [*notes, *errors]
     data = {
         "device": race.work.device,
         "workload": {key: value for key, value in vars(race.work).items() if key not in ("facts", "device")},
         "rounds": race.rounds,
         "results": results,
         "limit": limit,
+        "cards": list(race.cards.values()),
         "read_rate_against_fio": fio_ratios,
         "notes": notes,
     }

@@ -6,6 +6,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -60,6 +61,13 @@ class Service:
     def kill(self) -> None:
         self.process.kill()
         self.process.wait()
+
+    def stop(self, seconds: float = 30) -> None:
+        """Lets it end by itself first."""
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(seconds)
+        self.kill()
 
     def log(self) -> str:
         return Path(self._log.name).read_text(errors="replace")

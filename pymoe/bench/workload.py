@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import math
+import time
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,8 @@ from pymoe.samples.synthetic import FIRST
 
 POLICY_MEMORY = 1024  # tokens whose routes the default policy remembers
 REHEARSED_TOKENS = 12
+REHEARSED_PROMPT = 4096  # attention picks other shaders as the context grows, but not beyond this
+CYCLE = 600  # the steps of a replay that a conversation's prompt goes round
 PIECE = 4096  # characters
 
 Figures = dict[str, Any]
@@ -32,6 +35,7 @@ class Workload:
     turn: int = 0
     turns: int = 1
     batch: int | None = None  # None holds the whole prompt
+    cold: bool = False  # a whole conversation: nothing precedes it on its server, and its times are the client's
 
     @property
     def length(self) -> int:
@@ -40,7 +44,8 @@ class Workload:
 
 def check_replay(work: Workload, conversations: int) -> None:
     """A replay may start over only if the policy has forgotten it by then."""
-    steps, needed = work.facts.replay_tokens, conversations * work.length
+    steps = work.facts.replay_tokens
+    needed = work.length - work.prompt + 2 if work.cold else conversations * work.length
     if 0 < steps < min(needed, POLICY_MEMORY):
         raise InputError(
             f"this model replays {steps} tokens, and each server would run {needed}: lower --prompt or --decode, "
@@ -65,21 +70,40 @@ def prompt_tokens(server: Server, work: Workload, start: int = 0, count: int | N
     return [text[i % len(text)] for i in range(start, end)]
 
 
+def replayed_conversation(work: Workload) -> list[int]:
+    """The prompt goes round the replay's first steps, and the rest follows from there, so none of it was seen."""
+    steps, rest = work.facts.replay_tokens, work.length - work.prompt + 1
+    cycle = min(CYCLE, work.prompt - 1, steps - rest if steps > rest else steps)
+    return [FIRST + i % cycle for i in range(work.prompt - 1)] + [FIRST + (cycle + i) % steps for i in range(rest)]
+
+
+def whole_text(server: Server, work: Workload, start: int = 0) -> list[int]:
+    """As long as the workload, with what a replaying model will answer in its places."""
+    if work.cold and work.facts.replay_tokens:
+        return replayed_conversation(work)
+    return prompt_tokens(server, work, start, work.length)
+
+
 def totals(server: Server, streamed: bool) -> dict[str, int]:
     return server.counters() if streamed else {"bytes_read": server.proc("io", "read_bytes")}
 
 
-def request(server: Server, streamed: bool, phase: str, tokens: list[int], count: int) -> tuple[Figures, list[int]]:
+def request(
+    server: Server, streamed: bool, phase: str, tokens: list[int], count: int, cold: bool = False
+) -> tuple[Figures, list[int]]:
     """One request's figures, and its answer."""
-    before = totals(server, streamed)
-    reply = server.complete(tokens, count, cache_prompt=phase != "prompt")
+    before, start = totals(server, streamed), time.monotonic()
+    reply = server.complete(tokens, count, cache_prompt=cold or phase != "prompt")
+    waited = time.monotonic() - start
     change = {name: value - before[name] for name, value in totals(server, streamed).items()}
     timings = reply["timings"]
+    # The server books decode's first batch as a prompt, and the counters cover that batch too.
+    booked = (timings["prompt_ms"] + (timings["predicted_ms"] if phase == "decode" else 0)) / 1000
     step = {
         "phase": phase,
         "tokens": len(reply["tokens"]) if phase == "decode" else timings["prompt_n"],
-        # The server books decode's first batch as a prompt, and the counters cover that batch too.
-        "seconds": (timings["prompt_ms"] + (timings["predicted_ms"] if phase == "decode" else 0)) / 1000,
+        "seconds": waited if cold else booked,
+        "server_s": booked,
         "bytes": change["bytes_read"],
         "needed_bytes": change.get("needed_bytes", change["bytes_read"]),
         "drafted": timings.get("draft_n", 0),
@@ -96,15 +120,24 @@ def converse(server: Server, work: Workload, text: list[int], streamed: bool) ->
     for turn in range(work.turns):
         tokens += text[len(tokens) : len(tokens) + (work.turn if turn else work.prompt)]
         for phase, count in (("turn" if turn else "prompt", 1), ("decode", work.decode)):
-            step, answer = request(server, streamed, phase, tokens, count)
+            step, answer = request(server, streamed, phase, tokens, count, work.cold)
             steps.append(step)
             tokens += answer
     return steps, tokens
 
 
-def rehearse(server: Server, work: Workload) -> None:
+def shorten(work: Workload, micro_batch: int | None) -> Workload:
+    """The same shapes of micro-batch, without most of the repeats. None is one that holds the whole prompt."""
+    step = micro_batch or work.prompt
+    spare = max(0, work.prompt - max(REHEARSED_PROMPT, 2 * step)) // step * step
+    return replace(
+        work, prompt=work.prompt - spare, decode=min(work.decode, REHEARSED_TOKENS), turns=min(work.turns, 2)
+    )
+
+
+def rehearse(server: Server, work: Workload, micro_batch: int | None = None) -> None:
     """Has a GPU compile its shaders: the same batch shapes, of one repeated token, which needs few experts."""
-    short = replace(work, decode=min(work.decode, REHEARSED_TOKENS), turns=min(work.turns, 2))
+    short = shorten(work, micro_batch or work.batch)
     # From the text's end, so that neither it nor the answers to it are about to be timed.
     token = prompt_tokens(server, work, -2 * REHEARSED_TOKENS, 1)
     converse(server, short, token * short.length, streamed=False)

@@ -1,5 +1,6 @@
 import argparse
 import json
+import sys
 from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
@@ -12,12 +13,15 @@ from pymoe.bench.lineup import Contender, Lineup
 from pymoe.bench.race import Race
 from pymoe.bench.workload import Workload, check_replay
 from pymoe.commands import MODEL_HELP, SLOTS_HELP, Result, add_device, add_json_flag, number
-from pymoe.display import table
+from pymoe.display import printable, table
 from pymoe.errors import InputError
 from pymoe.facts import Facts
 from pymoe.files import drafting
 
 AGENT_PROMPT, AGENT_TURN, AGENT_TURNS, AGENT_BATCH = 8192, 200, 3, 4096
+DECODE = 128
+CONVERSATION = {"prompt": 28000, "decode": 96, "turn": 400, "turns": 3, "batch": 2048}
+CONVERSATION_RECALL = 0.75
 
 
 class PassingParser(Parser):
@@ -36,6 +40,9 @@ def add_model_arguments(whole: argparse.ArgumentParser) -> None:
     whole.add_argument("--memory", metavar="SIZE", help="leave only this much to contenders that read as they go")
     whole.add_argument("--map-memory", metavar="SIZE", help="leave this much to the memory map instead")
     whole.add_argument(
+        "--vram", metavar="SIZE[,SIZE]", help="leave only this much of the card to contenders that are not resident"
+    )
+    whole.add_argument(
         "--contenders",
         nargs="+",
         metavar="NAME",
@@ -44,19 +51,34 @@ def add_model_arguments(whole: argparse.ArgumentParser) -> None:
     whole.add_argument("--drive", metavar="RATE[,RATE]", help="pace reads like NVMe drives of so many GB/s")
     whole.add_argument("--mirror", action="append", metavar="PATH", help="a copy on another drive; repeatable")
     whole.add_argument(
-        "--workload", choices=("single", "agent"), default="single", help="one answer, or a conversation with tools"
+        "--recall",
+        type=number(0, 1, float),
+        metavar="R",
+        help=f"how many of a replay's guesses are right; default: {CONVERSATION_RECALL} for a conversation",
     )
-    whole.add_argument("--prompt", type=number(1), help=f"tokens; default: 256, or {AGENT_PROMPT} for an agent")
-    whole.add_argument("--decode", type=number(2), default=128, help="tokens of each answer")
-    whole.add_argument("--turn", type=number(1), help=f"tokens of an agent's follow-up; default: {AGENT_TURN}")
-    whole.add_argument("--turns", type=number(2), help=f"an agent's answers; default: {AGENT_TURNS}")
-    whole.add_argument("--batch", type=number(1), help=f"tokens; default: the prompt, to {AGENT_BATCH} for an agent")
+    whole.add_argument(
+        "--workload",
+        choices=("single", "agent", "conversation"),
+        default="single",
+        help="one answer; answers with tools' results between them; or those from a cold start, as a client sees them",
+    )
+    for name, least, meaning in (
+        ("prompt", 1, f"tokens; default: 256, {AGENT_PROMPT} for an agent"),
+        ("decode", 2, f"tokens of each answer; default: {DECODE}"),
+        ("turn", 1, f"tokens of a follow-up; default: {AGENT_TURN} for an agent"),
+        ("turns", 2, f"answers; default: {AGENT_TURNS} for an agent"),
+        ("batch", 1, f"tokens, for all but serve; default: the prompt, to {AGENT_BATCH} for an agent"),
+    ):
+        whole.add_argument(f"--{name}", type=number(least), help=f"{meaning}, {CONVERSATION[name]} for a conversation")
     whole.add_argument("--rounds", type=number(1), default=5)
     whole.add_argument(
         "--keep-loaded", action="store_true", help="start each server once, and use new tokens each round"
     )
     whole.add_argument(
-        "--warm-up", action="store_true", help="an untimed round first: the same tokens, or others with --keep-loaded"
+        "--warm-up",
+        action="store_true",
+        help="an untimed round first: the same tokens, or others with --keep-loaded; "
+        "for a conversation, a short one on a further server",
     )
     whole.add_argument("--plot", type=Path, metavar="FILE", help="decode speed against peak memory, as .svg or .png")
     whole.add_argument("--save", type=Path, metavar="FILE", help="write the JSON here after every round")
@@ -117,21 +139,31 @@ def bench_experts(args: argparse.Namespace, facts: Facts) -> Result:
 def choose_workload(args: argparse.Namespace, facts: Facts) -> Workload:
     device = native.find_device(args.device) if args.device else native.default_device()
     threads = args.threads or native.default_threads()
-    if args.workload == "agent":
+    decode = args.decode or DECODE
+    if args.workload == "conversation":
+        if args.keep_loaded:
+            raise InputError("a conversation starts cold in every round: drop --keep-loaded")
+        sizes = {name: getattr(args, name) or usual for name, usual in CONVERSATION.items()}
+        work = Workload(facts, device, threads, cold=True, **sizes)
+    elif args.workload == "agent":
         prompt, turn, turns = args.prompt or AGENT_PROMPT, args.turn or AGENT_TURN, args.turns or AGENT_TURNS
         batch = args.batch or min(max(512, prompt, turn + 1), AGENT_BATCH)
-        work = Workload(facts, device, threads, prompt, args.decode, turn, turns, batch)
+        work = Workload(facts, device, threads, prompt, decode, turn, turns, batch)
     elif args.turn or args.turns:
-        raise InputError("--turn and --turns need --workload agent")
+        raise InputError("--turn and --turns need --workload agent or conversation")
     else:
-        work = Workload(facts, device, threads, args.prompt or 256, args.decode, batch=args.batch)
+        work = Workload(facts, device, threads, args.prompt or 256, decode, batch=args.batch)
     check_replay(work, args.rounds + args.warm_up if args.keep_loaded else 1)
     return work
 
 
 def line_up(args: argparse.Namespace, work: Workload) -> Lineup:
     memory, map_memory = (native.parse_size(text) if text else None for text in (args.memory, args.map_memory))
-    return Lineup(work, args.moe_slots, memory, map_memory, args.passed, pace=args.drive, mirrors=args.mirror)
+    vram, recall = getattr(args, "vram", None), getattr(args, "recall", None)
+    if recall is None and work.cold and work.facts.replay_tokens:
+        recall = CONVERSATION_RECALL
+    given = {"pace": args.drive, "mirrors": args.mirror} | ({} if recall is None else {"recall": recall})
+    return Lineup(work, args.moe_slots, memory, map_memory, args.passed, vram.split(",") if vram else (), **given)
 
 
 def choose_contenders(args: argparse.Namespace, work: Workload) -> dict[str, Contender]:
@@ -140,10 +172,12 @@ def choose_contenders(args: argparse.Namespace, work: Workload) -> dict[str, Con
 
 
 def check_side_by_side(lineup: Lineup, chosen: dict[str, Contender]) -> None:
-    if any(lineup.memories):
-        raise InputError("--keep-loaded cannot hold memory back for one server: drop --memory and --map-memory")
+    if any(lineup.memories) or any(each.vram for each in chosen.values()):
+        raise InputError("--keep-loaded cannot hold memory back for one server: drop --memory, --map-memory and --vram")
     if any(each.setting("slots").lower() == "auto" for each in chosen.values()):
-        raise InputError("--keep-loaded needs --slots: with auto, each server would take all the memory")
+        raise InputError(
+            "--keep-loaded needs --slots, and serve@SLOTS: with auto, each server would take all the memory"
+        )
     if lack := lineup.lack(list(chosen.values())):
         raise InputError(f"these contenders do not fit in {lack} together: name fewer, or drop --keep-loaded")
 
@@ -160,13 +194,15 @@ def bench_model(args: argparse.Namespace, facts: Facts) -> Result:
         check_side_by_side(lineup, chosen)
     if args.save:
         save(args.save, {})  # so that a wrong path fails now, and not after a round
-    race = Race(lineup.work, chosen, args.warm_up, paced=bool(args.drive))
+    race = Race(lineup.work, chosen, args.warm_up, paced=bool(args.drive), memory=lineup.memories[0])
     with (
         display.progress("benchmarking", args.rounds * len(chosen)) as advance,
         race.keeping_loaded() if args.keep_loaded else nullcontext(),
     ):
         for _ in range(args.rounds):
-            for _name in race.round():
+            for name in race.round():
+                if race.work.cold and name in race.runs:  # a round takes minutes
+                    print(printable(report.describe_run(name, race.runs[name][-1])), file=sys.stderr, flush=True)
                 advance(1)
             data, text = report.summarize(race, left_out)
             if args.save:

@@ -24,15 +24,22 @@ from pymoe.errors import InputError
 from pymoe.samples import bulk
 
 FIRST = 259  # after <unk>, <s>, </s> and the 256 byte tokens
+CONTEXT, LONG_CONTEXT = 32768, 131072  # the first is for a geometry that gives none
 GEOMETRIES = {
-    "tiny": dict(layers=4, embd=256, ff=256, experts=16, used=4, heads=2, kv_heads=1, vocab=512),
-    "small": dict(layers=12, embd=1024, ff=512, experts=128, used=8, heads=8, kv_heads=2, vocab=4096),
+    "tiny": dict(layers=4, embd=256, ff=256, experts=16, used=4, heads=2, kv_heads=1, vocab=512, context=CONTEXT),
+    "small": dict(layers=12, embd=1024, ff=512, experts=128, used=8, heads=8, kv_heads=2, vocab=4096, context=CONTEXT),
     # gpt-oss-120b's routing with experts of 3.8 MB: 18 GB.
-    "bench": dict(layers=36, embd=2048, ff=1024, experts=128, used=4, heads=16, kv_heads=4, vocab=4096),
+    "bench": dict(
+        layers=36, embd=2048, ff=1024, experts=128, used=4, heads=16, kv_heads=4, vocab=4096, context=LONG_CONTEXT
+    ),
     # An F16 head of 65,536 rows costs the same bytes per token as the real Q6_K one.
-    "qwen3-30b": dict(layers=48, embd=2048, ff=768, experts=128, used=8, heads=32, kv_heads=4, vocab=65536),
+    "qwen3-30b": dict(
+        layers=48, embd=2048, ff=768, experts=128, used=8, heads=32, kv_heads=4, vocab=65536, context=LONG_CONTEXT
+    ),
     # Qwen3.8-Flash-Next's routing and experts of 3 MiB: 74 GiB.
-    "flash-next": dict(layers=48, embd=2304, ff=768, experts=512, used=10, heads=16, kv_heads=2, vocab=4096),
+    "flash-next": dict(
+        layers=48, embd=2304, ff=768, experts=512, used=10, heads=16, kv_heads=2, vocab=4096, context=LONG_CONTEXT
+    ),
 }
 HEAD = 128
 EMBEDDING = 4000  # drowns what the layers add to a replayed step
@@ -126,7 +133,7 @@ def start(
     w.add_block_count(g["layers"] + draft_head)
     if draft_head:
         w.add_uint32(f"{architecture}.nextn_predict_layers", 1)
-    w.add_context_length(32768)
+    w.add_context_length(g.get("context", CONTEXT))
     w.add_embedding_length(g["embd"])
     w.add_feed_forward_length(g["ff"] * g["used"])
     w.add_expert_feed_forward_length(g["ff"])
