@@ -16,6 +16,7 @@ from pymoe.bench.lineup import Contender
 from pymoe.bench.lineup import contenders as contenders
 from pymoe.bench.server import Server
 from pymoe.bench.workload import Figures, Workload, add_up, converse, rehearse, shorten, whole_text
+from pymoe.bench.workload import prompt_tokens as prompt_tokens
 from pymoe.errors import Error, InputError
 from pymoe.server_flags import given_number
 
