@@ -55,7 +55,7 @@ if(PYMOE_WORKERS)
 endif()
 
 # The streamer for any ggml graph.
-file(GLOB on_ggml CONFIGURE_DEPENDS ${moe}/bind/ggml/*.cpp ${moe}/backends/cpu/*.cpp)
+file(GLOB on_ggml CONFIGURE_DEPENDS ${moe}/bind/ggml/*.cpp ${moe}/bind/ggml/pass/*.cpp ${moe}/backends/cpu/*.cpp)
 add_library(moe-ggml STATIC ${on_ggml})
 bind(moe-ggml ${ggml_src})
 target_link_libraries(moe-ggml PUBLIC moe-core ggml)

@@ -45,6 +45,8 @@ class Stream:
     elastic: bool | None = None
     machine: str | os.PathLike[str] | None = None
     runs: int | None = None
+    recall: float | None = None
+    """The share of a replaying model's routes that the predictor gets right. For benchmarks."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str | None):

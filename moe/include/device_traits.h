@@ -17,6 +17,9 @@ struct ggml_device_traits {
     uint64_t free_bytes;
     uint64_t carve_out_bytes;  // the part of those that the firmware has set aside, which the system does not count
     uint64_t pinnable_bytes;   // of RAM, for the tier
+
+    uint64_t driver_version;
+    bool software;  // so its speed is of no interest
 };
 
 typedef struct ggml_device_traits (*ggml_backend_device_traits_t)(ggml_backend_dev_t);
@@ -29,6 +32,6 @@ static inline struct ggml_device_traits ggml_usual_device_traits(ggml_backend_de
     ggml_backend_dev_memory(device, &free_bytes, &total);
     const bool unified = ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_IGPU;
     const struct ggml_device_traits traits = {UINT64_MAX, UINT64_MAX, 1, true,      false,
-                                              unified,    free_bytes, 0, UINT64_MAX};
+                                              unified,    free_bytes, 0, UINT64_MAX, 0, false};
     return traits;
 }

@@ -104,6 +104,9 @@ struct pymoe_simulation {
     double accepted;
 };
 PYMOE_API const char* pymoe_simulate(const struct pymoe_trace* trace, const struct pymoe_simulation* simulation);
+// The speeds of a plan's `demand` on a drive of so many bytes a second, as `slow`, `usual` and `fast`, with the miss
+// rates of its first part. With a trace the three are alike.
+PYMOE_API const char* pymoe_estimate(const char* demand, double drive_rate, const struct pymoe_trace* trace);
 
 struct pymoe_replay_options {
     int32_t prefetch;  // none, k, 2k, oracle

@@ -2,7 +2,9 @@
 #include "bind/api/guarded.h"
 #include "bind/llama/header.h"
 #include "bind/llama/model_stream.h"
+#include "bind/llama/plan/speed_json.h"
 #include "engine/base/json.h"
+#include "lab/habits.h"
 #include "lab/replay.h"
 #include "lab/simulate.h"
 #include "platform/platform.h"
@@ -83,6 +85,21 @@ const char* pymoe_simulate(const pymoe_trace* trace, const pymoe_simulation* sim
         return text_of({{"slots", slots},
                         {"hit_rate", 1 - double(outcome.misses) / outcome.used},
                         {"misses_per_token", outcome.misses / outcome.tokens}});
+    });
+}
+
+const char* pymoe_estimate(const char* described, double drive_rate, const pymoe_trace* trace) {
+    return guarded([&] {
+        using Like = Habits::Like;
+        const Demand demand = parse_demand(Json::parse(described));
+        const auto speed = [&](const Habits& habits) {
+            Json json = describe(estimate_speed(demand, drive_rate, habits));
+            json["missed"] = demand.parts.empty() ? 0 : habits.missed(demand.parts[0].at_hand);
+            return json;
+        };
+        const Json traced = trace ? speed(habits_of(*trace)) : Json();
+        const auto like = [&](Like kind) { return trace ? traced : speed(Habits::of(kind, demand.active)); };
+        return text_of({{"slow", like(Like::Worst)}, {"usual", like(Like::Usual)}, {"fast", like(Like::Best)}});
     });
 }
 

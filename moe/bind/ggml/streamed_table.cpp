@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "bind/ggml/paused_graph.h"
+#include "bind/ggml/pass/outline.h"
 #include "ggml-impl.h"
 
 namespace moe {

@@ -94,7 +94,7 @@ void route_for_copy(ggml_expert_stream* stream, ggml_backend_t backend, const gg
 std::string start_workers(llama_context& context) try {
     const llama_model& model = context.get_model();
     if (model.moe_stream && model.moe_stream->workers)
-        model.moe_stream->workers->start(context.n_batch() * kept_bytes_per_token(model));
+        model.moe_stream->workers->start(context.n_batch() * live_bytes_per_token(model));
     return "";
 } catch (const std::exception& error) {
     return error.what();
@@ -173,18 +173,14 @@ ggml_status hook::run_batch(llama_context& context, const llama_ubatch& batch, g
         Streamer::Batch streamed{int(batch.n_tokens), batch.token,         own.decoding,
                                  own.warming_up,      std::ref(cancelled), &ending};
         if (own.pass && !own.pass->admit(streamed, status)) return status;
-        const auto whole = [&] {
-            const ggml_status computed = compute();
-            ggml_backend_sched_synchronize(context.get_sched());
-            return computed;
+        const auto passed = [&](const ggml_tensor* from, const ggml_tensor* to) {
+            if (own.watch) own.watch->passed(context, batch, from, to, streamed.stage ? streamed.stage->tokens : streamed.tokens);
         };
         const auto run = [&] {
-            status = own.pass ? own.pass->compute(whole) : whole();
-            if (BatchWatch* watch = own.watch) {
-                watch->passed(context, batch, own.pass ? own.pass->from() : nullptr,
-                              own.pass ? own.pass->to() : nullptr,
-                              streamed.stage ? streamed.stage->tokens : streamed.tokens);
-            }
+            if (streamed.stage) return void(status = own.pass->compute(compute, passed));
+            status = compute();
+            ggml_backend_sched_synchronize(context.get_sched());
+            passed(nullptr, nullptr);
         };
         error = stream->workers ? stream_with_workers(context, *stream, streamed, run)
                                 : stream_batch(*stream->weights, streamed, run);

@@ -68,9 +68,13 @@ uint32_t until_break(const std::vector<uint32_t>& breaks, uint32_t most, uint32_
 
 // Builds and computes one micro-batch.
 using Process = std::function<ggml_status(const llama_ubatch&)>;
-// Takes a batch of several micro-batches through all but its last layers. Keep the result until they are done too.
+// For a batch of several micro-batches. Keep the result until they are done.
 std::shared_ptr<void> start_pass(llama_context& context, llama_memory_context_i& memory, uint32_t tokens,
-                                 bool has_samplers, const Process& process);
+                                 bool has_samplers, Process process);
+// Before a micro-batch is applied to the memory. It may take it and the next ones through all but their last layers.
+void run_ahead(llama_context& context);
+// After that. True if it has run a graph that it had kept, and which has no outputs.
+bool run_again(llama_context& context, const llama_ubatch& batch, ggml_status& status);
 // Before the graph's inputs are set.
 void graph_allocated(llama_context& context);
 // Calls `compute`, waits for its graph, releases its slots, and fails if any read did.

@@ -96,6 +96,13 @@ Report ModelStream::report() const {
     return all;
 }
 
+void ModelStream::log_once(const std::string& line) {
+    std::unique_lock lock(error_mutex);
+    if (!logged.insert(line).second) return;
+    lock.unlock();
+    log_line(line);
+}
+
 Shape ModelStream::live_shape() const {
     Shape all = streamer()->live_shape();
     if (!workers) return all;

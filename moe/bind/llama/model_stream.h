@@ -1,6 +1,9 @@
 // What libllama keeps of a streamed model, and of each of its contexts.
 #pragma once
 
+#include <set>
+
+#include "bind/ggml/pass/keep.h"
 #include "bind/ggml/streamed_table.h"
 #include "bind/llama/routers.h"
 #include "bind/rpc/workers.h"
@@ -26,6 +29,7 @@ struct ModelStream : ModelFiles {
     // Places each layer, lays the slots out and, unless this is a dry load, starts streaming.
     void allocate(const llama_model& model);
     void publish_stats();
+    void log_once(const std::string& line);
     // Of all the machines together.
     Report report() const;
     Shape live_shape() const;
@@ -50,7 +54,8 @@ struct ModelStream : ModelFiles {
     std::atomic<uint64_t> interrupts{0};
     mutable std::mutex error_mutex;
     std::string batch_error;  // of whichever context ran last
-    std::atomic<bool> fell_back{false}, passes_are_off{false};
+    std::set<std::string> logged;  // under the same mutex
+    std::atomic<bool> passes_are_off{false};
     bool published = false;
 
     std::unique_ptr<StreamedWeights>
@@ -62,6 +67,7 @@ struct ContextStream {
     static ContextStream& of(llama_context& context);
 
     bool decoding = false;
+    Keep keep;
     // Of the batch that is under way.
     bool warming_up = false;
     BatchWatch* watch = nullptr;

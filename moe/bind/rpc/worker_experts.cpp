@@ -24,8 +24,8 @@ Offer WorkerExperts::offer(double expert_bytes, uint64_t buffer_bytes) {
     offer.device = ggml_backend_dev_description(setup_.device);
     offer.capacity = capacity_of(setup_.device, 1, setup_.settings, expert_bytes);
     offer.free_bytes = machine_.usable_bytes + (traits.unified ? 0 : traits.free_bytes);
-    offer.memory_rate = on_cpu ? machine_.memory_rate : machine_.gpus.at(0).memory_rate;
-    offer.compute_rate = on_cpu ? setup_.threads * kThreadRate : machine_.gpus.at(0).compute_rate;
+    offer.memory_rate = on_cpu ? machine_.rates.memory_rate : machine_.gpus.at(0).rates.memory_rate;
+    offer.compute_rate = on_cpu ? setup_.threads * kThreadRate : machine_.gpus.at(0).rates.compute_rate;
     return offer;
 }
 

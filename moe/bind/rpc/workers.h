@@ -3,7 +3,7 @@
 
 #include <list>
 
-#include "bind/ggml/paused_graph.h"
+#include "bind/ggml/pass/paused_graph.h"
 #include "bind/ggml/streamed_weights.h"
 #include "bind/rpc/remote.h"
 #include "engine/stream/streamer.h"

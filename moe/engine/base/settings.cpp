@@ -172,6 +172,8 @@ Settings parse_settings(const Variables& variables) {
     if (parser.word("REPACK") != "auto") parser.read("REPACK", s.repack, one_of(switches), "auto, 0 or 1");
     parser.read("POLICY", s.policy, parse_policy, live_policy_names());
     parser.read("PACE", s.pace, parse_rates, "GB/s from 0.001 to 1000, with commas between drives");
+    parser.read(
+        "RECALL", s.recall, [](const std::string& text) { return parse_number(text, 0, 1); }, "a share from 0 to 1");
 
     s.chunk_bytes = chunk_kb << 10;
     s.per_layer |= s.policy.per_layer;

@@ -48,6 +48,7 @@ struct Settings {
     PolicyKind policy = kDefaultPolicy;
     std::vector<std::string> mirrors;
     std::vector<double> pace;  // GB/s: the model's drive, then each mirror's. Empty: as fast as they are
+    float recall = 1;          // for benchmarks: the predictor spoils the rest of its guesses
     double drive_rate = 4e9;   // PYMOE_DRIVE_RATE: what `pymoe serve` and `pymoe worker` have measured
     std::string trace;
     bool print_stats = false;

@@ -65,7 +65,7 @@ void Cache::count(Key key) {
         ++stats_.hits;
         return;
     }
-    const bool from_ram = fetched ? keys_[key].from_ram : supply_.in_ram(key);
+    const bool from_ram = !std::exchange(keys_[key].owed, false) && (fetched ? keys_[key].from_ram : supply_.in_ram(key));
     const uint64_t early = reason == Reason::Guess && whole(key) ? progress(key) : 0;
     if (!keys_[key].long_shot) earnings_.useful += early;
     ++(early ? stats_.prefetch_hits : stats_.misses);
@@ -98,8 +98,7 @@ void Cache::lease(int pass, int part, Lock& lock, const Impatience& impatient) {
             if ((slot_of(routed_[i]) != kNoSlot) != resident) continue;
             const Key key = shape_.key(layer_, routed_[i]);
             if (resident) directory_.pin(key);
-            // A prompt touches every expert in turn, which would leave the RAM tier with none that it needs next.
-            lease_.slots.push_back(resident ? directory_.slot_of(key) : admit(key, !prompt_));
+            lease_.slots.push_back(resident ? directory_.slot_of(key) : admit(key, true));
             lease_.experts.push_back(routed_[i]);
             if (passes_ == 1 && is_staged(key)) keep(key);
         }
@@ -130,7 +129,7 @@ void Cache::write_back() {
     while (missing_headroom() > 0) {
         const auto [slot, evicted] = directory_.evict(shape_.key(layer_, routed_[0]));
         note_eviction(evicted);
-        supply_.replace(slot, evicted, kNoKey, &directory_.policy());
+        supply_.replace(slot, evicted, kNoKey, &worth_);
     }
     supply_.commit();
 }
@@ -196,7 +195,7 @@ Slot Cache::admit(Key key, bool may_drop_from_ram) {
     ++stats_.resident[shape_.layer_of(key)];
     if (evicted != kNoKey) note_eviction(evicted);
     keys_[key].from_ram = supply_.in_ram(key);
-    supply_.replace(slot, evicted, key, may_drop_from_ram ? &directory_.policy() : nullptr);
+    supply_.replace(slot, evicted, key, may_drop_from_ram ? &worth_ : nullptr);
     return slot;
 }
 
@@ -206,7 +205,16 @@ void Cache::note_eviction(Key key) {
 }
 
 void Cache::fetch(Key key, int part, Urgency urgency) {
-    if (supply_.fetch(directory_.slot_of(key), key, part, urgency)) note_loading(key);
+    // A place is of use only with all of an expert's parts, and a route in passes reads one.
+    const bool may_drop = !(exclusive_ && passes_ > 1) && urgency.priority != Priority::Idle;
+    if (supply_.fetch(directory_.slot_of(key), key, part, urgency, may_drop ? &worth_ : nullptr)) note_loading(key);
+}
+
+// A prompt touches every layer in turn, and must not push out of the RAM tier what it needs next.
+float Cache::worth(Key key) const {
+    const float heat = directory_.policy().heat(key);
+    if (is_staged(key)) return heat + 2 * kAboveAnyHeat;
+    return prompt_ && shape_.layer_of(key) > layer_ ? heat + kAboveAnyHeat : heat;
 }
 
 void Cache::note_loading(Key key) {

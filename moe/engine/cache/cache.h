@@ -51,10 +51,13 @@ public:
     size_t routed() const { return routed_.size(); }
 
     // Starts fetching experts, and keeps those that it has, until their layer's route is known. Stops where slots run
-    // short; a refill takes free ones only. False if it comes too late, or during a route in passes.
+    // short, but for a stage, whose rest goes to the RAM tier; a refill takes free ones only. False if it comes too late,
+    // or during a route in passes.
     bool prefetch(int layer, const std::vector<int32_t>& experts, Reason reason, Foresight foresight);
     // From now on, these layers' experts stay in their slots once they have them, unless a route needs the room.
     void stage(int first, int end);
+    // Lets go of a staged layer's experts but those that it will use, which are not zero in `used`.
+    void narrow(int layer, const uint8_t* used);
     // Fetches one expert of the saved hot set.
     bool refill(const HotExpert& hot);
     bool fill_tier();
@@ -106,6 +109,7 @@ private:
     struct KeyState {
         Reason reason = Reason::None;
         bool held = false, from_ram = false, long_shot = false;
+        bool owed = false;     // a stage has read it into the RAM tier, and no route has counted that
         bool loading = false;  // holds a pin, so that no other is given memory that is being written
     };
 
@@ -130,6 +134,9 @@ private:
     // Those of the routed layer; those of every layer that is not staged; all.
     enum class Which { Judged, Unstaged, All };
     void drop_guesses(Which which);
+    template <class Predicate>
+    void drop_guesses_if(Predicate goes);
+    float worth(Key key) const;
 
     const Shape shape_;
     Supply& supply_;
@@ -153,6 +160,7 @@ private:
     std::vector<Key> loading_, admitted_;
     Key staged_first_ = 0, staged_end_ = 0;
     Earnings earnings_;
+    const Worth worth_ = [this](Key key) { return worth(key); };
 };
 
 }  // namespace moe

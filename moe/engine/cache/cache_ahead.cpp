@@ -14,24 +14,31 @@ bool Cache::prefetch(int layer, const std::vector<int32_t>& experts, Reason reas
         const bool room = directory_.unpinned_slots(bank) > directory_.capacity(bank) / 2 + shape_.top_k;
         if (reason == Reason::Guess && room) keep(key);
     }
-    const Priority priority = reason == Reason::Sweep                           ? Priority::Sweep
-                              : reason == Reason::Guess && !foresight.long_shot ? Priority::Guess
-                                                                                : Priority::Idle;
+    const Priority priority = foresight.long_shot || reason == Reason::Refill ? Priority::Idle
+                              : reason == Reason::Sweep                       ? Priority::Sweep
+                                                                              : Priority::Guess;
     const Urgency urgency{priority, foresight.made + foresight.ahead};
+    const bool to_tier = reason == Reason::Sweep && is_staged(shape_.key(layer, 0)) && supply_.places(bank) > 0;
+    // In so small a bank each micro-batch would have to call off the reads for the next.
+    const bool only_to_tier = to_tier && directory_.capacity(bank) < shape_.experts;
     admitted_.clear();
     for (const int32_t expert : experts) {
         const Key key = shape_.key(layer, expert);
         // Some slots stay unpinned, so that the next miss need not wait for a guess to be called off.
         const int spare =
             reason == Reason::Refill ? directory_.free_slots(bank) : directory_.unpinned_slots(bank) - shape_.top_k;
-        if (is_absent(key) && spare <= 0) break;
+        if (is_absent(key) && (spare <= 0 || only_to_tier)) {
+            if (!to_tier) break;
+            if (!foresight.long_shot) keys_[key].owed |= supply_.fetch_into_tier(key, urgency, worth_);
+            continue;
+        }
         // An earlier guess that was called off may have left a part of it.
         const bool resumed =
             reason != Reason::Refill && !is_absent(key) && keys_[key].reason == Reason::Kept && !whole(key);
         if (resumed) {
             keys_[key].reason = reason;
         } else if (is_absent(key)) {
-            admit(key, reason == Reason::Guess);
+            admit(key, reason != Reason::Refill);
             if (reason != Reason::Refill) hold(key, reason);
         } else {
             for (int part = 0; keys_[key].loading && part < parts_of(key); ++part) fetch(key, part, urgency);  // sooner
@@ -46,7 +53,7 @@ bool Cache::prefetch(int layer, const std::vector<int32_t>& experts, Reason reas
         for (int part = 0; part < parts_of(key); ++part) fetch(key, part, urgency);
         if (reason == Reason::Refill) directory_.unpin(key);  // no route will judge it
     }
-    if (!loading_.empty()) supply_.kick();
+    if (!loading_.empty() || to_tier) supply_.kick();
     if (reason == Reason::Guess) stats_.prefetched += admitted_.size();
     if (reason == Reason::Refill) stats_.refilled += admitted_.size();
     return true;
@@ -85,12 +92,11 @@ void Cache::hold(Key key, Reason reason) {
     guesses_.push_back({key, now_});
 }
 
-void Cache::drop_guesses(Which which) {
-    const auto judged = [&](const Held& held) {
+template <class Predicate>
+void Cache::drop_guesses_if(Predicate goes) {
+    const auto dropped = [&](const Held& held) {
+        if (!goes(held)) return false;
         const Key key = held.key;
-        const bool forgotten = now_ > held.since + 2 * shape_.layers();  // its layer is not in these batches' graph
-        if (which != Which::All && is_staged(key)) return false;
-        if (which == Which::Judged && !forgotten && shape_.layer_of(key) != layer_) return false;
         const Reason reason = std::exchange(keys_[key].reason, Reason::None);  // None if the route used it
         if (reason == Reason::Guess) {
             ++stats_.prefetch_wasted;
@@ -101,7 +107,21 @@ void Cache::drop_guesses(Which which) {
         directory_.unpin(key);
         return true;
     };
-    guesses_.erase(std::remove_if(guesses_.begin(), guesses_.end(), judged), guesses_.end());
+    guesses_.erase(std::remove_if(guesses_.begin(), guesses_.end(), dropped), guesses_.end());
+}
+
+void Cache::drop_guesses(Which which) {
+    drop_guesses_if([&](const Held& held) {
+        const bool forgotten = now_ > held.since + 2 * shape_.layers();  // its layer is not in these batches' graph
+        if (which != Which::All && is_staged(held.key)) return false;
+        return which != Which::Judged || forgotten || shape_.layer_of(held.key) == layer_;
+    });
+}
+
+void Cache::narrow(int layer, const uint8_t* used) {
+    const Lock lock(mutex_);
+    drop_guesses_if(
+        [&](const Held& held) { return shape_.layer_of(held.key) == layer && !used[shape_.expert_of(held.key)]; });
 }
 
 void Cache::survey(int layer, std::vector<Prospect>& prospects) {

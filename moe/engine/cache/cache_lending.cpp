@@ -17,7 +17,10 @@ int Cache::lent(int bank) {
 Shape Cache::live_shape() {
     const Lock lock(mutex_);
     Shape live = shape_;
-    for (size_t bank = 0; bank < live.capacity.size(); ++bank) live.capacity[bank] = directory_.capacity(int(bank));
+    for (int bank = 0; bank < int(live.capacity.size()); ++bank) {
+        live.capacity[bank] = directory_.capacity(bank);
+        live.places.push_back(supply_.places(bank));
+    }
     return live;
 }
 

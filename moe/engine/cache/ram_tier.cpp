@@ -8,6 +8,9 @@ namespace {
 constexpr uint64_t kPieceBytes = 256 * MiB;
 constexpr int kFewestPieces = 4;
 constexpr int kCandidates = 64;  // the coldest of these is nearly as cold as the coldest of all
+constexpr int kStride = 1'000'003;  // a prime, so the hand reaches every place. Neighbours are often of one layer
+// Most experts leave their slots soon after they came, so a few duplicates spare most of the downloads.
+constexpr int kPlacesForADuplicate = 10;
 
 // The driver's pinned memory may refuse a direct read, and must not be a late one's target.
 void land(const Read& read, uint64_t at, const uint8_t* data, size_t size) {
@@ -52,6 +55,8 @@ RamTier::RamTier(const Index& index, const Layout& layout, const Stores& stores,
         pool.bus = stores[bank].bus.get();
         pool.like = &index.layers[layout.banks[bank].layers[0]];
         pool.first = places();
+        pool.slots = shape_.capacity[bank];
+        pool.outside = shape_.keys_in(int(bank)) - pool.slots;
         const uint64_t each = pool.like->expert_bytes();
         const int per_piece = int(std::clamp<uint64_t>(kPieceBytes / each, 1, count / kFewestPieces + 1));
         for (int left = count; left > 0; left -= per_piece)
@@ -87,18 +92,27 @@ RamTier::Place* RamTier::take_spare(Key key) {
     return give(place, key);
 }
 
-RamTier::Place* RamTier::take_from_colder(Key key, const Policy& policy) {
+RamTier::Place* RamTier::take(Key key, const Worth* worth, bool in_use) {
+    const Pool& pool = pool_of(key);
+    const int kept = pool.count < pool.outside ? std::min(pool.slots, pool.count / kPlacesForADuplicate) : 0;
+    if (!worth || !pool.free.empty() || pool.duplicates.size() > kept) return take_spare(key);
+    const float own = (*worth)(key);
+    Place* const place = take_from_lesser(key, in_use ? std::max(own, kAboveAnyHeat - 1) : own, *worth);
+    return place ? place : take_spare(key);
+}
+
+RamTier::Place* RamTier::take_from_lesser(Key key, float own, const Worth& worth) {
     Pool& pool = pool_of(key);
-    Place* coldest = nullptr;
-    float lowest = policy.heat(key);
+    Place* least = nullptr;
     for (int left = std::min(kCandidates, pool.count); left > 0; --left) {
-        Place& place = places_[pool.first + std::exchange(pool.hand, (pool.hand + 1) % pool.count)];
-        if (place.pins > 0 || place.key == kNoKey || policy.heat(place.key) > lowest) continue;
-        coldest = &place;
-        lowest = policy.heat(place.key);
-        if (lowest == 0) break;  // a policy without a forecast takes the places in turn
+        Place& place = places_[pool.first + std::exchange(pool.hand, (pool.hand + kStride) % pool.count)];
+        if (place.pins > 0 || place.key == kNoKey || in_slot(place.key)) continue;
+        const float value = worth(place.key);
+        if (value > own) continue;
+        least = &place;
+        if ((own = value) == 0) break;  // a policy without a forecast takes the places in turn
     }
-    return coldest ? give(*coldest, key) : nullptr;
+    return least ? give(*least, key) : nullptr;
 }
 
 RamTier::Place* RamTier::give(Place& place, Key key) {

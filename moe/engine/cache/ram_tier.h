@@ -1,7 +1,7 @@
 // RAM between the GPU banks and the drive: which expert has which place. Supply moves the bytes.
 //
 // An expert that is in a slot too is a *duplicate*. It spares a download when it loses the slot, and its place is the
-// first to go when one is needed. So ample RAM never writes back, and scarce RAM holds only what the slots do not.
+// first to go when one is needed. So ample RAM never writes back, and scarce RAM holds mostly what the slots do not.
 #pragma once
 
 #include <deque>
@@ -11,6 +11,10 @@
 #include "engine/io/reader.h"
 
 namespace moe {
+
+// How much an expert deserves a place.
+using Worth = std::function<float(Key)>;
+constexpr float kAboveAnyHeat = 16;
 
 // For each bank, out of this many bytes.
 std::vector<int> count_places(const Index& index, const Layout& layout, uint64_t bytes);
@@ -51,8 +55,8 @@ public:
     // Each gives a pinned, empty place to an expert that has none, or returns null.
     // This one takes a free place, or else a duplicate's.
     Place* take_spare(Key key);
-    // This one drops an expert that the policy expects less of.
-    Place* take_from_colder(Key key, const Policy& policy);
+    // With `worth`, this one may also drop a lesser expert. One that is `in_use` outranks any heat.
+    Place* take(Key key, const Worth* worth, bool in_use);
 
     void pin(Place& place);
     // The last pin must outlast the reads. A place that they did not fill becomes free.
@@ -76,11 +80,13 @@ private:
         const Layer* like = nullptr;
         std::vector<Piece> pieces;
         int first = 0, count = 0, hand = 0;
+        int slots = 0, outside = 0;  // the bank's, and its other experts
         std::vector<Place*> free;
         KeyList duplicates;  // the unpinned ones
     };
 
     Pool& pool_of(Key key) { return pools_[shape_.bank_of(key)]; }
+    Place* take_from_lesser(Key key, float own, const Worth& worth);
     Place* give(Place& place, Key key);
     void clear(Place& place);
     void rescue(Key key, const Place& from, const Policy& policy);

@@ -53,10 +53,10 @@ void Supply::finish(const Read& read) {
     stores_[slots_[position / kMaxParts].bank].host->rewrite(position % kMaxParts)(read.data());
 }
 
-void Supply::replace(Slot slot, Key evicted, Key key, const Policy* ranking) {
+void Supply::replace(Slot slot, Key evicted, Key key, const Worth* worth) {
     Place* const place = tier_ && key != kNoKey ? tier_->find(key) : nullptr;
     if (place) tier_->pin(*place);  // before the one that leaves can take it
-    if (tier_ && evicted != kNoKey) save(slot, evicted, ranking);
+    if (tier_ && evicted != kNoKey) save(slot, evicted, worth);
     if (key == kNoKey) return;
     const int layer = shape_.layer_of(key);
     for (int i = 0; i < parts(layer); ++i) read_of(slot, i).aim(*index_, layer, shape_.expert_of(key), i);
@@ -73,12 +73,12 @@ Read& Supply::incoming(Slot slot, int part) {
     return sourced(slot, part) ? slots_[slot].source->parts[part] : read_of(slot, part);
 }
 
-bool Supply::fetch(Slot slot, Key key, int part, Urgency urgency) {
+bool Supply::fetch(Slot slot, Key key, int part, Urgency urgency, const Worth* worth) {
     if (arrived(slot, part)) return false;
     if (tier_ && !slots_[slot].source && read_of(slot, part).state != Read::State::Busy) {
         Place* const held = tier_->find(key);
         if (held) tier_->pin(*held);
-        if (Place* const place = held ? held : tier_->take_spare(key)) attach(slot, *place);
+        if (Place* const place = held ? held : tier_->take(key, worth, true)) attach(slot, *place);
     }
     reader_->want(incoming(slot, part), urgency);
     return true;

@@ -19,16 +19,19 @@ public:
     int parts(int layer) const { return index_ ? int(index_->layers[layer].parts.size()) : 0; }
     uint64_t bytes(int layer) const { return index_ ? index_->layers[layer].expert_bytes() : 0; }
     bool in_ram(Key key) const { return tier_ && tier_->find(key) && tier_->whole(*tier_->find(key)); }
+    int places(int bank) const { return tier_ ? tier_->places(bank) : 0; }
     // Whether an eviction from this bank may cost a download.
     bool writes_back(int bank) const;
 
-    // Gives a slot that no read is using to another expert. Either may be kNoKey. With `ranking`, the one that leaves
-    // may push a colder one out of the RAM tier. Call commit() before fetch().
-    void replace(Slot slot, Key evicted, Key key, const Policy* ranking);
+    // Gives a slot that no read is using to another expert. Either may be kNoKey. With `worth`, the one that leaves
+    // may push a lesser one out of the RAM tier. Call commit() before fetch().
+    void replace(Slot slot, Key evicted, Key key, const Worth* worth);
     // Starts the copies that have become possible.
     void commit();
     // False if the part is there already. Reads start at the next kick().
-    bool fetch(Slot slot, Key key, int part, Urgency urgency);
+    bool fetch(Slot slot, Key key, int part, Urgency urgency, const Worth* worth);
+    // For an expert without a slot. True if that starts its reads.
+    bool fetch_into_tier(Key key, Urgency urgency, const Worth& worth);
     void kick() { reader_->kick(); }
     void cancel(Slot slot);
 
@@ -77,7 +80,7 @@ private:
     // The read that the part waits for.
     Read& incoming(Slot slot, int part);
     void attach(Slot slot, Place& place);
-    void save(Slot slot, Key key, const Policy* ranking);
+    void save(Slot slot, Key key, const Worth* worth);
     void download(Traffic& traffic, Bus& bus);
     void upload(Traffic& traffic, Bus& bus);
     void write(const Read& read, uint64_t at, const uint8_t* data, size_t size);

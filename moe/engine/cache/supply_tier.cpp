@@ -11,8 +11,7 @@ constexpr int kKeysAtOnce = 4096;  // looked at in one hold of the lock
 }  // namespace
 
 bool Supply::writes_back(int bank) const {
-    const int places = tier_ ? tier_->places(bank) : 0;
-    return places > 0 && places < shape_.keys_in(bank);
+    return places(bank) > 0 && places(bank) < shape_.keys_in(bank);
 }
 
 void Supply::attach(Slot slot, Place& place) {
@@ -20,7 +19,7 @@ void Supply::attach(Slot slot, Place& place) {
     traffic_[slots_[slot].bank].up.push_back(slot);
 }
 
-void Supply::save(Slot slot, Key key, const Policy* ranking) {
+void Supply::save(Slot slot, Key key, const Worth* worth) {
     const int bank = slots_[slot].bank, count = parts(shape_.layer_of(key));
     tier_->set_in_slot(key, false);
     if (Place* const source = std::exchange(slots_[slot].source, nullptr)) {
@@ -33,9 +32,18 @@ void Supply::save(Slot slot, Key key, const Policy* ranking) {
         if (!arrived(slot, part)) return;
     }
     if (tier_->spare_places(bank) == 0 && !traffic_[bank].up.empty()) commit();  // each upload leaves a duplicate
-    Place* place = tier_->take_spare(key);
-    if (!place && ranking) place = tier_->take_from_colder(key, *ranking);
-    if (place) traffic_[bank].down.emplace_back(slot, place);
+    if (Place* const place = tier_->take(key, worth, false)) traffic_[bank].down.emplace_back(slot, place);
+}
+
+bool Supply::fetch_into_tier(Key key, Urgency urgency, const Worth& worth) {
+    const bool is_new = !tier_->find(key);
+    Place* const place = is_new ? tier_->take(key, &worth, true) : tier_->find(key);
+    if (!place) return false;
+    if (is_new) filling_.push_back(place);
+    for (int part = 0; part < tier_->parts_of(*place); ++part) {
+        if (is_new || place->parts[part].state == Read::State::Busy) reader_->want(place->parts[part], urgency);
+    }
+    return is_new;
 }
 
 void Supply::commit() {

@@ -1,38 +1,69 @@
 #include "engine/plan/machine.h"
 
+#include "engine/base/error.h"
 #include "engine/os/memory.h"
 
 namespace moe {
 namespace {
 
+constexpr int kMostCardGiB = 1024, kLeastRamGiB = 4, kMostRamGiB = 16384;
+
 Machine with_ram(uint64_t gib, int threads, double memory_rate, double drive_rate, std::vector<Gpu> gpus) {
     const HostMemory memory{gib * GiB, (gib - 3) * GiB, false};
-    return {memory.usable(), memory.reserve(), threads, memory_rate, drive_rate, std::move(gpus)};
+    return {memory.usable(), memory.reserve(), threads, {memory_rate, 0}, drive_rate, std::move(gpus)};
 }
 
 Gpu strix_halo(uint64_t gtt_gib) {
-    return {"Radeon 8060S", gtt_gib * GiB, true, 0, true, 0, 215e9, 15e12, 8e9};
+    return {"Radeon 8060S", gtt_gib * GiB, true, 0, true, 0, {215e9, 15e12, 0, 0, 8e9}};
 }
 
-Gpu nvidia(uint64_t gib, double memory_rate, double compute_rate) {
-    return {"GeForce", gib * GiB - 512 * MiB, false, 0, false, UINT64_MAX, memory_rate, compute_rate, 20e9};
+// Cards with more memory are faster, about in proportion.
+Machine gaming_pc(bool amd, uint64_t card_gib, uint64_t ram_gib) {
+    const double size = std::clamp<double>(card_gib, 6, 32);
+    Gpu gpu{amd ? "Radeon" : "GeForce", card_gib * GiB - 512 * MiB};
+    gpu.rates = {37.5e9 * size, (amd ? 1.6e12 : 2.1e12) * size, 0, 0, 20e9};
+    gpu.watchdog = amd;
+    if (amd) gpu.pinnable_bytes = minus(ram_gib * GiB / 2, 3 * GiB);
+    return with_ram(ram_gib, 8, 50e9, 3.5e9, {gpu});
 }
 
 }  // namespace
+
+Rates Machine::cpu_rates() const {
+    Rates all = rates;
+    if (!all.compute_rate) all.compute_rate = threads * kThreadRate;
+    if (!all.batch_rate) all.batch_rate = all.memory_rate;
+    return all;
+}
 
 // GTT is half of RAM unless the user raises it.
 const std::map<std::string, Machine>& built_in_machines() {
     static const std::map<std::string, Machine> machines = {
         {"strix-halo-128", with_ram(128, 16, 110e9, 5e9, {strix_halo(62)})},
         {"strix-halo-128-tuned", with_ram(128, 16, 110e9, 5e9, {strix_halo(120)})},
-        {"nvidia-8-32", with_ram(32, 8, 50e9, 3.5e9, {nvidia(8, 270e9, 15e12)})},
-        {"nvidia-12-32", with_ram(32, 8, 50e9, 3.5e9, {nvidia(12, 450e9, 25e12)})},
-        {"nvidia-24-32", with_ram(32, 8, 50e9, 3.5e9, {nvidia(24, 900e9, 50e12)})},
-        {"amd-16-32", with_ram(32, 8, 50e9, 3.5e9,
-                               {{"Radeon", 15 * GiB + 512 * MiB, false, 0, true, 13 * GiB, 600e9, 25e12, 20e9}})},
+        {"nvidia-8-32", gaming_pc(false, 8, 32)},
+        {"nvidia-12-32", gaming_pc(false, 12, 32)},
+        {"nvidia-24-32", gaming_pc(false, 24, 32)},
+        {"amd-16-32", gaming_pc(true, 16, 32)},
         {"laptop-16", with_ram(16, 6, 40e9, 2.5e9, {})},
     };
     return machines;
+}
+
+std::optional<Machine> named_machine(const std::string& name) {
+    if (built_in_machines().count(name)) return built_in_machines().at(name);
+    const auto fields = split(name, '-');
+    const auto is_number = [](std::string_view text) {
+        return !text.empty() && text.find_first_not_of("0123456789") == text.npos;
+    };
+    if (fields.size() != 3 || (fields[0] != "nvidia" && fields[0] != "amd") || !is_number(fields[1]) ||
+        !is_number(fields[2]))
+        return {};
+    const auto card = parse_integer(fields[1], 1, kMostCardGiB), ram = parse_integer(fields[2], kLeastRamGiB, kMostRamGiB);
+    if (!card || !ram)
+        throw Error(format("%.80s: the card may have 1 to %d GiB, and the RAM %d to %d", name.c_str(), kMostCardGiB,
+                           kLeastRamGiB, kMostRamGiB));
+    return gaming_pc(fields[0] == "amd", *card, *ram);
 }
 
 }  // namespace moe

@@ -1,4 +1,4 @@
-// What the planner knows of a machine. Rates are in bytes or operations a second, and need only be roughly right.
+// What the planner knows of a machine. Rates are in bytes or operations a second.
 #pragma once
 
 #include <map>
@@ -21,6 +21,17 @@ struct Capacity {
     }
 };
 
+// Of one device. Nominal ones need only be roughly right.
+struct Rates {
+    double memory_rate;       // of weights, for one token
+    double compute_rate;      // of experts' matmuls, for each further token of a batch
+    double batch_rate = 0;    // of experts' weights, for a batch's first few tokens. 0: a third of memory_rate
+    double attention_rate = 0;  // 0: compute_rate
+    double bus_rate = 16e9;   // from pinned RAM
+    std::string key = {};     // under which they are remembered. Empty if there is no use in measuring them
+    bool measured = false;
+};
+
 struct Gpu {
     std::string name;
     uint64_t free_bytes = 0;       // that it may allocate
@@ -28,7 +39,7 @@ struct Gpu {
     uint64_t carve_out_bytes = 0;  // but for this part, which the firmware has set aside
     bool watchdog = false;         // its driver ends a long dispatch
     uint64_t pinnable_bytes = UINT64_MAX;
-    double memory_rate = 400e9, compute_rate = 25e12, bus_rate = 16e9;
+    Rates rates = {400e9, 25e12};
     std::optional<Capacity> worker = {};  // it is another machine, with its own RAM and drive
 };
 
@@ -36,11 +47,16 @@ struct Machine {
     uint64_t usable_bytes = 0;   // of RAM
     uint64_t reserve_bytes = 0;  // available besides, and left to the desktop
     int threads = 1;
-    double memory_rate = 50e9, drive_rate = 3.5e9;
+    Rates rates = {50e9, 0};  // the CPU's. Without a compute_rate, it follows from the threads
+    double drive_rate = 3.5e9;
     std::vector<Gpu> gpus = {};
+
+    Rates cpu_rates() const;
 };
 
 // With a desktop running.
 const std::map<std::string, Machine>& built_in_machines();
+// One of those, or any nvidia-V-R or amd-V-R, with V GiB on the card and R of RAM. Throws if those are out of range.
+std::optional<Machine> named_machine(const std::string& name);
 
 }  // namespace moe

@@ -4,11 +4,13 @@
 #include <optional>
 
 #include "engine/plan/machine.h"
+#include "engine/plan/speed.h"
 
 namespace moe {
 
 // A *pool* is the RAM, which is number 0, or a GPU's memory, in the machine's order.
 constexpr int kHostPool = 0;
+constexpr uint32_t kShortContext = 32768;
 
 // One way to load a model.
 struct Trial {
@@ -23,6 +25,8 @@ struct Footprint {
     struct Pool {
         uint64_t dense = 0, kv = 0, compute = 0;
         uint64_t companions = 0;  // a draft model, an MTP context and a projector
+        uint64_t looked_up = 0;   // the part of `dense` of which a token reads one row
+        double attention = 0;     // operations for each token and each that it looks back at
 
         uint64_t total() const { return dense + kv + compute + companions; }
     };
@@ -58,7 +62,7 @@ struct Wishes {
 };
 
 struct Plan {
-    enum class Fit { No, Cramped, Yes };  // the last: two layers' experts have slots, wherever there are any
+    enum class Fit { No, Cramped, Yes };  // the last: a prompt can take one pass
     struct Pool {
         double room = 0;  // that may be used
         uint64_t expert_bytes = 0;
@@ -78,18 +82,21 @@ struct Plan {
     uint64_t spare_ram = 0;  // what a RAM tier could usefully take
     uint64_t prompt_cache_bytes = 0, store_bytes = 0, checkpoint_bytes = 0;
     int checkpoints = 0;
-    double decode_compute = 0, prompt_compute = 0;  // seconds a token, without reads
-    double seconds = 0;  // for an agent's conversation, by a rough model. Only comparisons mean anything
+    Demand demand;
+    double seconds = 0;       // for an agent's conversation, if the model routes as most do
+    double context_cost = 1;  // that, against a context of kShortContext, if the planner has chosen a longer one
 
     int experts() const;
     int slots() const;
 };
 
-// Each is a pure function. planner.cpp tries loads, pools.cpp shares the memory out, and speed.cpp ranks the results.
+// Each is a pure function. planner.cpp tries loads, pools.cpp shares the memory out, and demand.cpp weighs the results.
 Plan make_plan(const Machine& machine, const Wishes& wishes, const Measure& measure);
 Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& trial, Footprint footprint,
                   uint32_t batch);
-void estimate_speed(const Machine& machine, Plan& plan);
+Demand demand_of(const Machine& machine, const Plan& plan);
+// Whether its slots hold two layers' experts.
+bool holds_a_stage(const Plan& plan, int pool);
 
 // Of this machine itself, or null.
 const Gpu* first_gpu(const Machine& machine);

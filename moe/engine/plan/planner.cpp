@@ -5,9 +5,10 @@
 namespace moe {
 namespace {
 
-constexpr uint32_t kAgentContext = 32768;  // what a coding agent needs to be of use
-constexpr uint32_t kShortestContext = 4096, kLongestContext = 131072;
-constexpr double kLongerContextCost = 1.1;
+// Claude Code fails with 33,500 tokens, and needs room beyond its first prompt to be of use.
+constexpr uint32_t kAgentContext = 65536, kLongestContext = 131072;
+constexpr uint32_t kShorterContexts[] = {49152, kShortContext, 16384, 8192, 4096};
+constexpr double kLongerContextCost = 1.05;
 constexpr uint32_t kUsualMicroBatch = 512, kSmallestMicroBatch = 128, kLargestMicroBatch = 4096;
 constexpr uint32_t kSmallestBatch = 2048, kLargestBatch = 32768;
 // Attention is one dispatch of micro-batch times context. A Strix Halo has been reported lost at about 2^26.
@@ -27,20 +28,21 @@ public:
         const uint32_t longest = std::min(wishes_.longest_context, kLongestContext);
         const auto for_each_request = [&](uint32_t tokens) { return for_context(tokens * wishes_.contexts); };
         uint32_t tokens = std::min(longest, kAgentContext);
-        const Plan usual = for_each_request(tokens);
-        Plan plan = usual;
-        while (usual.fit == Plan::Fit::Yes && tokens < longest) {
-            Plan longer = for_each_request(tokens = std::min(longest, 2 * tokens));
-            if (longer.fit != usual.fit || longer.resident != usual.resident ||
-                longer.seconds > kLongerContextCost * usual.seconds)
-                break;
-            plan = std::move(longer);
+        Plan plan = for_each_request(tokens);
+        if (plan.fit == Plan::Fit::Yes && tokens < longest) {
+            Plan longer = for_each_request(longest);
+            if (longer.fit == plan.fit && longer.resident == plan.resident &&
+                longer.seconds <= kLongerContextCost * plan.seconds)
+                plan = std::move(longer);
         }
-        while (plan.fit != Plan::Fit::Yes && tokens > kShortestContext) {
-            Plan shorter = for_each_request(tokens = std::max(kShortestContext, tokens / 2));
+        for (const uint32_t fewer : kShorterContexts) {
+            if (plan.fit == Plan::Fit::Yes || fewer >= tokens) continue;
+            Plan shorter = for_each_request(fewer);
             // Given slots stay as few as they are, however short the context.
             if (!wishes_.share || shorter.fit > plan.fit) plan = std::move(shorter);
         }
+        if (plan.fit != Plan::Fit::No && plan.footprint.sequence_context > kShortContext)
+            plan.context_cost = plan.seconds / for_each_request(kShortContext).seconds;
         return plan;
     }
 

@@ -11,6 +11,7 @@ constexpr int kFewestCheckpoints = 2;       // upstream makes two near the end o
 constexpr uint64_t kStoreBuffers = 96 * MiB;
 constexpr int kStatesBeingStored = 4;
 constexpr uint64_t kSmallestTier = GiB;
+constexpr int kLayersInTier = 5;  // two for each of two size classes, which differ in size
 
 // Returns the bytes to set aside. They grow smoothly with RAM, so that more of it never leaves the experts less.
 double size_server_caches(const Machine& machine, const Wishes& wishes, Plan& plan) {
@@ -51,7 +52,11 @@ Plan::Fit judge(const Plan& plan) {
     for (const Plan::Pool& pool : plan.pools) fit = pool.used > pool.room + 1 ? Plan::Fit::No : fit;
     for (const Footprint::Layer& layer : plan.footprint.layers) {
         const Plan::Pool& pool = plan.pools[layer.pool];
-        if (pool.slot_bytes() < std::min(2 * layer.bytes, pool.expert_bytes)) fit = std::min(fit, Plan::Fit::Cramped);
+        // A stage can wait in the tier instead.
+        const bool has_tier = layer.pool != kHostPool && plan.tier_bytes >= kLayersInTier * layer.bytes &&
+                              2 * pool.slot_bytes() >= layer.bytes;
+        if (!has_tier && pool.slot_bytes() < std::min(2 * layer.bytes, pool.expert_bytes))
+            fit = std::min(fit, Plan::Fit::Cramped);
         if (pool.slot_bytes() * layer.experts < layer.bytes) fit = Plan::Fit::No;
     }
     return fit;
@@ -69,6 +74,13 @@ int Plan::slots() const {
     double count = 1e-6;
     for (const Footprint::Layer& layer : footprint.layers) count += layer.experts * pools[layer.pool].share;
     return fit == Fit::No ? 0 : int(count);
+}
+
+bool holds_a_stage(const Plan& plan, int pool) {
+    const Plan::Pool& own = plan.pools[pool];
+    return std::none_of(plan.footprint.layers.begin(), plan.footprint.layers.end(), [&](const Footprint::Layer& layer) {
+        return layer.pool == pool && own.slot_bytes() < std::min(2 * layer.bytes, own.expert_bytes);
+    });
 }
 
 const Gpu* first_gpu(const Machine& machine) {
@@ -146,10 +158,12 @@ Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& tri
     for (size_t i = 1; i < pools.size(); ++i) {
         const Footprint::Pool& pinned = footprint.pools[kHostPool];
         plan.pinnable_bytes =
-            std::min(plan.pinnable_bytes, minus(machine.gpus[i - 1].pinnable_bytes, pinned.dense + pinned.compute));
+            std::min(plan.pinnable_bytes, minus(machine.gpus[i - 1].pinnable_bytes, pinned.dense + pinned.compute + plan.kept_bytes));
     }
     plan.fit = judge(plan);
-    estimate_speed(machine, plan);
+    plan.demand = demand_of(machine, plan);
+    const Habits usual = Habits::of(Habits::Like::Usual, plan.demand.active);
+    plan.seconds = estimate_speed(plan.demand, machine.drive_rate, usual).conversation_s;
     return plan;
 }
 

@@ -1,67 +1,83 @@
+#include "engine/plan/speed.h"
+
 #include <algorithm>
 #include <cmath>
-
-#include "engine/plan/plan.h"
 
 namespace moe {
 namespace {
 
-constexpr double kPromptTokens = 30'000, kDecodeTokens = 3'000;
-constexpr double kUsualContext = 16'384;
-constexpr double kOperationsPerByte = 3.5;  // of 4.5-bit weights
-constexpr double kPageableRate = 8e9;       // the CPU copies those bytes
-// Larger batches hold other clients up, so each doubling has to gain this much.
-constexpr double kMicroBatchCost = 0.02, kBatchCost = 0.002;
+constexpr double kPromptTokens = 28'000, kTurns = 2, kTurnTokens = 400, kDecodeTokens = 288;
+constexpr double kExposedReads = 0.85;  // of a decoded token's. The rest hides behind compute
+// Of the shorter of a prompt's compute and its fetching, where they overlap and where a layer waits for all its own.
+constexpr double kExposedBeside = 0.15, kExposedBefore = 0.8;
+// Larger batches hold other clients up, so each doubling counts as that much slower.
+constexpr double kMicroBatchCost = 0.01, kBatchCost = 0.002;
+constexpr double kSteepness = 0.75;
 
-// Between the best and the worst of the recorded models.
-double miss_rate(double share) {
-    share = std::min(share, 1.0);
-    return (1 - share) * (1 - share) / (1 + 4 * share);
+// Of all the experts: those that are used and not held, if what is held is the likeliest.
+double missing(double used, double held) {
+    return used * (1 - held) * (1 - 0.6 * (1 - used) * held);
+}
+
+double prompt_seconds(const Demand& demand, double drive_rate, const Habits& habits, double tokens, double before) {
+    const double micro_batches = std::ceil(tokens / demand.micro_batch), passes = std::ceil(tokens / demand.pass_tokens);
+    const double used_by_one = habits.used(tokens / micro_batches), used = habits.used(tokens / passes);
+    double compute = tokens * (demand.prompt_s + demand.prompt_context_s * (before + tokens / 2)) +
+                     micro_batches * demand.micro_batch_s;
+    double reads = 0, elsewhere = 0, uploads = 0, exposed = kExposedBeside;
+    for (const Demand::Part& part : demand.parts) {
+        if (part.batch_rate) compute += micro_batches * used_by_one * part.bytes / part.batch_rate;
+        const double again = missing(used, part.at_hand);
+        const double read = part.bytes * ((before > 0 || part.in_slots >= 1 ? again : used) + (passes - 1) * again);
+        part.drive_rate ? elsewhere = std::max(elsewhere, read / part.drive_rate) : reads += read / drive_rate;
+        if (!part.overlaps && passes == micro_batches) exposed = kExposedBefore;
+        if (!part.upload_rate) continue;
+        uploads += part.bytes * passes * missing(used, part.in_slots) / part.upload_rate;
+        if (part.uploads_again) compute += part.bytes * (micro_batches - passes) * used_by_one / part.upload_rate;
+    }
+    const double fetching = std::max({reads, elsewhere, uploads});
+    return std::max(compute, fetching) + exposed * std::min(compute, fetching);
+}
+
+double token_seconds(const Demand& demand, double drive_rate, const Habits& habits, double before) {
+    double seconds = demand.token_s + demand.token_context_s * before;
+    for (const Demand::Part& part : demand.parts) {
+        const double rate = part.drive_rate ? part.drive_rate : drive_rate, from_drive = habits.missed(part.at_hand);
+        const double uploaded = part.upload_rate ? habits.missed(part.in_slots) - from_drive : 0;
+        const double upload_rate = std::max(part.upload_rate, rate);
+        seconds += kExposedReads * demand.active * part.bytes * (from_drive / rate + uploaded / upload_rate);
+    }
+    return seconds;
 }
 
 }  // namespace
 
-void estimate_speed(const Machine& machine, Plan& plan) {
-    const Footprint& footprint = plan.footprint;
-    const double active = footprint.layers.empty() ? 0 : double(footprint.top_k) / footprint.layers[0].experts;
-    const double micro_batch = plan.trial.micro_batch;
-    double outside_slots = 0;
-    for (size_t i = 1; i < plan.pools.size(); ++i)
-        outside_slots += machine.gpus[i - 1].worker ? 0 : plan.pools[i].expert_bytes * (1 - plan.pools[i].share);
-    const double tier_share = outside_slots > 0 ? std::min(1.0, plan.tier_bytes / outside_slots) : 0;
-    const double pinned = outside_slots > 0 ? std::min(1.0, plan.pinnable_bytes / outside_slots) : 1;
+double Habits::used_share(double picks, double spread) {
+    return std::min(picks, 1 / (1 + std::pow(spread / picks, kSteepness)));
+}
 
-    double decode = 0, fetch = 0, compute = 0, drive_pass = 0, bus_pass = 0, workers_pass = 0;
-    for (size_t i = 0; i < plan.pools.size(); ++i) {
-        const bool host = i == kHostPool;
-        // Upstream runs a prompt's CPU layers on the first GPU, from a copy for each micro-batch.
-        const Gpu* gpu = host ? first_gpu(machine) : &machine.gpus[i - 1];
-        const bool worker = gpu && gpu->worker;
-        const double drive_rate = worker ? gpu->worker->drive_rate : machine.drive_rate;
-        const double experts = plan.pools[i].expert_bytes, share = plan.pools[i].share,
-                     dense = footprint.pools[i].dense;
-        const double at_hand = host || worker ? share : share + (1 - share) * tier_share;
-        const double kv = footprint.pools[i].kv * std::min(1.0, kUsualContext / footprint.context);
-        const double memory_rate = host ? machine.memory_rate : gpu->memory_rate;
-        decode += (dense + kv + active * experts) / memory_rate;
-        fetch += active * experts * miss_rate(at_hand) / drive_rate;
-        compute += kOperationsPerByte * (dense + active * experts) /
-                       (gpu ? gpu->compute_rate : machine.threads * kThreadRate) +
-                   (dense + kv + experts) / (host && gpu ? gpu->bus_rate : memory_rate) / micro_batch;
-        const double pass = experts * (1 - at_hand) / drive_rate;
-        worker ? workers_pass = std::max(workers_pass, pass) : drive_pass += pass;
-        if (host || worker) continue;
-        const double upload = std::min(1 / machine.drive_rate, pinned / gpu->bus_rate + (1 - pinned) / kPageableRate);
-        fetch += active * experts * (miss_rate(share) - miss_rate(at_hand)) * upload;
-        bus_pass += experts * (1 - share) * upload;
-    }
-    const bool one_pass = footprint.kept_per_token && plan.fit == Plan::Fit::Yes;
-    const double prompt =
-        std::max(compute, std::max({drive_pass, bus_pass, workers_pass}) / (one_pass ? plan.batch : micro_batch));
-    plan.decode_compute = decode;
-    plan.prompt_compute = compute;
-    plan.seconds = (kPromptTokens * prompt + kDecodeTokens * (decode + fetch)) *
-                   (1 + kMicroBatchCost * std::abs(std::log2(micro_batch / 512)) + kBatchCost * std::log2(plan.batch));
+double Habits::spread_of(double picks, double used) {
+    return picks * std::pow(1 / used - 1, 1 / kSteepness);
+}
+
+// The curves follow the default policy's simulated miss rates.
+Habits Habits::of(Like like, double active) {
+    const double skew = like == Like::Best ? 20 : like == Like::Usual ? 6 : 0.5;
+    const double spread = like == Like::Best ? 5 : like == Like::Usual ? 3.5 : 1;
+    return {[skew](double share) { return share >= 1 ? 0 : (1 - share) * (1 - share) / (1 + skew * share); },
+            [spread, active](double tokens) { return used_share(tokens * active, spread); }};
+}
+
+Speed estimate_speed(const Demand& demand, double drive_rate, const Habits& habits) {
+    Speed speed;
+    const double tokens = speed.prompt_tokens = std::clamp(0.875 * demand.context, 1.0, kPromptTokens);
+    speed.prompt_s = prompt_seconds(demand, drive_rate, habits, tokens, 0) *
+                     (1 + kMicroBatchCost * std::abs(std::log2(demand.micro_batch / 512)) +
+                      kBatchCost * std::log2(demand.pass_tokens));
+    speed.turn_s = prompt_seconds(demand, drive_rate, habits, kTurnTokens, tokens);
+    speed.token_s = token_seconds(demand, drive_rate, habits, tokens);
+    speed.conversation_s = speed.prompt_s + kTurns * speed.turn_s + kDecodeTokens * speed.token_s;
+    return speed;
 }
 
 }  // namespace moe

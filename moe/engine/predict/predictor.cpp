@@ -4,9 +4,12 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <random>
 
 namespace moe {
 namespace {
+
+constexpr double kMissesWithDepth = 0.4;  // an exponent: Granite misses 1.3 times as many from two layers before
 
 // Returns the scale, which is 0 if any value is not finite. Magnitudes order as their bits do, and
 // comparing those lets the loop be vectorized.
@@ -32,6 +35,10 @@ MOE_VECTORIZED void dot_rows(const int8_t* rows, const int16_t* input, int count
         for (int i = 0; i < columns; ++i) sum += int16_t(rows[i]) * input[i];
         output[row] = float(sum);
     }
+}
+
+int input_width(const Router& router) {
+    return router.mixer ? router.mixer->down.columns() : router.weights.columns();
 }
 
 float sigmoid(float x) {
@@ -69,20 +76,49 @@ bool Predictor::look_up(int layer, const int32_t* tokens, int count, std::vector
     return true;
 }
 
-const std::vector<Guess>& Predictor::guess(int from, int to, const float* input, int width, int top_k) {
+const std::vector<Guess>& Predictor::guess(int from, int to, const float* input, int width, int top_k, uint64_t token) {
     guesses_.clear();
     const Router& target = routers_[to].weights;
-    const int experts = target.weights.rows();
-    if (width != (target.mixer ? target.mixer->down.columns() : target.weights.columns()) || top_k >= experts)
-        return guesses_;
-    target.mixer ? mix(target, input) : renorm(routers_[from].weights, target, input);
-    score(target);
+    if (width != input_width(target) || top_k >= target.weights.rows()) return guesses_;
+    take_input(from, to, input);
+    if (token) correct(from, to, token);
+    if (rank(target, top_k) && recall_ < 1) spoil(from, to, top_k);
+    return guesses_;
+}
 
+void Predictor::take_input(int from, int to, const float* input) {
+    const Router& target = routers_[to].weights;
+    target.mixer ? mix(target, input) : renorm(routers_[from].weights, target, input);
+    target.weights.multiply(input_.data(), scratch_, scores_);
+}
+
+void Predictor::correct(int from, int to, uint64_t token) {
+    if (to - from > kCorrectedDepths || !std::isfinite(std::accumulate(input_.begin(), input_.end(), 0.f))) return;
+    Pupil& pupil = pupils_[to * kCorrectedDepths + to - from - 1];
+    if (!pupil.corrector) pupil.corrector.emplace(int(input_.size()), int(scores_.size()));
+    pupil.corrector->correct(input_.data(), scores_.data());
+    pupil.token = token;
+}
+
+void Predictor::learn(int layer, const float* input, int width, uint64_t token) {
+    bool scored = false;
+    for (Pupil* pupil = &pupils_[layer * kCorrectedDepths]; pupil != pupils_.data() + (layer + 1) * kCorrectedDepths;
+         ++pupil) {
+        if (!token || std::exchange(pupil->token, 0) != token || width != input_width(routers_[layer].weights)) continue;
+        if (!std::exchange(scored, true)) take_input(layer, layer, input);
+        pupil->corrector->learn(scores_.data());
+    }
+}
+
+// False if the scores are not finite.
+bool Predictor::rank(const Router& to, int top_k) {
+    const int experts = to.weights.rows();
+    gate(to);
     const float mean = std::accumulate(scores_.begin(), scores_.end(), 0.f) / experts;
     float variance = 1e-20f;
     for (float value : scores_) variance += (value - mean) * (value - mean) / experts;
-    if (!std::isfinite(variance)) return guesses_;
-    if (target.groups > 1) mask_groups(target);
+    if (!std::isfinite(variance)) return false;
+    if (to.groups > 1) mask_groups(to);
 
     for (int expert = 0; expert < experts; ++expert) guesses_.push_back({expert, scores_[expert]});
     const int kept = std::min(experts, 2 * top_k);
@@ -91,7 +127,31 @@ const std::vector<Guess>& Predictor::guess(int from, int to, const float* input,
     guesses_.resize(kept);
     const float cut = (guesses_[top_k - 1].margin + guesses_[top_k].margin) / 2;
     for (Guess& each : guesses_) each.margin = (each.margin - cut) / std::sqrt(variance);
-    return guesses_;
+    return true;
+}
+
+// A replaying model's input is its step, one-hot. Wrong guesses come from a step far away, and look as sure as the rest.
+// What one layer misses, those before it miss too.
+void Predictor::spoil(int from, int to, int top_k) {
+    const Router& target = routers_[to].weights;
+    const uint64_t step = std::max_element(input_.begin(), input_.end()) - input_.begin();
+    std::rotate(input_.begin(), input_.begin() + input_.size() / 2, input_.end());
+    target.weights.multiply(input_.data(), scratch_, scores_);
+    std::swap(guesses_, unrelated_);
+    guesses_.clear();
+    rank(target, top_k);
+    std::swap(guesses_, unrelated_);
+    const auto is_true = [&](const Guess& other) {
+        return std::any_of(guesses_.begin(), guesses_.begin() + top_k, [&](Guess g) { return g.expert == other.expert; });
+    };
+    unrelated_.erase(std::remove_if(unrelated_.begin(), unrelated_.end(), is_true), unrelated_.end());
+    std::minstd_rand random(uint32_t((step * routers_.size() + to + 1) * 0x9E3779B97F4A7C15 >> 33));
+    const double missed = (1 - recall_) * std::pow(to - from, kMissesWithDepth);
+    auto wrong = unrelated_.begin();
+    for (int i = 0; i < top_k && wrong != unrelated_.end(); ++i) {
+        if (random() < missed * random.max()) guesses_[i].expert = wrong++->expert;
+    }
+    guesses_.resize(top_k);
 }
 
 // The input has been through the earlier layer's norm: swap its weights for the target's.
@@ -118,8 +178,7 @@ void Predictor::mix(const Router& to, const float* streams) {
     for (int i = 0; i < count * width; ++i) input_[i % width] += normed_[i] * sigmoid(gate_[i]) / count;
 }
 
-void Predictor::score(const Router& to) {
-    to.weights.multiply(input_.data(), scratch_, scores_);
+void Predictor::gate(const Router& to) {
     for (size_t i = 0; i < to.bias.size(); ++i) scores_[i] += to.bias[i];
     if (to.selection_bias.empty() && to.groups <= 1) return;
 

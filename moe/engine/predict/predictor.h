@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "engine/io/reader.h"
+#include "engine/predict/corrector.h"
 
 namespace moe {
 
@@ -61,7 +62,15 @@ public:
     template <class Weights>
     using Source = std::function<Weights(const Impatience&)>;
 
-    explicit Predictor(int layers) : routers_(layers), tables_(layers) {}
+    static constexpr int kCorrectedDepths = 2;
+
+    // With `recall` below 1 it spoils its guesses, so that those on a replaying model are like a real model's.
+    explicit Predictor(int layers, float recall = 1)
+        : routers_(layers), tables_(layers), pupils_(layers * kCorrectedDepths), recall_(recall) {}
+    // What it comes to hold for such a layer.
+    static uint64_t bytes_for(int width, int experts) {
+        return uint64_t(width) * experts + kCorrectedDepths * Corrector::bytes(width, experts);
+    }
 
     void describe_router(int layer, Source<Router> source) { routers_[layer].describe(std::move(source)); }
     void describe_table(int layer, Source<RouteTable> source) { tables_[layer].describe(std::move(source)); }
@@ -72,7 +81,10 @@ public:
 
     // The best 2 * top_k guesses for layer `to`, best first, from one token's input at layer `from`. Load both first.
     // Empty if the two layers' inputs are not alike.
-    const std::vector<Guess>& guess(int from, int to, const float* input, int width, int top_k);
+    // Unless `token` is 0, it names the token for learn().
+    const std::vector<Guess>& guess(int from, int to, const float* input, int width, int top_k, uint64_t token = 0);
+    // From a layer's own input, how the guesses for it were wrong.
+    void learn(int layer, const float* input, int width, uint64_t token);
     // False unless the layer has a table, and it is loaded.
     bool look_up(int layer, const int32_t* tokens, int count, std::vector<int32_t>& experts) const;
 
@@ -94,16 +106,27 @@ private:
         }
     };
 
+    struct Pupil {
+        std::optional<Corrector> corrector;
+        uint64_t token = 0;  // of the guess that it has corrected
+    };
+
+    void take_input(int from, int to, const float* input);
+    void correct(int from, int to, uint64_t token);
+    bool rank(const Router& to, int top_k);
+    void spoil(int from, int to, int top_k);
     void renorm(const Router& from, const Router& to, const float* input);
     void mix(const Router& to, const float* streams);
-    void score(const Router& to);
+    void gate(const Router& to);
     void mask_groups(const Router& to);
 
     std::deque<Lazy<Router>> routers_;
     std::deque<Lazy<RouteTable>> tables_;
+    std::vector<Pupil> pupils_;  // by target and depth
+    const float recall_;
     std::vector<float> input_, normed_, low_, gate_, scores_, group_scores_;
     std::vector<int16_t> scratch_;
-    std::vector<Guess> guesses_;
+    std::vector<Guess> guesses_, unrelated_;
 };
 
 }  // namespace moe

@@ -22,7 +22,7 @@ Prefetcher::Prefetcher(Environment& environment, const Index& index, const Setti
       share_of_cores_(share_of_cores),
       observer_(std::move(observer)),
       log_(std::move(log)),
-      predictor_(int(index.layers.size())),
+      predictor_(int(index.layers.size()), settings.recall),
       record_(int(index.layers.size())),
       foreseen_(index.layers.size()),
       worker_(observer_ || settings.prefetch == 0 ? nullptr : environment.start_worker("moe-predict", [this] {
@@ -35,6 +35,7 @@ bool Prefetcher::wants_input(int layer) const {
 
 // A layer that routes by token id needs no guess.
 void Prefetcher::begin_decode_batch(const int32_t* tokens, int count) {
+    ++batches_;
     stall_before_ = stats_.wait_ns;
     misses_before_ = stats_.misses;
     needed_before_ = stats_.needed_bytes;
@@ -55,6 +56,7 @@ void Prefetcher::routed(const Visit& visit, const float* input, size_t count, co
         posted_.top_k = visit.top_k;
         posted_.tokens = visit.tokens;
         posted_.made = cache_.now();
+        posted_.token = visit.tokens == 1 ? batches_ : 0;
         posted_.input.assign(input, input + count);
         is_posted_ = worker_ != nullptr;
     }
@@ -85,6 +87,9 @@ void Prefetcher::work(const Task& task, const Impatience& impatient) try {
     predictor_.load_tables(impatient);
     if (task.input.empty()) return look_past_the_token(task);
     look_ahead(task, impatient);
+    if (is_posted_) return;
+    const Stopwatch stopwatch(environment_, stats_.predict_ns);
+    predictor_.learn(task.layer, task.input.data(), int(task.input.size()), task.token);
 } catch (const std::exception& error) {
     if (!broken_.exchange(true) && !stopping_) log_(std::string("prediction is off: ") + error.what());
 }
@@ -122,14 +127,15 @@ void Prefetcher::predict(const Task& task, int ahead, bool fetch, const Impatien
     cache_.survey(target, prospects_);
     wanted_.clear();
     for (int token = 0; token < task.tokens; ++token) {
-        const auto& guesses = predictor_.guess(task.layer, target, &task.input[token * width], width, task.top_k);
+        const auto& guesses = predictor_.guess(task.layer, target, &task.input[token * width], width, task.top_k, task.token);
         if (observer_ && ahead <= kObservedDepths) observer_(target, ahead, token, guesses);
         for (int rank = 0; fetch && rank < int(guesses.size()); ++rank) {
             const auto [expert, margin] = guesses[rank];
-            const bool chosen = rank < task.top_k, absent = prospects_[expert].whereabouts != Cache::Whereabouts::Slot;
+            const Cache::Whereabouts where = prospects_[expert].whereabouts;
+            const bool chosen = rank < task.top_k, absent = where != Cache::Whereabouts::Slot;
             if (!chosen && !absent) continue;
             const float chance =
-                record_.note(target, {expert, ahead, TrackRecord::bucket_of_margin(margin), chosen, absent, task.made});
+                record_.note(target, {expert, ahead, TrackRecord::bucket_of_margin(margin), chosen, absent, task.made, where == Cache::Whereabouts::Ram});
             if (is_auto() && absent ? chance > threshold : chosen) wanted_.push_back(expert);
         }
     }

@@ -36,6 +36,7 @@ private:
     struct Task {
         int layer = -1, top_k = 0, tokens = 0;
         Cache::Moment made = 0;
+        uint64_t token = 0;  // names it, if it is the batch's only one
         std::vector<float> input;
     };
     struct Foreseen {
@@ -69,7 +70,7 @@ private:
 
     // The batch's.
     Throttle::Ledger ledger_;
-    uint64_t stall_before_ = 0, misses_before_ = 0, needed_before_ = 0;
+    uint64_t batches_ = 0, stall_before_ = 0, misses_before_ = 0, needed_before_ = 0;
     std::vector<int32_t> looked_up_;
 
     std::mutex mutex_;

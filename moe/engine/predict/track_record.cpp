@@ -30,7 +30,7 @@ float TrackRecord::note(int layer, const Claim& claim) {
     OfLayer& own = layers_[layer];
     if (claim.made >= own.judged_at && own.open.size() < kMostOpen) own.open.push_back(claim);
     const float belief = claim.ahead ? 1 / (1 + std::exp((kBucketOfCut + 1 - claim.bucket) / 2)) : 0;
-    return own.table[claim.ahead][claim.bucket].refine(overall_[claim.ahead][claim.bucket].refine(belief));
+    return tally(own.table, claim).refine(tally(overall_, claim).refine(belief));
 }
 
 void TrackRecord::judge(const Visit& visit, uint64_t moment) {
@@ -43,8 +43,8 @@ void TrackRecord::judge(const Visit& visit, uint64_t moment) {
         const bool right = std::find(visit.ids, end, claim.expert) != end;
         if (claim.chosen) precision_[claim.ahead].add(right);
         if (!claim.absent) continue;
-        overall_[claim.ahead][claim.bucket].add(right);
-        own.table[claim.ahead][claim.bucket].add(right);
+        tally(overall_, claim).add(right);
+        tally(own.table, claim).add(right);
     }
     own.open.clear();
 }

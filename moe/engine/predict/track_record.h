@@ -20,6 +20,7 @@ public:
         bool chosen;  // among the top k
         bool absent;  // from the slots
         uint64_t made;
+        bool in_ram = false;  // those that only the drive has are colder, and have a record of their own
     };
 
     explicit TrackRecord(int layers) : layers_(layers) {}
@@ -41,7 +42,8 @@ private:
         void add(bool is_right);
         float refine(float belief) const { return (right + 8 * belief) / (all + 8); }
     };
-    using Table = std::array<std::array<Tally, kBuckets>, 1 + kMostAhead>;
+    using Table = std::array<std::array<Tally, 2 * kBuckets>, 1 + kMostAhead>;
+    static Tally& tally(Table& table, const Claim& claim) { return table[claim.ahead][claim.in_ram * kBuckets + claim.bucket]; }
     struct OfLayer {
         Table table = {};
         std::vector<Claim> open;

@@ -3,7 +3,7 @@
 namespace moe {
 namespace {
 
-constexpr int kMicroBatchesPerLayer = 4;  // each builds its graph again for every stage
+constexpr int kMicroBatchesPerLayer = 4;  // each moves what is live at every cut
 constexpr int kFewestStages = 12;         // longer ones would save little, and evict more of the hot set
 constexpr int kShareOfSlots = 3;          // two stages at a time leave the hottest experts where they are
 constexpr int kPicksForAll = 16;          // with this many for each expert, nearly all are used
@@ -19,36 +19,56 @@ bool fits(const Shape& shape, int first, int end, double divisor) {
     return true;
 }
 
+// A bank that is too small can have them uploaded for each micro-batch, from a tier that holds the next ones too.
+bool fits_somewhere(Shape shape, int first, int end) {
+    for (size_t bank = 0; bank < shape.places.size(); ++bank)
+        shape.capacity[bank] = std::max(shape.capacity[bank], shape.places[bank] / 2);
+    return fits(shape, first, end, 1);
+}
+
 }  // namespace
 
-std::vector<Stage> plan_stages(const Shape& shape, const std::vector<Stop>& stops, int tokens, int micro_batches,
-                               bool everywhere) {
-    if (stops.empty()) return {};
-    const int last = stops.back().layer,
-              longest = std::min(micro_batches / kMicroBatchesPerLayer, last / kFewestStages + 1);
-    std::vector<int> ends;
+Stages::Stages(Shape shape, const std::vector<Stop>& stops, int micro_batches, Cuts cuts)
+    : shape_(std::move(shape)), cuts_(cuts), start_(stops.at(0).layer) {
     for (const Stop& stop : stops) {
-        if (stop.can_cut && (everywhere || stop.layer > stops[0].layer)) ends.push_back(stop.layer);
+        if (stop.can_cut && (cuts != Cuts::Blind || stop.layer > start_)) ends_.push_back(stop.layer);
     }
-    ends.push_back(last + 1);
+    ends_.push_back(stops.back().layer + 1);
+    longest_ = std::min(micro_batches / kMicroBatchesPerLayer, stops.back().layer / kFewestStages + 1);
+    for (size_t i = 0; i < ends_.size() && cuts != Cuts::Everywhere; ++i)
+        possible_ &= fits_somewhere(shape_, i ? ends_[i - 1] : start_, ends_[i]);
+    stage_ = {start_, cuts == Cuts::Blind ? end_of_stage_from(start_, true) : ends_[0]};
+    stage_.ahead = end_of_stage_from(stage_.end, cuts == Cuts::Blind);
+}
 
-    std::vector<Stage> stages;
-    for (const int end : ends) {
-        const int first = stages.empty() ? stops[0].layer : stages.back().first;
-        if (!everywhere && !stages.empty() && end - first <= longest && fits(shape, first, end, kShareOfSlots)) {
-            stages.back().end = end;
-            continue;
-        }
-        stages.push_back({stages.empty() ? first : stages.back().end, end});
-        if (!everywhere && !fits(shape, stages.back().first, end, 1)) return {};
-    }
+int Stages::end_of_stage_from(int first, bool may_be_long) const {
+    auto end = std::upper_bound(ends_.begin(), ends_.end() - 1, first);
+    const auto may_end_at = [&](int layer) {
+        return layer - first <= longest_ && fits(shape_, first, layer, kShareOfSlots);
+    };
+    while (may_be_long && end + 1 != ends_.end() && may_end_at(end[1])) ++end;
+    return *end;
+}
+
+int Stages::share_of(int tokens) const {
+    // The first stage may have no layer, and counts as one all the same.
+    const auto done = [&](int layer) { return int(int64_t(tokens) * (1 + layer - start_) / (1 + ends_.back() - start_)); };
+    return done(stage_.end) - (first_ ? 0 : done(stage_.first));
+}
+
+void Stages::read_whole() {
+    stage_.ahead = end_of_stage_from(stage_.end, cuts_ != Cuts::Everywhere);
     // Upstream runs the last layer only for the tokens whose logits are wanted.
-    const bool dense = int64_t(tokens) * shape.top_k >= int64_t(kPicksForAll) * shape.experts;
-    for (size_t i = 0; i < stages.size(); ++i) {
-        stages[i].ahead = stages[std::min(i + 1, stages.size() - 1)].end;
-        stages[i].read_until = dense ? std::min(stages[i].ahead, last) : 0;
-    }
-    return stages;
+    stage_.read_until = std::min(stage_.ahead, ends_.back() - 1);
+}
+
+void Stages::advance() {
+    first_ = false;
+    stage_ = {stage_.end, stage_.ahead, end_of_stage_from(stage_.ahead, cuts_ == Cuts::Blind), stage_.read_until};
+}
+
+bool surely_dense(const Shape& shape, int tokens) {
+    return int64_t(tokens) * shape.top_k >= int64_t(kPicksForAll) * shape.experts;
 }
 
 Stage own_part(const Stage& stage, const std::vector<int>& all, const std::vector<int>& own) {

@@ -21,9 +21,45 @@ struct Stop {
     bool can_cut;  // just before its experts
 };
 
-// Empty if the experts between two cuts do not fit in the slots. `everywhere` takes every cut, whatever fits.
-std::vector<Stage> plan_stages(const Shape& shape, const std::vector<Stop>& stops, int tokens, int micro_batches,
-                               bool everywhere);
+// Chooses each stage as the one before it runs. A cut lies just after a router, so a stage of one layer has all its
+// routes before it starts. A longer one costs the host less, but has to read its other layers whole.
+class Stages {
+public:
+    enum class Cuts {
+        ByRoutes,    // long stages only while nearly every expert is used
+        Blind,       // no route is seen ahead of its layer
+        Everywhere,  // each one, whatever fits
+    };
+
+    Stages(Shape shape, const std::vector<Stop>& stops, int micro_batches, Cuts cuts);
+
+    // False if the experts between two cuts fit neither in the slots nor in the RAM tier.
+    bool possible() const { return possible_; }
+    // The layers before which a stage may start.
+    std::vector<int> cuts() const { return {ends_.begin(), ends_.end() - 1}; }
+
+    const Stage& current() const { return stage_; }
+    bool is_first() const { return first_; }
+    bool is_last() const { return stage_.end == ends_.back(); }
+    // Its part of that many tokens. Those of all the stages add up.
+    int share_of(int tokens) const;
+    // Nearly every expert is being used, so the next stage is read whole.
+    void read_whole();
+    void advance();
+
+private:
+    int end_of_stage_from(int first, bool may_be_long) const;
+
+    const Shape shape_;
+    const Cuts cuts_;
+    std::vector<int> ends_;
+    int start_ = 0, longest_ = 0;
+    Stage stage_;
+    bool possible_ = true, first_ = true;
+};
+
+// For a blind pass: whether that many tokens will use nearly every expert.
+bool surely_dense(const Shape& shape, int tokens);
 
 // With several machines. The part of a stage that falls to one whose layers are those `own` of `all` the blocks; its
 // `read_until` is the most that may be read whole.

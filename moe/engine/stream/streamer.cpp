@@ -69,6 +69,7 @@ void Streamer::begin_batch(Batch batch) noexcept {
     remap_before_ = stats_.remap_ns;
     visit_.prompt = (batch_.tokens > settings_.max_batch && !batch_.decode) || batch_.stage;
     if (batch_.stage && batch_.stage->opens) opening_ = batch_.stage->opens;
+    if (visit_.prompt && (!batch_.stage || batch_.stage->opens)) sweep_.begin_prompt();
     failed_ = false;
     attempt([&] {
         for (const SharedFile& shard : index_.shards) {
@@ -83,17 +84,17 @@ void Streamer::begin_batch(Batch batch) noexcept {
 void Streamer::enter(Stage stage) {
     if (std::exchange(stage_, stage) == stage) return;
     cache_.stage(stage.first, stage.ahead);
-    if (settings_.overlap) sweep_.read_whole(stage.first, stage.read_until);
+    if (settings_.overlap) sweep_.enter(stage.first, stage.end, stage.read_until);
 }
 
 std::string Streamer::end_batch() {
     const std::lock_guard turn(turn_, std::adopt_lock);
-    const bool counted = !failed_ && !batch_.dry;
     lease_ = &no_lease_;
     looked_ahead_ = true;
     if (failed_) enter({});
     cache_.release(failed_ || visit_.prompt);
-    if (counted) {
+    if (std::exchange(foresaw_, false) && settings_.overlap) attempt([&] { sweep_.read_named(); });
+    if (!failed_ && !batch_.dry) {
         const uint64_t elapsed = environment_.now_ns() - batch_start_;
         stats_.between_ns += minus(elapsed, stats_.remap_ns - remap_before_);
         (visit_.prompt ? stats_.prompt_tokens : stats_.decode_tokens) +=
@@ -119,8 +120,7 @@ int Streamer::skip_route(int layer, int top_k, int tokens) {
     return first - layout_.bank(layer).first_slot;
 }
 
-void Streamer::route(int layer, const void* ids, size_t stride, int top_k, int tokens, Input input) {
-    const Stopwatch stopwatch(environment_, stats_.remap_ns);
+void Streamer::copy_ids(int layer, const void* ids, size_t stride, int top_k, int tokens) {
     ids_.resize(size_t(top_k) * tokens);
     for (int token = 0; token < tokens; ++token) {
         memcpy(&ids_[token * top_k], static_cast<const char*>(ids) + token * stride, top_k * sizeof(int32_t));
@@ -129,7 +129,21 @@ void Streamer::route(int layer, const void* ids, size_t stride, int top_k, int t
         if (id < -1 || id >= index_.layers[layer].experts)
             fail(format("layer %d was routed to expert %d, which it lacks", layer, id));
     }
+}
+
+void Streamer::route(int layer, const void* ids, size_t stride, int top_k, int tokens, Input input) {
+    const Stopwatch stopwatch(environment_, stats_.remap_ns);
+    copy_ids(layer, ids, stride, top_k, tokens);
     take_route(layer, top_k, tokens, input);
+}
+
+void Streamer::foresee(int layer, const void* ids, size_t stride, int top_k, int tokens) {
+    const Stopwatch stopwatch(environment_, stats_.remap_ns);
+    copy_ids(layer, ids, stride, top_k, tokens);
+    attempt([&] {
+        sweep_.note({layer, ids_.data(), top_k, tokens, true}, batch_.stage->later == 0);
+        foresaw_ = true;
+    });
 }
 
 void Streamer::choose(int layer, Substitution::Scores scores, int top_k, int tokens, Input input, int32_t* chosen) {
@@ -157,6 +171,7 @@ void Streamer::take_route(int layer, int top_k, int tokens, Input input) {
         if (visit_.prompt && batch_.ending && *batch_.ending) throw Error("the program is ending");
         ++stats_.handovers;
         stalls_[layer] <<= 1;
+        if (visit_.prompt) sweep_.note(visit_, false);
         passes_ = cache_.route(visit_, impatient_);
         if (trace_) trace_->routed(visit_);
         prefetcher_.routed(visit_, input.values, input.values ? input.count : 0, impatient_);

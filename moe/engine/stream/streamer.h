@@ -54,6 +54,10 @@ public:
     void route(int layer, const void* ids, size_t stride, int top_k, int tokens, Input input);
     // The same, choosing the ids with substitutes from [tokens][experts] scores.
     void choose(int layer, Substitution::Scores scores, int top_k, int tokens, Input input, int32_t* chosen);
+    // The route of the layer after this micro-batch's stage. Its reads start when the batch ends.
+    void foresee(int layer, const void* ids, size_t stride, int top_k, int tokens);
+    // Whether this pass has been using nearly every expert that it lacked.
+    bool is_dense() const { return sweep_.is_dense(stage_.first, stage_.end); }
     int passes() const { return passes_; }
     // Does what can wait until the layer's matmuls are under way.
     void look_ahead();
@@ -88,6 +92,7 @@ private:
     template <class Action>
     void attempt(Action action);
     void enter(Stage stage);
+    void copy_ids(int layer, const void* ids, size_t stride, int top_k, int tokens);
     void take_route(int layer, int top_k, int tokens, Input input);
     void fail(const std::string& message);
     void wait_for_parts(int part, int parts);
@@ -122,7 +127,7 @@ private:
     const Lease no_lease_;
     const Lease* lease_ = &no_lease_;
     int passes_ = 1;
-    bool looked_ahead_ = true;
+    bool looked_ahead_ = true, foresaw_ = false;
 
     std::atomic<bool> failed_{false};
     std::mutex error_mutex_;

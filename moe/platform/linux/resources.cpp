@@ -30,6 +30,16 @@ uint64_t read_field(const fs::path& path, const std::string& name) {
     return value;
 }
 
+// ZFS's cache is no page cache, so the kernel does not count it. It gives way down to its minimum.
+uint64_t spare_zfs_cache(const std::string& root) {
+    std::ifstream file(root + "/proc/spl/kstat/zfs/arcstats");
+    uint64_t size = 0, least = 0, type = 0;
+    for (std::string word; file >> word;) {
+        if (word == "size" || word == "c_min") file >> type >> (word == "size" ? size : least);
+    }
+    return minus(size, least);
+}
+
 void apply_cgroup(const fs::path& folder, bool v2, HostMemory& memory) {
     const uint64_t limit = v2 ? std::min(read_number(folder / "memory.max").value_or(UINT64_MAX),
                                          read_number(folder / "memory.high").value_or(UINT64_MAX))
@@ -52,6 +62,7 @@ HostMemory read_host_memory(const std::string& root) {
     memory.available = read_field(root + "/proc/meminfo", "MemAvailable:") << 10;
     // Pages that a GPU's driver keeps for reuse after a program ends, and gives up on demand.
     memory.available += read_field(root + "/proc/meminfo", "GPUReclaim:") << 10;
+    memory.available += spare_zfs_cache(root);
     if (memory.total == 0) throw Error("cannot read /proc/meminfo");
 
     for (const Cgroup& group : cgroups(root, "memory")) apply_cgroup(group.folder, group.v2, memory);

@@ -1,7 +1,8 @@
 // Upstream's ggml-backend.cpp, and include/graph_range.h, which needs the scheduler's private types.
 #include <ggml-backend.cpp>
+#include <deque>
 #include <memory>
-#include <unordered_set>
+#include <utility>
 
 #include "include/graph_range.h"
 
@@ -20,53 +21,138 @@ SplitPlace place_of(ggml_backend_sched_t sched, const ggml_tensor* cut) {
     GGML_ABORT("%s is not in the graph", cut->name);
 }
 
-// A split's inputs are copied as it starts, so those of one that starts at the cut come after it.
-template <class Visit>
-void each_input_before(ggml_backend_sched_t sched, SplitPlace cut, Visit visit) {
-    for (int i = 0; i < cut.split + (cut.node > 0); ++i) {
-        const ggml_backend_sched_split& split = sched->splits[i];
-        for (ggml_tensor** input = split.inputs; input != split.inputs + split.n_inputs; ++input) {
-            if (*input && ((*input)->flags & GGML_TENSOR_FLAG_INPUT))
-                visit(*input, tensor_copy(*input, split.backend_id, sched->cur_copy));
-        }
-    }
+// Weights and the memory's state outlive a graph.
+bool lasts(const ggml_tensor* tensor) {
+    return tensor->op == GGML_OP_NONE && !tensor->view_src && tensor->buffer &&
+           tensor->buffer->usage != GGML_BACKEND_BUFFER_USAGE_COMPUTE;
 }
 
 }  // namespace
+
+struct ggml_sched_snapshot {
+    explicit ggml_sched_snapshot(ggml_backend_sched_t sched);
+    ~ggml_sched_snapshot() { ggml_hash_set_free(&state.hash_set); }
+
+    ggml_backend_sched state = {};  // only what swap() exchanges
+
+private:
+    ggml_tensor* clone(ggml_tensor* original);
+    ggml_tensor** clone(ggml_tensor** list, int count);
+    void index(ggml_backend_sched_t sched, const std::unordered_map<ggml_tensor*, ggml_tensor*>& clones);
+
+    std::unordered_map<ggml_tensor*, ggml_tensor*> clones_;
+    std::deque<ggml_tensor> tensors_;
+    std::vector<std::vector<ggml_tensor*>> lists_;
+    std::vector<ggml_backend_sched_split> splits_;
+    std::vector<int32_t> use_counts_, backend_ids_;
+    std::vector<ggml_tensor*> copies_;
+    std::unique_ptr<bool[]> requires_copy_;
+};
+
+ggml_sched_snapshot::ggml_sched_snapshot(ggml_backend_sched_t sched)
+    : splits_(sched->splits, sched->splits + sched->n_splits) {
+    clones_.reserve(2 * sched->graph.n_nodes);
+    state.graph.size = state.graph.n_nodes = sched->graph.n_nodes;
+    state.graph.nodes = clone(sched->graph.nodes, sched->graph.n_nodes);  // in order, so the recursion stays shallow
+    for (ggml_backend_sched_split& split : splits_) {
+        split.inputs = clone(split.inputs, split.n_inputs);
+        split.graph.nodes = clone(split.graph.nodes, split.graph.n_nodes);
+    }
+    index(sched, std::exchange(clones_, {}));
+    state.splits = splits_.data();
+    state.n_splits = sched->n_splits;
+    state.cur_copy = sched->cur_copy;
+}
+
+ggml_tensor* ggml_sched_snapshot::clone(ggml_tensor* original) {
+    if (!original) return nullptr;
+    const auto [found, is_new] = clones_.try_emplace(original, original);
+    if (!is_new || lasts(original)) return found->second;
+    ggml_tensor& copy = *(found->second = &tensors_.emplace_back(*original));
+    copy.view_src = clone(copy.view_src);
+    for (ggml_tensor*& source : copy.src) source = clone(source);
+    return &copy;
+}
+
+ggml_tensor** ggml_sched_snapshot::clone(ggml_tensor** list, int count) {
+    std::vector<ggml_tensor*>& copy = lists_.emplace_back(list, list + count);
+    for (ggml_tensor*& tensor : copy) tensor = clone(tensor);
+    return copy.data();
+}
+
+// The scheduler's tables, and the counts of uses that fusions go by, are hashed by address.
+void ggml_sched_snapshot::index(ggml_backend_sched_t sched,
+                                const std::unordered_map<ggml_tensor*, ggml_tensor*>& clones) {
+    const size_t size = (state.hash_set = ggml_hash_set_new(2 * clones.size())).size;
+    const int each = sched->n_backends * sched->n_copies;
+    use_counts_.resize(size);
+    backend_ids_.assign(size, -1);
+    copies_.resize(size * each);
+    requires_copy_ = std::make_unique<bool[]>(size);
+    const auto find = [](const ggml_hash_set& set, const ggml_tensor* tensor) {
+        const size_t at = ggml_hash_find(&set, tensor);
+        return at != GGML_HASHSET_FULL && ggml_bitset_get(set.used, at) ? at : SIZE_MAX;
+    };
+    const ggml_cgraph& counted = sched->splits[0].graph;
+    for (const auto& [original, copy] : clones) {
+        const size_t at = ggml_hash_insert(&state.hash_set, copy), was = find(sched->hash_set, original);
+        if (const size_t count = find(counted.visited_hash_set, original); count != SIZE_MAX)
+            use_counts_[at] = counted.use_counts[count];
+        if (was == SIZE_MAX) continue;
+        backend_ids_[at] = sched->hv_tensor_backend_ids[was];
+        requires_copy_[at] = sched->hv_tensor_requires_copy[was];
+        for (int i = 0; i < each; ++i) {
+            ggml_tensor* const made = sched->hv_tensor_copies[was * each + i];
+            if (made && clones.count(made)) copies_[at * each + i] = clones.at(made);
+        }
+    }
+    for (ggml_backend_sched_split& split : splits_) {
+        split.graph.visited_hash_set = state.hash_set;
+        split.graph.use_counts = use_counts_.data();
+    }
+    state.hv_tensor_backend_ids = backend_ids_.data();
+    state.hv_tensor_copies = copies_.data();
+    state.hv_tensor_requires_copy = requires_copy_.get();
+}
+
+ggml_sched_snapshot* ggml_backend_sched_snapshot(ggml_backend_sched_t sched) {
+    return new ggml_sched_snapshot(sched);
+}
+
+void ggml_backend_sched_swap(ggml_backend_sched_t sched, ggml_sched_snapshot* snapshot) {
+    using S = ggml_backend_sched;
+    const auto swap = [&](auto... members) { (std::swap(sched->*members, snapshot->state.*members), ...); };
+    swap(&S::hash_set, &S::hv_tensor_backend_ids, &S::hv_tensor_copies, &S::hv_tensor_requires_copy, &S::graph,
+         &S::splits, &S::n_splits, &S::cur_copy);
+}
+
+void ggml_sched_snapshot_free(ggml_sched_snapshot* snapshot) {
+    delete snapshot;
+}
 
 ggml_cgraph* ggml_backend_sched_order(ggml_backend_sched_t sched) {
     return &sched->graph;
 }
 
-void ggml_backend_sched_each_live(ggml_backend_sched_t sched, const ggml_tensor* cut,
-                                  void (*visit)(ggml_tensor*, void*), void* data) {
+int ggml_backend_sched_place(ggml_backend_sched_t sched, const ggml_tensor* cut) {
     const SplitPlace place = place_of(sched, cut);
-    ggml_tensor **const first = sched->graph.nodes, **const end = first + sched->graph.n_nodes;
+    ggml_tensor** const first = sched->graph.nodes;
     // Each of a split's inputs adds two nodes before it.
-    ggml_tensor** const after = std::find(first, end, cut) - (place.node ? 0 : 2 * sched->splits[place.split].n_inputs);
-    const auto root = [](ggml_tensor* tensor) { return tensor->view_src ? tensor->view_src : tensor; };
+    return int(std::find(first, first + sched->graph.n_nodes, cut) - first) -
+           (place.node ? 0 : 2 * sched->splits[place.split].n_inputs);
+}
 
-    std::unordered_set<const ggml_tensor*> needed;
-    for (ggml_tensor** node = after; node != end; ++node) {
-        needed.insert(root(*node));
-        for (ggml_tensor* source : (*node)->src) {
-            if (source) needed.insert(root(source));
-        }
-    }
-    for (ggml_tensor** node = first; node != after; ++node) {
-        if ((*node)->flags & GGML_TENSOR_FLAG_OUTPUT) needed.insert(root(*node));
-    }
-    each_input_before(sched, place, [&](ggml_tensor*, ggml_tensor* copy) { needed.erase(copy); });
-    for (ggml_tensor** node = first; node != after; ++node) {
-        ggml_tensor* const made = root(*node);
-        const bool writes = made == *node || !ggml_op_is_empty((*node)->op);
-        const bool transient = made->buffer && made->buffer->usage == GGML_BACKEND_BUFFER_USAGE_COMPUTE;
-        if (writes && transient && needed.erase(made)) visit(made, data);
+void ggml_backend_sched_each_copy(ggml_backend_sched_t sched, void (*visit)(ggml_sched_copy, void*), void* data) {
+    bool has_run[GGML_SCHED_MAX_BACKENDS] = {};
+    for (const ggml_backend_sched_split* split = sched->splits; split != sched->splits + sched->n_splits; ++split) {
+        const bool opens = !std::exchange(has_run[split->backend_id], true);
+        for (ggml_tensor** input = split->inputs; input != split->inputs + split->n_inputs; ++input)
+            visit({*input, tensor_copy(*input, split->backend_id, sched->cur_copy), opens}, data);
     }
 }
 
-void ggml_backend_sched_copy_inputs_before(ggml_backend_sched_t sched, const ggml_tensor* cut) {
-    each_input_before(sched, place_of(sched, cut), ggml_backend_tensor_copy);
+void ggml_backend_sched_skip_copies(ggml_backend_sched_t sched, ggml_tensor* source) {
+    sched->hv_tensor_requires_copy[hash_id(source)] = false;
 }
 
 ggml_status ggml_backend_sched_with_range(ggml_backend_sched_t sched, const ggml_tensor* from, const ggml_tensor* to,

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "bind/ggml/paused_graph.h"
+#include "bind/ggml/pass/outline.h"
 #include "bind/llama/calls.h"
 #include "bind/llama/state_pieces.h"
 

@@ -88,6 +88,7 @@ void MemoryMark::add(llama_memory_context_i* context) {
 }
 
 void MemoryMark::set() {
+    restorers_.clear();
     for (const auto& save : savers_) restorers_.push_back(save());
 }
 

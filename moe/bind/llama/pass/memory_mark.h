@@ -1,4 +1,4 @@
-// Takes a batch's memory context back to its first micro-batch, so that each gets the same cells and the same view
+// Takes a batch's memory context back to an earlier micro-batch, so that each gets the same cells and the same view
 // every time that it is built. Only the bookkeeping goes back: what the layers have written stays.
 #pragma once
 
@@ -13,14 +13,13 @@ namespace moe {
 
 class MemoryMark {
 public:
-    // Before the first micro-batch is applied.
     explicit MemoryMark(llama_memory_context_i& context);
 
     // Null for a kind of memory that cannot go back.
     const std::vector<llama_ubatch>* micro_batches() const { return known_ ? micro_batches_ : nullptr; }
     // Whether later tokens destroy earlier ones' state, as in recurrent and sliding-window layers.
     bool overwrites() const { return overwrites_; }
-    // Copies the bookkeeping, which rewind() then restores.
+    // Before a micro-batch is applied. Copies the bookkeeping, which rewind() then restores.
     void set();
     void rewind() const;
 

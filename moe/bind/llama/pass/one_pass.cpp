@@ -1,15 +1,33 @@
+// Compiled with -fno-access-control.
 #include "bind/llama/pass/one_pass.h"
 
-#include "bind/llama/pass/batch_watch.h"
-#include "include/graph_range.h"
 #include "llama-context.h"
 #include "llama-memory.h"
 #include "llama-model.h"
 
 namespace moe {
+namespace {
+
+constexpr uint64_t kSlack = 4 * MiB;
+constexpr uint64_t kBytesPerNode = 640;  // of a graph's copy
+
+// Two masks: a band as wide as the micro-batch, and for all its tokens one row and the cells of its columns.
+uint64_t input_bytes_per_token(const llama_context& context) {
+    return 4 * (context.n_ubatch() + 256) + 12 * uint64_t(context.n_ctx()) / context.n_ubatch();
+}
+
+// Upstream then reads from the graph's own tensors.
+bool has_outputs(const llama_context& context) {
+    const llama_cparams& params = context.get_cparams();
+    const auto& taps = params.embeddings_layer_inp;
+    return context.n_outputs > 0 || params.embeddings || params.embeddings_nextn ||
+           std::count(taps.begin(), taps.end(), true);
+}
+
+}  // namespace
 
 // The residual streams, the experts' input, a shared expert's result, the route and a table's rows.
-uint64_t kept_bytes_per_token(const llama_model& model) {
+uint64_t live_bytes_per_token(const llama_model& model) {
     const llama_hparams& hparams = model.hparams;
     const uint64_t width = hparams.n_embd_inp() + uint64_t(std::max(1u, hparams.dsv4_hc_mult) + 1) * hparams.n_embd;
     const StreamedTable* table = model.moe_stream->table.get();
@@ -17,92 +35,147 @@ uint64_t kept_bytes_per_token(const llama_model& model) {
            (table ? std::max(1u, hparams.ple_n_heads) * table->bytes_per_kept_row() : 0);
 }
 
-OnePass::OnePass(llama_context& context, llama_memory_context_i& memory)
-    : context_(context), memory_(memory), stream_(*context.get_model().moe_stream), mark_(memory) {
+uint64_t kept_bytes_per_token(const llama_context& context) {
+    const uint64_t nodes = ggml_graph_n_nodes(ggml_backend_sched_order(context.get_sched()));
+    return live_bytes_per_token(context.get_model()) + input_bytes_per_token(context) +
+           nodes * kBytesPerNode / context.n_ubatch();
+}
+
+void note_rereading(ModelStream& stream, const std::string& reason) {
+    stream.log_once("a prompt reads its experts more than once: " + reason);
+}
+
+OnePass::OnePass(llama_context& context, llama_memory_context_i& memory, hook::Process process)
+    : context_(context),
+      memory_(memory),
+      stream_(*context.get_model().moe_stream),
+      keep_(ContextStream::of(context).keep),
+      process_(std::move(process)),
+      mark_(memory) {
     ContextStream::of(context_).pass = this;
+    if ((gave_up_ = !mark_.micro_batches())) note_rereading(stream_, "this architecture's memory cannot be rewound");
 }
 
 OnePass::~OnePass() {
     ContextStream::of(context_).pass = nullptr;
+    keep_.end();
     if (graphs_.empty() || !mark_.overwrites() || (failure_ == GGML_STATUS_SUCCESS && !ahead_ && !staged())) return;
     for (const llama_ubatch& batch : *mark_.micro_batches()) {
         for (uint32_t i = 0; i < batch.n_seqs_unq; ++i) context_.get_memory()->seq_rm(batch.seq_id_unq[i], -1, -1);
     }
 }
 
-void OnePass::run_ahead(const hook::Process& process) {
-    if (!mark_.micro_batches()) return fall_back("this architecture's memory cannot be rewound");
+// On a back end that fuses by position, a single token's result could depend on where its graph is cut.
+size_t OnePass::count_joining() const {
     const auto& all = *mark_.micro_batches();
     const auto runs_whole = [&](const llama_ubatch& batch) { return stream_.fuses && batch.n_tokens == 1; };
-    const size_t count = std::find_if(all.begin(), all.end(), runs_whole) - all.begin();
+    return std::find_if(all.begin() + position_, all.end(), runs_whole) - (all.begin() + position_);
+}
+
+void OnePass::run_ahead() {
+    if (ahead_ || staged() || gave_up_ || failure_ != GGML_STATUS_SUCCESS) return;
+    const size_t count = count_joining();
+    if (count > 0 && std::exchange(has_begun_, true) && micro_batch(position_ - 1).n_tokens == 1)
+        note_rereading(stream_, "a micro-batch of a single token parts its batch");
     if (count < 2) return;
-    graphs_.resize(count);
+
+    live_room_ = context_.n_batch() * live_bytes_per_token(context_.get_model()) + kSlack;
+    input_room_ = context_.n_batch() * input_bytes_per_token(context_) + kSlack;
+    keep_.begin(context_.get_sched(), live_room_ + input_room_);
+    graphs_.assign(count, PausedGraph(context_.get_sched(), keep_));
+    first_ = position_;
     mark_.set();
-    ahead_ = true;
-    if ((scouting_ = bool(stream_.table))) run_round(process);
+    const auto outputs = context_.n_outputs;
+    ahead_ = first_round_ = true;
+    is_dense_ = false;
+    if ((scouting_ = bool(stream_.table))) run_round();
     scouting_ = false;
-    for (; (first_round_ || !in_last_stage()) && !graphs_.empty() && failure_ == GGML_STATUS_SUCCESS; ++stage_)
-        run_round(process);
-    position_ = 0;
+    while (!graphs_.empty() && failure_ == GGML_STATUS_SUCCESS && (first_round_ || !stages_->is_last())) {
+        run_round();
+        if (!graphs_.empty() && failure_ == GGML_STATUS_SUCCESS) stages_->advance();
+    }
+    gave_up_ = graphs_.empty();
+    context_.n_outputs = outputs;
+    position_ = first_;
     ahead_ = false;
 }
 
-void OnePass::run_round(const hook::Process& process) {
-    for (position_ = 0; staged() && failure_ == GGML_STATUS_SUCCESS; memory_.next())
-        failure_ = process(memory_.get_ubatch());
+void OnePass::run_round() {
+    const auto is_kept = [&](const PausedGraph& each) { return each.is_kept(buffers_); };
+    position_ = first_;
+    if (std::all_of(graphs_.begin(), graphs_.end(), is_kept)) {
+        while (staged() && failure_ == GGML_STATUS_SUCCESS) failure_ = run_kept(micro_batch(position_));
+        return;
+    }
+    for (; staged() && failure_ == GGML_STATUS_SUCCESS; memory_.next()) failure_ = process_(memory_.get_ubatch());
     mark_.rewind();
     first_round_ = false;
 }
 
+ggml_status OnePass::run_kept(const llama_ubatch& batch) {
+    return hook::run_batch(context_, batch, context_.abort_callback, context_.abort_callback_data, [&] {
+        return context_.graph_compute(ggml_backend_sched_order(context_.get_sched()), batch.n_tokens > 1);
+    });
+}
+
+bool OnePass::run_again(const llama_ubatch& batch, ggml_status& status) {
+    // With snapshots of a recurrent state, setting the inputs changes the memory's bookkeeping.
+    if (!staged() || !graph().is_kept(buffers_) || context_.get_cparams().n_rs_seq > 0) return false;
+    if (!ahead_ && has_outputs(context_)) return false;
+    status = run_kept(batch);
+    return true;
+}
+
 int OnePass::tokens_from(size_t position) const {
     int tokens = 0;
-    for (size_t i = position; i < graphs_.size(); ++i) tokens += int((*mark_.micro_batches())[i].n_tokens);
+    for (; position < first_ + graphs_.size(); ++position) tokens += int(micro_batch(position).n_tokens);
     return tokens;
 }
 
 void OnePass::allocated() {
+    buffers_.clear();
     if (!staged() || failure_ != GGML_STATUS_SUCCESS) return;
-    cuts_ = find_cuts(context_.get_sched());
-    if (first_round_ && position_ == 0) plan();
-    if (first_round_ && !can_join()) graphs_.resize(position_);
-    moved_ = staged() && !graphs_[position_].keep_addresses(context_.get_sched()) && stream_.fuses;
+    // A worker is sent each range anew, which takes longer than building it.
+    moved_ = !graph().allocated(ahead_ && !scouting_ && !stream_.workers) && stream_.fuses;
+    buffers_ = graph().buffers();
+    if (first_round_ && position_ == first_) plan();
+    if (first_round_ && !can_join()) graphs_.erase(graphs_.begin() + (position_ - first_), graphs_.end());
 }
 
 void OnePass::plan() {
     const std::vector<int>& blocks = stream_.blocks;
     std::vector<Stop> stops;
-    for (const auto& [block, cut] : cuts_) {
+    for (const auto& [block, cut] : graph().outline().cuts()) {
         const auto found = std::find(blocks.begin(), blocks.end(), block);
-        if (found != blocks.end()) stops.push_back({int(found - blocks.begin()), cut != nullptr});
+        if (found != blocks.end()) stops.push_back({int(found - blocks.begin()), cut.node != nullptr});
     }
-    stages_ = plan_stages(stream_.live_shape(), stops, tokens_from(0), int(graphs_.size()),
-                          stream_.options.settings.one_pass == OnePassMode::Always);
-    if (stages_.empty())
-        fall_back("the slots cannot hold a layer's experts, or those of layers that share their state");
+    const Stages::Cuts cuts = stream_.options.settings.one_pass == OnePassMode::Always ? Stages::Cuts::Everywhere
+                              : stream_.workers                                        ? Stages::Cuts::Blind
+                                                                                       : Stages::Cuts::ByRoutes;
+    const Shape shape = stream_.live_shape();
+    blindly_dense_ = stream_.workers && surely_dense(shape, tokens_from(first_));
+    stages_.reset();
+    if (!stops.empty()) stages_.emplace(shape, stops, int(graphs_.size()), cuts);
+    if (stages_ && !stages_->possible())
+        note_rereading(stream_, "the slots cannot hold a layer's experts, or those of layers that share their state");
 }
 
 bool OnePass::can_join() {
-    uint64_t bytes = 0;
-    for (size_t stage = 1; stage < stages_.size(); ++stage) {
-        if (!cut_before(stage)) return false;
-        // What is live at a cut varies little, and grows with depth if at all.
-        if (stage == 1 || stage + 2 >= stages_.size())
-            bytes = std::max(bytes, live_bytes(context_.get_sched(), cut_before(stage)));
+    if (!stages_ || !stages_->possible() || stages_->is_last()) return false;
+    for (const int layer : stages_->cuts()) {
+        if (cut_before(layer).node) continue;
+        note_rereading(stream_, "its micro-batches cannot be cut alike");
+        return false;
     }
-    if ((kept_bytes_ += bytes) <= context_.n_batch() * kept_bytes_per_token(context_.get_model()) + 4 * MiB)
-        return stages_.size() > 1;
-    fall_back("this architecture keeps too much between layers for the whole of a batch");
-    return false;
+    const uint64_t bytes = graph().live_bytes();
+    if (bytes > live_room_) note_rereading(stream_, "this architecture keeps too much between layers for a whole batch");
+    return bytes <= std::exchange(live_room_, minus(live_room_, bytes));
 }
 
-const ggml_tensor* OnePass::cut_before(size_t stage) const {
-    if (stage == 0 || stage == stages_.size()) return nullptr;
-    const auto found = cuts_.find(stream_.blocks[stages_[stage].first]);
-    return found == cuts_.end() ? nullptr : found->second;
-}
-
-void OnePass::fall_back(const std::string& reason) {
-    if (!stream_.fell_back.exchange(true)) log_line("a prompt reads its experts for every micro-batch: " + reason);
+Outline::Cut OnePass::cut_before(int layer) {
+    const auto& cuts = graph().outline().cuts();
+    const auto found = cuts.find(stream_.blocks[layer]);
+    return found == cuts.end() ? Outline::Cut() : found->second;
 }
 
 bool OnePass::admit(Streamer::Batch& batch, ggml_status& status) {
@@ -113,63 +186,46 @@ bool OnePass::admit(Streamer::Batch& batch, ggml_status& status) {
         ++position_;
         return false;
     }
-    const auto done = [&](size_t stages) { return int(batch.tokens * stages / stages_.size()); };
-    batch.stage = Streamer::Staging{stages_[stage_], done(stage_ + 1) - done(stage_), tokens_from(position_ + 1),
-                                    stage_ == 0 && position_ == 0 ? tokens_from(0) : 0};
+    if (blindly_dense_ || is_dense_) stages_->read_whole();
+    const bool opens = stages_->is_first() && position_ == first_;
+    batch.stage = Streamer::Staging{stages_->current(), stages_->share_of(batch.tokens), tokens_from(position_ + 1),
+                                    opens ? tokens_from(first_) : 0};
     return true;
 }
 
-ggml_status OnePass::compute(const std::function<ggml_status()>& whole) {
-    if (!staged()) return whole();
-    if (moved_) {
+ggml_status OnePass::compute(const std::function<ggml_status()>& start,
+                             const std::function<void(const ggml_tensor*, const ggml_tensor*)>& passed) {
+    if (std::exchange(moved_, false)) {
         stream_.passes_are_off = true;
         throw Error(
             "a graph's tensors moved within one pass, which could change its result. From now on a prompt reads its "
             "experts for every micro-batch: send it again");
     }
-    return graphs_[position_].run(context_.get_sched(), from(), to(), whole,
-                                  stream_.workers ? stream_.workers->shelf(position_) : PausedGraph::Shelf());
+    const auto in_scheduler = graph().bring_back();
+    if (!graph().keep_inputs(input_room_))
+        stream_.log_once("a prompt's graphs are built for every stage, which is slower: their inputs are too large");
+    const Stage& stage = stages_->current();
+    const Outline::Cut from = stages_->is_first() ? Outline::Cut() : cut_before(stage.first);
+    const Outline::Cut to = stages_->is_last() ? graph().outline().end() : cut_before(stage.end);
+    const ggml_status status =
+        graph().run(from, to, start, stream_.workers ? stream_.workers->shelf(position_ - first_) : PausedGraph::Shelf());
+    if (status == GGML_STATUS_SUCCESS && to.node && !stream_.workers) foresee(to);
+    passed(from.node, to.node);
+    return status;
+}
+
+void OnePass::foresee(Outline::Cut cut) {
+    const ggml_tensor* ids = graph().outline().ids_at(cut);
+    const uint8_t* bytes = graph().kept(cut, ids);
+    Streamer& streamer = *stream_.streamer();
+    if (bytes || ggml_is_empty(ids))
+        streamer.foresee(stages_->current().end, bytes, ids->nb[1], int(ids->ne[0]), int(ids->ne[1]));
+    is_dense_ = streamer.is_dense();
 }
 
 void OnePass::finish(ggml_status status) {
-    if (!staged()) return;
-    failure_ = status;
+    if (staged()) failure_ = status;
     ++position_;
-}
-
-bool passes_once(const llama_context& context) {
-    const ModelStream* stream = context.get_model().moe_stream.get();
-    if (!stream || !stream->streamer()) return false;
-    const Settings& settings = stream->options.settings;
-    const StreamedWeights& weights = *stream->weights;
-    const bool lacks_slots = weights.layout().slots() < weights.index().total_experts() ||
-                             (stream->workers && stream->workers->lack_slots());
-    const bool gains = lacks_slots && int64_t(context.n_ubatch()) > settings.max_batch;
-    // A trace and a callback see whole graphs, and a pipeline has several in flight.
-    const llama_cparams& params = context.get_cparams();
-    return (settings.one_pass == OnePassMode::Always || (settings.one_pass == OnePassMode::On && gains)) &&
-           settings.trace.empty() && !stream->passes_are_off && !params.cb_eval && !params.pipeline_parallel;
-}
-
-std::shared_ptr<void> hook::start_pass(llama_context& context, llama_memory_context_i& memory, uint32_t tokens,
-                                       bool has_samplers, const Process& process) {
-    const ModelStream* stream = context.get_model().moe_stream.get();
-    if (!stream || !stream->streamer()) return nullptr;
-    if (stream->table) stream->table->forget_rows();
-    if (!start_workers(context).empty()) return nullptr;  // the batch will say why
-    const ContextStream& own = ContextStream::of(context);
-    const uint32_t first = std::min(context.n_ubatch(), own.watch ? own.watch->begin(tokens) : tokens);
-    const bool forced = stream->options.settings.one_pass == OnePassMode::Always;
-    // A backend sampler draws a number each time that a graph's inputs are set.
-    if (tokens <= first || has_samplers || own.warming_up || !passes_once(context) || (own.decoding && !forced))
-        return nullptr;
-    const auto pass = std::make_shared<OnePass>(context, memory);
-    pass->run_ahead(process);
-    return pass;
-}
-
-void hook::graph_allocated(llama_context& context) {
-    if (context.moe_stream && context.moe_stream->pass) context.moe_stream->pass->allocated();
 }
 
 }  // namespace moe

@@ -8,6 +8,7 @@
 #include "bind/llama/plan/dry_model.h"
 #include "bind/llama/plan/machines.h"
 #include "bind/llama/plan/plan_json.h"
+#include "bind/llama/plan/rates.h"
 #include "llama-model.h"
 
 namespace moe {
@@ -18,23 +19,46 @@ constexpr uint32_t kAssumedContext = 32768;
 // A described machine's GPUs stand for this one's, in order.
 Machine machine_for(const LoadRequest& request, const Settings& settings, std::vector<ggml_backend_dev_t> devices) {
     devices.erase(devices.begin());
-    const Machine own = describe_machine(devices);
+    const Machine own = describe_machine(devices, std::max(1, request.target.context.n_threads_batch));
     Machine machine = settings.machine.empty() ? own : read_machine(settings.machine);
     machine.gpus.resize(std::min(machine.gpus.size(), own.gpus.size()));
     machine.gpus.insert(machine.gpus.end(), own.gpus.begin() + machine.gpus.size(), own.gpus.end());
     if (request.memory) machine.usable_bytes = request.memory;
-    if (!settings.pace.empty()) machine.drive_rate = settings.pace[0] * 1e9;
-    machine.drive_rate *= 1 + settings.mirrors.size();
-    if (settings.machine.empty()) machine.threads = std::max(1, request.target.context.n_threads_batch);
     return machine;
+}
+
+// Returns the keys of those that have not been measured, each with its path.
+Json add_drives(const LoadRequest& request, const Settings& settings, Machine& machine) {
+    const RememberedRates remembered;
+    Json unmeasured = Json::object();
+    double sum = 0;
+    for (size_t i = 0; i <= settings.mirrors.size(); ++i) {
+        const std::string& path = i ? settings.mirrors[i - 1] : request.target.paths[0];
+        if (!settings.pace.empty() || !settings.machine.empty()) {
+            sum += settings.pace.empty() ? machine.drive_rate : 1e9 * settings.pace[std::min(i, settings.pace.size() - 1)];
+            continue;
+        }
+        const std::optional<double> rate = remembered.drive(drive_key(path));
+        if (!rate) unmeasured[drive_key(path)] = {{"path", path}};
+        sum += rate.value_or(machine.drive_rate);
+    }
+    machine.drive_rate = sum;
+    return unmeasured;
+}
+
+void add_unmeasured(const Machine& machine, const std::vector<std::string>& devices, Json& unmeasured) {
+    for (size_t i = 0; i < devices.size(); ++i) {
+        const Rates& rates = i ? machine.gpus[i - 1].rates : machine.rates;
+        if (!rates.measured && !rates.key.empty())
+            unmeasured[rates.key] = {{"device", devices[i]}, {"threads", machine.threads}};
+    }
 }
 
 void describe_workers(const Workers& workers, const std::vector<ggml_backend_dev_t>& devices, Machine& machine) {
     for (const Workers::Worker& worker : workers.all()) {
         Gpu& gpu = machine.gpus[std::find(devices.begin(), devices.end(), worker.link.device) - devices.begin() - 1];
         gpu = {worker.link.address, worker.offer.free_bytes};
-        gpu.memory_rate = worker.offer.memory_rate;
-        gpu.compute_rate = worker.offer.compute_rate;
+        gpu.rates = {worker.offer.memory_rate, worker.offer.compute_rate};
         gpu.worker = worker.offer.capacity;
     }
 }
@@ -108,6 +132,7 @@ LoadPlan plan_load(LoadRequest request, const Settings& settings) {
     }
     DryModel dry(request, settings);
     Machine machine = machine_for(request, settings, dry.devices());
+    Json unmeasured = add_drives(request, settings, machine);
     const std::shared_ptr<Workers> workers = dry.model().moe_stream ? dry.model().moe_stream->workers : nullptr;
     if (workers) describe_workers(*workers, dry.devices(), machine);
     const Wishes wishes = wishes_of(request, settings, dry.model());
@@ -116,6 +141,8 @@ LoadPlan plan_load(LoadRequest request, const Settings& settings) {
     std::vector<std::string> names;
     for (ggml_backend_dev_t device : dry.devices()) names.push_back(ggml_backend_dev_name(device));
     Json described = describe(plan, machine, names);
+    add_unmeasured(machine, names, unmeasured);
+    described["unmeasured"] = unmeasured;
     described["split"] = workers ? workers->describe_split() : "";
     const bool follows = dry.model().moe_stream && !wishes.share && plan.fit != Plan::Fit::No;
     return {plan.fit != Plan::Fit::No,

@@ -103,6 +103,7 @@ Footprint DryModel::measure(const Trial& trial) {
     }
     footprint.pools[request_.projector_on_gpu ? first_gpu() : kHostPool].companions = request_.server.projector_bytes;
     add_draft(model, *context, footprint);
+    add_work(model, footprint);
 
     if (const ModelStream* stream = model.moe_stream.get()) {
         const StreamedWeights& weights = *stream->weights;
@@ -119,10 +120,25 @@ Footprint DryModel::measure(const Trial& trial) {
                 footprint.layers.push_back({pool, pool, layer.experts, layer.experts * layer.expert_bytes()});
         }
         footprint.top_k = weights.index().top_k;
+        for (const Layer& layer : weights.index().layers)
+            footprint.program_bytes += settings_.prefetch ? Predictor::bytes_for(model.hparams.n_embd, layer.experts) : 0;
         if (settings_.one_pass != OnePassMode::Off && SequenceState(*context, 0, false).divisible())
-            footprint.kept_per_token = kept_bytes_per_token(model);
+            footprint.kept_per_token = kept_bytes_per_token(*context);
     }
     return measured_[key] = footprint;
+}
+
+void DryModel::add_work(const llama_model& model, Footprint& footprint) const {
+    const llama_hparams& hparams = model.hparams;
+    for (uint32_t layer = 0; layer < std::min<size_t>(hparams.n_layer_all, model.layers.size()); ++layer) {
+        if (hparams.is_recr(layer) || hparams.is_swa(layer)) continue;
+        footprint.pools[pool_of(model.dev_layer(layer))].attention +=
+            2.0 * hparams.n_head(layer) * (hparams.n_embd_head_k(layer) + hparams.n_embd_head_v(layer));
+    }
+    for (const ggml_tensor* table : {model.tok_embd, model.per_layer_tok_embd}) {
+        const bool is_loaded = table && !(model.moe_stream && model.moe_stream->table && table != model.tok_embd);
+        if (is_loaded && table != model.output) footprint.pools[kHostPool].looked_up += ggml_nbytes(table);
+    }
 }
 
 // Whatever the architecture, that is the part of a context's memory that does not grow with its length.

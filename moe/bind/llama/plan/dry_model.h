@@ -27,6 +27,7 @@ private:
     int pool_of(ggml_backend_dev_t device) const;
     int pool_of(ggml_backend_buffer_type_t type) const;
     uint64_t checkpoint_bytes(llama_model& model);
+    void add_work(const llama_model& model, Footprint& footprint) const;
     void add_draft(llama_model& target, llama_context& context, Footprint& footprint);
 
     const LoadRequest request_;

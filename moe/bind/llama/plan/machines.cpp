@@ -2,6 +2,7 @@
 
 #include "backends/described.h"
 #include "bind/ggml/devices.h"
+#include "bind/llama/plan/rates.h"
 #include "ggml-backend-impl.h"
 #include "platform/platform.h"
 
@@ -70,18 +71,23 @@ Pretence::Pretence(Gpu described, size_t number)
 
 }  // namespace
 
-Machine describe_machine(const std::vector<ggml_backend_dev_t>& gpus) {
+Machine describe_machine(const std::vector<ggml_backend_dev_t>& gpus, int threads) {
     const HostMemory memory = system_environment().memory();
-    Machine machine{memory.usable(), memory.reserve(), system_environment().cores()};
+    const RememberedRates remembered;
+    Machine machine{memory.usable(), memory.reserve(), threads > 0 ? threads : system_environment().cores()};
+    const ggml_backend_dev_t cpu = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+    machine.rates.key = format("%s, %d threads", cpu ? ggml_backend_dev_description(cpu) : "", machine.threads);
+    remembered.recall(machine.rates);
     for (ggml_backend_dev_t device : gpus) {
         const ggml_device_traits traits = traits_of(device);
         Gpu& gpu =
             machine.gpus.emplace_back(Gpu{ggml_backend_dev_description(device), traits.free_bytes, traits.unified,
                                           traits.carve_out_bytes, traits.watchdog, traits.pinnable_bytes});
-        if (!gpu.integrated) continue;
-        const Gpu& like = built_in_machines().at("strix-halo-128").gpus[0];
-        std::tie(gpu.memory_rate, gpu.compute_rate, gpu.bus_rate) =
-            std::tie(like.memory_rate, like.compute_rate, like.bus_rate);
+        if (gpu.integrated) gpu.rates = built_in_machines().at("strix-halo-128").gpus[0].rates;
+        if (traits.software) continue;
+        gpu.rates.key = format("%s, %s driver ", gpu.name.c_str(), ggml_backend_reg_name(ggml_backend_dev_backend_reg(device))) +
+                        std::to_string(traits.driver_version);
+        remembered.recall(gpu.rates);
     }
     return machine;
 }

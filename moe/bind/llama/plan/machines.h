@@ -6,8 +6,8 @@
 
 namespace moe {
 
-// This one, with these of its GPUs.
-Machine describe_machine(const std::vector<ggml_backend_dev_t>& gpus);
+// This one, with these of its GPUs, and so many threads or else all. Rates that have not been measured are nominal.
+Machine describe_machine(const std::vector<ggml_backend_dev_t>& gpus, int threads = 0);
 // Those that a model would use, unless it is told otherwise.
 std::vector<ggml_backend_dev_t> default_gpus();
 

@@ -1,5 +1,7 @@
 #include "bind/llama/plan/plan_json.h"
 
+#include "bind/llama/plan/rates.h"
+#include "bind/llama/plan/speed_json.h"
 #include "platform/platform.h"
 
 namespace moe {
@@ -9,6 +11,7 @@ constexpr int kMachineVersion = 1;
 constexpr size_t kMostGpus = 16;
 constexpr uint64_t kLargestFile = 16 * MiB;
 constexpr double kLargest = 1ull << 52;
+constexpr double kWorthMentioning = 1.02;
 
 // Calls `each(name, field)` for all that a description holds.
 template <class Described, class Each>
@@ -16,7 +19,6 @@ void machine_fields(Described& machine, Each each) {
     each("usable_bytes", machine.usable_bytes);
     each("reserve_bytes", machine.reserve_bytes);
     each("threads", machine.threads);
-    each("memory_rate", machine.memory_rate);
     each("drive_rate", machine.drive_rate);
 }
 
@@ -28,9 +30,13 @@ void gpu_fields(Described& gpu, Each each) {
     each("carve_out_bytes", gpu.carve_out_bytes);
     each("amdgpu", gpu.watchdog);
     each("pinnable_bytes", gpu.pinnable_bytes);
-    each("memory_rate", gpu.memory_rate);
-    each("compute_rate", gpu.compute_rate);
-    each("bus_rate", gpu.bus_rate);
+}
+
+// Those that are 0 follow from the others.
+void write_rates(const Rates& rates, Json& json) {
+    rate_fields(rates, [&](const char* name, double rate) {
+        if (rate) json[name] = rate;
+    });
 }
 
 auto reader_of(const Json& json) {
@@ -54,7 +60,11 @@ Machine parse_machine(const Json& file) {
     if (!json.contains("usable_bytes")) throw Error("it has no usable_bytes");
     Machine machine;
     machine_fields(machine, reader_of(json));
-    for (const Json& gpu : json.value("gpus", Json::array())) gpu_fields(machine.gpus.emplace_back(), reader_of(gpu));
+    rate_fields(machine.rates, reader_of(json));
+    for (const Json& gpu : json.value("gpus", Json::array())) {
+        gpu_fields(machine.gpus.emplace_back(), reader_of(gpu));
+        rate_fields(machine.gpus.back().rates, reader_of(gpu));
+    }
     if (machine.gpus.size() > kMostGpus) throw Error(format("it has more than the limit of %zu GPUs", kMostGpus));
     return machine;
 }
@@ -64,20 +74,21 @@ Machine parse_machine(const Json& file) {
 Json describe(const Machine& machine) {
     Json json = {{"version", kMachineVersion}, {"gpus", Json::array()}};
     machine_fields(machine, [&](const char* name, const auto& value) { json[name] = value; });
+    write_rates(machine.rates, json);
+    json.erase("bus_rate");
     for (const Gpu& gpu : machine.gpus) {
         Json& entry = json["gpus"].emplace_back();
         gpu_fields(gpu, [&](const char* name, const auto& value) { entry[name] = value; });
+        write_rates(gpu.rates, entry);
         if (gpu.pinnable_bytes >= kLargest) entry.erase("pinnable_bytes");
     }
     return json;
 }
 
 Machine read_machine(const std::string& name) {
-    std::string names;
-    for (const auto& [each, machine] : built_in_machines()) {
-        if (each == name) return machine;
-        names += ", " + each;
-    }
+    if (const std::optional<Machine> named = named_machine(name)) return *named;
+    std::string names = ", nvidia-V-R, amd-V-R";
+    for (const auto& [each, machine] : built_in_machines()) names += ", " + each;
     if (!system_environment().status(name).value_or(FileStatus()).regular)
         throw Error(name + " is neither a file from pymoe doctor --report nor one of " + names.substr(2));
     try {
@@ -100,6 +111,7 @@ Json describe(const Plan& plan, const Machine& machine, const std::vector<std::s
         pools.push_back({{"device", devices[i]},
                          {"room_bytes", int64_t(plan.pools[i].room)},
                          {"used_bytes", int64_t(plan.pools[i].used)},
+                         {"shares_ram", i == kHostPool || machine.gpus[i - 1].integrated},
                          {"expert_bytes", plan.pools[i].expert_bytes},
                          {"slot_bytes", plan.pools[i].slot_bytes()}});
     }
@@ -115,6 +127,7 @@ Json describe(const Plan& plan, const Machine& machine, const std::vector<std::s
     for (const Json& bytes : memory) total += bytes.get<uint64_t>();
     const auto most_experts = [](const Plan::Pool& a, const Plan::Pool& b) { return a.expert_bytes < b.expert_bytes; };
     const size_t main = plan.pools.rend() - std::max_element(plan.pools.rbegin(), plan.pools.rend(), most_experts) - 1;
+    const Speed without_reads = estimate_speed(plan.demand, kLargest, Habits::of(Habits::Like::Usual, plan.demand.active));
     return {{"fits", plan.fit != Plan::Fit::No},
             {"resident", plan.resident},
             {"slots", plan.slots()},
@@ -132,8 +145,11 @@ Json describe(const Plan& plan, const Machine& machine, const std::vector<std::s
             {"pinned_tier_bytes", std::min(plan.tier_bytes, plan.pinnable_bytes)},
             {"checkpoints", plan.checkpoints},
             {"cost", plan.seconds},
-            {"decode_compute_s", plan.decode_compute},
-            {"prompt_compute_s", plan.prompt_compute},
+            {"context_cost", plan.context_cost},
+            {"decode_compute_s", plan.demand.token_s},
+            {"prompt_compute_s", without_reads.prompt_s / without_reads.prompt_tokens},
+            {"drive_rate", machine.drive_rate},
+            {"demand", describe(plan.demand)},
             {"memory", memory},
             {"pools", pools}};
 }
@@ -162,6 +178,11 @@ std::vector<std::string> explain(const Json& plan) {
                   (plan.at("tier_bytes") == 0 ? "" : ", over a RAM tier of " + size(plan.at("tier_bytes")))};
     if (!plan.at("gpu_layers").is_null())
         lines.push_back("auto: the GPU has room for " + plan.at("gpu_layers").dump() + " layers");
+    if (const double cost = plan.at("context_cost"); cost >= kWorthMentioning)
+        lines.push_back(format("auto: with this context a conversation takes %.2f times as long as with %u tokens", cost,
+                               kShortContext));
+    if (!plan.at("unmeasured").empty() && !plan.at("resident"))
+        lines.push_back("auto: it goes by nominal speeds, since `pymoe plan MODEL` has not measured this machine's");
     return lines;
 }
 

@@ -21,7 +21,8 @@ struct Shape {
     int experts = 0;
     int top_k = 0;
     std::vector<int> bank_of_layer;
-    std::vector<int> capacity;  // by bank
+    std::vector<int> capacity;     // by bank
+    std::vector<int> places = {};  // in the RAM tier, likewise. Only a live shape has them
 
     int layers() const { return int(bank_of_layer.size()); }
     int keys() const { return layers() * experts; }

@@ -1,0 +1,71 @@
+#include <algorithm>
+
+#include "engine/plan/plan.h"
+
+namespace moe {
+namespace {
+
+constexpr double kOperationsPerByte = 3.5;  // of 4.5-bit weights
+constexpr double kPageableRate = 8e9;       // the CPU copies those bytes
+constexpr double kCopyRate = 5e9;           // and waits for each expert, where a GPU runs a prompt from RAM slots
+// For each layer of a batch on a GPU: its small kernels, a hand-over, and the way to the CPU's experts and back.
+constexpr double kLaunchS = 80e-6, kHandOverS = 100e-6, kCrossingS = 250e-6;
+constexpr double kCutS = 400e-6;
+
+Rates completed(Rates rates) {
+    if (!rates.batch_rate) rates.batch_rate = rates.memory_rate / 3;
+    if (!rates.attention_rate) rates.attention_rate = rates.compute_rate;
+    return rates;
+}
+
+}  // namespace
+
+Demand demand_of(const Machine& machine, const Plan& plan) {
+    const Footprint& footprint = plan.footprint;
+    const bool one_pass = footprint.kept_per_token && plan.fit == Plan::Fit::Yes;
+    Demand demand;
+    demand.active = footprint.layers.empty() ? 1 : double(footprint.top_k) / footprint.layers[0].experts;
+    demand.context = footprint.sequence_context;
+    demand.micro_batch = plan.trial.micro_batch;
+    demand.pass_tokens = one_pass ? plan.batch : plan.trial.micro_batch;
+    double outside_slots = 0;
+    for (size_t i = 1; i < plan.pools.size(); ++i)
+        outside_slots += machine.gpus[i - 1].worker ? 0 : plan.pools[i].expert_bytes * (1 - plan.pools[i].share);
+    const double tier_share = outside_slots > 0 ? std::min(1.0, plan.tier_bytes / outside_slots) : 0;
+    const double pinned = outside_slots > 0 ? std::min(1.0, plan.pinnable_bytes / outside_slots) : 1;
+
+    for (int i = 0; i < int(plan.pools.size()); ++i) {
+        const bool host = i == kHostPool;
+        // Upstream runs a prompt's CPU layers on the first GPU, from a copy for each micro-batch.
+        const Gpu* gpu = host ? first_gpu(machine) : &machine.gpus[i - 1];
+        const Rates own = completed(host ? machine.cpu_rates() : gpu->rates), prompts = gpu ? completed(gpu->rates) : own;
+        const Footprint::Pool& rest = footprint.pools[i];
+        const double experts = plan.pools[i].expert_bytes, share = plan.pools[i].share;
+        const double dense = double(minus(rest.dense, rest.looked_up)), weights = dense + demand.active * experts;
+        demand.token_s += weights / own.memory_rate;
+        demand.token_context_s += rest.kv / own.memory_rate / footprint.context + rest.attention / own.attention_rate;
+        demand.prompt_s += kOperationsPerByte * weights / prompts.compute_rate;
+        demand.prompt_context_s += rest.attention / prompts.attention_rate;
+        demand.micro_batch_s += (dense + (host && gpu ? rest.kv : 0)) / (host && gpu ? prompts.bus_rate : own.batch_rate);
+        if (experts == 0) continue;
+
+        Demand::Part& part = demand.parts.emplace_back(Demand::Part{experts, share, share});
+        part.batch_rate = host && gpu ? 1 / (1 / prompts.batch_rate + 1 / kCopyRate) : own.batch_rate;
+        part.overlaps = host;
+        if (!host && gpu->worker) part.drive_rate = gpu->worker->drive_rate;
+        if (host || gpu->worker) continue;
+        part.at_hand += (1 - share) * tier_share;
+        part.upload_rate = 1 / (pinned / own.bus_rate + (1 - pinned) / kPageableRate);
+        part.uploads_again = !holds_a_stage(plan, i);
+    }
+    for (const Footprint::Layer& layer : footprint.layers) {
+        if (layer.dense_pool == kHostPool) continue;
+        const double latency = kLaunchS + (layer.pool == kHostPool ? kCrossingS : plan.resident ? 0 : kHandOverS);
+        demand.token_s += latency;
+        demand.micro_batch_s += latency + (plan.kept_bytes ? kCutS : 0);
+        if (plan.kept_bytes) demand.prompt_s += footprint.kept_per_token / machine.gpus[layer.dense_pool - 1].rates.bus_rate;
+    }
+    return demand;
+}
+
+}  // namespace moe

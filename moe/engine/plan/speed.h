@@ -1,0 +1,50 @@
+// The one model of speed. The planner ranks loads by it, and `pymoe plan` prints it. docs/performance.md has its fit.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+namespace moe {
+
+// What a load asks of a machine, whatever its routes and its drive. Times are in seconds.
+struct Demand {
+    // The experts of one pool.
+    struct Part {
+        double bytes = 0;
+        double in_slots = 1, at_hand = 1;  // shares of them. The second counts the RAM tier too
+        double drive_rate = 0;             // of another machine's own drive, or 0
+        double upload_rate = 0;            // into a GPU's slots, or 0 for the CPU's
+        double batch_rate = 0;             // at which a micro-batch gets through those that it uses. 0: at once
+        bool overlaps = true;              // a layer's reads, with its own compute
+        bool uploads_again = false;        // for each micro-batch, since the slots cannot hold a stage
+    };
+
+    std::vector<Part> parts;
+    double active = 0;  // the share of the experts that a token uses
+    double context = 0, micro_batch = 1, pass_tokens = 1;
+    double token_s = 0, token_context_s = 0;    // to decode one; and more for each token before it
+    double prompt_s = 0, prompt_context_s = 0;  // likewise in a prompt
+    double micro_batch_s = 0;
+};
+
+// How a model routes.
+struct Habits {
+    std::function<double(double share)> missed;  // of a decoded token's experts, if that share is at hand
+    std::function<double(double tokens)> used;   // the share of the experts that so many use
+
+    // Of the recorded models: the usual, the best and the worst.
+    enum class Like { Usual, Best, Worst };
+    static Habits of(Like like, double active);
+    // `spread` is the picks for each expert at which half of them have been used.
+    static double used_share(double picks, double spread);
+    static double spread_of(double picks, double used);
+};
+
+// A coding agent's conversation, from a cold start: the benchmark's, or as much of its prompt as the context holds.
+struct Speed {
+    double prompt_tokens, prompt_s, turn_s, token_s, conversation_s;
+};
+
+Speed estimate_speed(const Demand& demand, double drive_rate, const Habits& habits);
+
+}  // namespace moe
