@@ -1,15 +1,15 @@
-"""Asks llama-server what it would make of some flags. The planner itself is in moe/plan."""
+"""Asks llama-server what it would make of some flags. The planner itself is in moe/engine/plan."""
 
 import json
 import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pymoe import certificates, hub, limits, native, programs, redact
+from pymoe import certificates, hub, limits, native, programs, rates, redact
 from pymoe.errors import InputError
 from pymoe.folders import cache_folder
 from pymoe.record import Record
@@ -78,6 +78,7 @@ class Pool(Record):
     used_bytes: int
     expert_bytes: int  # of the layers whose experts are computed there
     slot_bytes: int
+    shares_ram: bool = field(default=False, kw_only=True)  # it is the RAM, or an integrated GPU's part of it
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,10 +100,13 @@ class Plan(Record):
     pinned_tier_bytes: int
     memory: Memory
     pools: list[Pool]
-    cost: float  # seconds for an agent's conversation, by the planner's rough model. Only comparisons mean anything
+    cost: float  # seconds for an agent's conversation, if the model routes as most do
     decode_compute_s: float  # a token, without reads, by the same model
     prompt_compute_s: float
     split: str  # which machine has which layers, if there are workers
+    context_cost: float = field(default=1, kw_only=True)  # `cost`, over that with a context of 32,768
+    drive_rate: float = field(default=0, kw_only=True)  # bytes a second, of all the drives together
+    demand: dict[str, Any] = field(default_factory=dict, kw_only=True)  # what `estimate` works from
 
 
 def with_prompt_store(stream: Stream) -> Stream:
@@ -137,12 +141,30 @@ def ask(flags: Sequence[str], variables: Mapping[str, str], memory: int = 0, pre
     return json.loads(last_line)
 
 
-def choose(path: Path, server: Server, stream: Stream, memory: int = 0) -> Plan:
-    """The plan for `slots="auto"`, here or on `stream.machine`. `memory` replaces the RAM that may be used."""
+def ask_measured(
+    flags: Sequence[str], variables: Mapping[str, str], memory: int = 0, pretend: bool = False, always: bool = False
+) -> dict[str, Any]:
+    """As `ask`, once this machine's speeds are known. Unless `always`, they are measured only if they matter."""
+    answer = ask(flags, variables, memory, pretend)
+    experts = sum(pool["expert_bytes"] for pool in answer.get("pools", ()))
+    matter = always or (experts >= rates.SMALLEST_TO_MEASURE and not answer["resident"])
+    if matter and answer.get("unmeasured") and rates.remember(answer["unmeasured"]):
+        return ask(flags, variables, memory, pretend)
+    return answer
+
+
+def choose(
+    path: Path, server: Server, stream: Stream, memory: int = 0, flags: Sequence[str] = (), measured: bool = False
+) -> Plan:
+    """The plan for `slots="auto"`, here or on `stream.machine`. `memory` replaces the RAM that may be used.
+
+    `flags` are further ones of llama-server's. With `measured`, it first measures what it lacks of this machine.
+    """
     if server.context == 0:
         require_own_context(path)
-    variables = replace(stream, slots="auto").variables()
-    return Plan.of(ask(["-m", str(path), *server.flags()], variables, memory, pretend=stream.machine is not None))
+    variables, pretend = replace(stream, slots="auto").variables(), stream.machine is not None
+    words = ["-m", str(path), *server.flags(), *flags]
+    return Plan.of(ask_measured(words, variables, memory, pretend, always=measured))
 
 
 measure = choose

@@ -61,8 +61,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         sys.exit(0)
     chosen = next((word for word in argv if not word.startswith("-")), None)
     parser = make_parser([chosen])
-    if chosen == "serve":
-        return import_module("pymoe.commands.serve").parse(parser, argv)
+    if chosen in ("serve", "plan"):  # they take llama-server's flags too
+        return import_module(f"pymoe.commands.{chosen}").parse(parser, argv)
     return parser.parse_args(argv)
 
 

@@ -5,9 +5,8 @@ import math
 from pathlib import Path
 
 from pymoe import drives
+from pymoe.rates import SMALLEST_TO_MEASURE as SMALLEST_TO_MEASURE
 from pymoe.stream import Stream
-
-SMALLEST_TO_MEASURE = 1 << 30
 
 
 def is_local(host: str) -> bool:

@@ -15,10 +15,11 @@ class Record(dict[str, Any]):
     @classmethod
     def of(cls: type[R], values: Mapping[str, Any]) -> R:
         """From a JSON object, with the records inside it. Keys that are not fields are left out."""
-        return cls(**{name: _typed(kind, values[name]) for name, kind in get_type_hints(cls).items()})
+        kinds = get_type_hints(cls)
+        return cls(**{name: _typed(kind, values[name]) for name, kind in kinds.items() if name in values})
 
 
 def _typed(kind: Any, value: Any) -> Any:
     if get_origin(kind) is list:
         return [_typed(get_args(kind)[0], item) for item in value]
-    return kind.of(value) if isinstance(value, Mapping) else value
+    return kind.of(value) if isinstance(value, Mapping) and not get_origin(kind) else value

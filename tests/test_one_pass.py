@@ -71,7 +71,7 @@ def test_windows_that_reuse_cells_recurrent_state_and_an_edited_prompt(architect
     flags += ["--override-kv", f"{name}.context_length=int:1024"]
     first = tokens_for(700, 100)
     replies = []
-    for variables in ({}, {"ONEBIT_MOE_SLOTS": "75%", "ONEBIT_MOE_ONE_PASS": "always"}):
+    for variables in ({}, {"ONEBIT_MOE_SLOTS": "50%", "ONEBIT_MOE_ONE_PASS": "always"}):
         with Server(flags, variables) as server:
             prompts = (first, first[:660] + tokens_for(250, 100, seed=5))
             replies.append([server.complete(prompt, 4, n_probs=5)["completion_probabilities"] for prompt in prompts])

@@ -1,6 +1,7 @@
 #include "lab/habits.h"
 
 #include <map>
+#include <utility>
 
 #include "lab/simulate.h"
 

@@ -153,6 +153,14 @@ TEST_CASE("the tightest cgroup above the process sets the memory, in v1 and v2")
     CHECK(read_host_memory(root.path()).limited);
 }
 
+TEST_CASE("ZFS's cache counts as available, down to its minimum") {
+    const Folder root;
+    root.write("proc/meminfo", "MemTotal: 8000 kB\nMemAvailable: 1000 kB\n");
+    root.write("proc/spl/kstat/zfs/arcstats",
+               "13 1 0x01 123 33456 1 2\nname type data\nc_min 4 1024\nsize 4 5120\ndata_size 4 4000\n");
+    CHECK(read_host_memory(root.path()).available == 1004 << 10);
+}
+
 TEST_CASE("fuzz: a parser refuses with an Error, or gives something that can be used") {
     const Simulated model;
     const std::string hot = encode_hot_set(model.index, {{3, 7, 0.5f}, {0, 1, 0.25f}});

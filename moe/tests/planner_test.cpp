@@ -25,6 +25,7 @@ struct Model {
             const int pool = layer >= layers - on_gpu;
             footprint.pools[pool].dense += dense_bytes / layers;
             footprint.pools[pool].kv += kv_per_token * trial.context / layers;
+            footprint.pools[pool].attention += 8192;
             footprint.layers.push_back({trial.experts_on_cpu ? kHostPool : pool, pool, experts, expert_bytes / layers});
         }
         footprint.pools.back().compute += trial.micro_batch * (600 << 10);
@@ -76,7 +77,11 @@ TEST_CASE("every built-in machine fills its pools, and overdraws none") {
                 continue;
             }
             check_pools(entry.second, plan);
-            if (model.plan(entry.second, 32768).fit == Plan::Fit::Yes) CHECK(plan.trial.context >= 32768);
+            for (const uint32_t context : {32768, 65536}) {
+                if (model.plan(entry.second, context).fit == Plan::Fit::Yes) CHECK(plan.trial.context >= context);
+            }
+            if (plan.trial.context > 32768)
+                CHECK(plan.context_cost == doctest::Approx(plan.seconds / model.plan(entry.second, 32768).seconds));
         }
     }
 }
@@ -118,6 +123,27 @@ TEST_CASE("a card without room for slots keeps the dense layers, and the experts
     CHECK(plan.fit == Plan::Fit::Yes);
     CHECK(!plan.trial.gpu_layers);
     CHECK(plan.pools[kHostPool].slot_bytes() > 20 * GiB);
+}
+
+TEST_CASE("the experts go to the card if its bus is fast, and to the CPU if it is slow") {
+    Machine machine = named_machine("nvidia-12-64").value();
+    const auto on_card = [&](double bus_rate, double memory_rate) {
+        machine.gpus[0].rates.bus_rate = bus_rate;
+        machine.rates.memory_rate = memory_rate;
+        const Plan plan = kModels[2].plan(machine, 65536);
+        CHECK(plan.batch >= 28000);
+        return !plan.trial.experts_on_cpu;
+    };
+    CHECK(on_card(25e9, 50e9));
+    CHECK(!on_card(1.5e9, 100e9));
+}
+
+TEST_CASE("a gaming PC may have any size, within reason") {
+    const Machine machine = named_machine("amd-20-96").value();
+    CHECK((machine.gpus[0].watchdog && machine.gpus[0].free_bytes > 19 * GiB && machine.usable_bytes > 80 * GiB));
+    for (const char* other : {"intel-8-32", "nvidia-8", "nvidia-8-x", "nvidia--32"}) CHECK(!named_machine(other));
+    for (const char* wrong : {"nvidia-0-32", "amd-8-3", "amd-8-99999999999999999999"})
+        CHECK_THROWS(named_machine(wrong));
 }
 
 TEST_CASE("layers go where there is memory, then where the drive is fast, in turns") {

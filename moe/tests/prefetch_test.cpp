@@ -70,3 +70,56 @@ TEST_CASE("the throttle sleeps while guesses lose, and stays awake while they pa
         CHECK((pays ? awake == 4000 : awake < 400));
     }
 }
+
+namespace {
+
+// Two layers whose routers score an expert by its own column of the input.
+Predictor mirroring(int width, float recall) {
+    std::vector<float> identity(width * width);
+    for (int i = 0; i < width; ++i) identity[i * width + i] = 1;
+    Router router;
+    router.weights = Matrix(identity, width);
+    Predictor predictor(2, recall);
+    for (const int layer : {0, 1}) {
+        predictor.describe_router(layer, [router](const Impatience&) { return router; });
+        predictor.load(layer, {});
+    }
+    return predictor;
+}
+
+// Over the last half of the tokens. `next` makes the second layer's input of the first's.
+double recall_of(Predictor predictor, bool learns, const std::function<void(std::vector<float>&)>& next) {
+    constexpr int kWidth = 64, kTopK = 4, kTokens = 600;
+    std::minstd_rand random(2);
+    int right = 0;
+    for (int token = 1; token <= kTokens; ++token) {
+        std::vector<float> input(kWidth);
+        for (float& value : input) value = random() % 1000 / 500.f - 1;
+        const std::vector<Guess> guesses = predictor.guess(0, 1, input.data(), kWidth, kTopK, learns ? token : 0);
+        next(input);
+        predictor.learn(1, input.data(), kWidth, token);
+        for (int rank = 0; rank < kTopK && token > kTokens / 2; ++rank) {
+            const auto is_better = [&](float value) { return value > input[guesses[rank].expert]; };
+            right += std::count_if(input.begin(), input.end(), is_better) < kTopK;
+        }
+    }
+    return right * 2.0 / kTokens / kTopK;
+}
+
+}  // namespace
+
+TEST_CASE("the predictor learns what a layer adds, and is no worse for noise") {
+    const auto turn = [](std::vector<float>& x) { std::rotate(x.begin(), x.begin() + 1, x.begin() + 32); };
+    CHECK(recall_of(mirroring(64, 1), true, turn) > recall_of(mirroring(64, 1), false, turn) + 0.05);
+    CHECK(recall_of(mirroring(64, 1), true, [](std::vector<float>&) {}) == 1);
+    const auto noise = [random = std::minstd_rand(9)](std::vector<float>& x) mutable {
+        for (float& value : x) value += random() % 100 / 300.f;
+    };
+    CHECK(recall_of(mirroring(64, 1), true, noise) > recall_of(mirroring(64, 1), false, noise) - 0.02);
+}
+
+TEST_CASE("a benchmark can set the recall") {
+    for (const float recall : {0.5f, 0.75f})
+        CHECK(recall_of(mirroring(64, recall), false, [](std::vector<float>&) {}) ==
+              doctest::Approx(recall).epsilon(0.05));
+}

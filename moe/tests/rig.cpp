@@ -115,6 +115,30 @@ int Rig::run_random(std::minstd_rand& random, int tokens, float drift, Streamer:
     return distinct;
 }
 
+int Rig::run_pass(int micro_batches, const Routes& routes) {
+    std::vector<Stop> stops;
+    for (int layer = 0; layer < int(index.layers.size()); ++layer) stops.push_back({layer, true});
+    Stages stages(streamer->live_shape(), stops, micro_batches, Stages::Cuts::ByRoutes);
+    if (!stages.possible()) return 0;
+    const int tokens = int(routes(0, 0).size()) / index.top_k;
+    for (int count = 1;; ++count, stages.advance()) {
+        for (int i = 0; i < micro_batches; ++i) {
+            const Stage stage = stages.current();
+            const Streamer::Staging staging{stage, stages.share_of(tokens), (micro_batches - 1 - i) * tokens,
+                                            count == 1 && i == 0 ? micro_batches * tokens : 0};
+            streamer->begin_batch({tokens, nullptr, false, false, {}, nullptr, staging});
+            for (int layer = stage.first; layer < stage.end; ++layer)
+                REQUIRE(run_layer(layer, routes(layer, i)) == tokens * index.top_k);
+            if (!stages.is_last())
+                streamer->foresee(stage.end, routes(stage.end, i).data(), index.top_k * sizeof(int32_t), index.top_k,
+                                  tokens);
+            if (streamer->is_dense()) stages.read_whole();
+            REQUIRE(streamer->end_batch() == "");
+        }
+        if (stages.is_last()) return count;
+    }
+}
+
 Rig::Leased Rig::lease_on_host(int pass, int part, const std::vector<int32_t>& ids) {
     Leased leased(ids.size());
     streamer->pin(pass, part);

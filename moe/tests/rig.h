@@ -26,6 +26,10 @@ public:
     // Returns the distinct experts that it asked for, or -1 if the batch failed.
     int run_random(std::minstd_rand& random, int tokens, float drift, Streamer::Batch batch = {});
 
+    // A prompt of several micro-batches, in stages. Returns how many it took, or 0 if they do not fit.
+    using Routes = std::function<std::vector<int32_t>(int layer, int micro_batch)>;
+    int run_pass(int micro_batches, const Routes& routes);
+
     Stats& stats() { return streamer->stats(); }
     uint64_t used() { return stats().hits + stats().prefetch_hits + stats().misses; }
     int count_lines(const char* piece);

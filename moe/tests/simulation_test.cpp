@@ -46,6 +46,19 @@ void spoil_mirror(VirtualMachine& machine) {
     }
 }
 
+void run_a_pass(Rig& rig, std::minstd_rand& random) {
+    const int used = 2 + random() % 7;
+    rig.run_pass(3, [seed = random(), used](int layer, int micro_batch) {
+        std::minstd_rand own(seed + 8 * layer + micro_batch);
+        std::vector<int32_t> ids;
+        for (int token = 0; token < 5; ++token) {
+            const int first = own() % used;
+            ids.insert(ids.end(), {first, (first + 1) % used});
+        }
+        return ids;
+    });
+}
+
 // Returns the hash of all that the drives did.
 uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals) {
     VirtualMachine machine(seed, 256);
@@ -68,12 +81,13 @@ uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals) {
             machine.available = machine.draw(2) ? GiB : 150 * MiB;
             machine.pass(machine.available == GiB ? 6 * kSecond : machine.draw(100 * kMillisecond));
         }
-        const uint64_t before = rig.used();
         const int tokens = machine.draw(8) ? 1 + machine.draw(3) : 9 + machine.draw(16);
         Streamer::Batch kind;
         kind.cancelled = [&](uint64_t) { return faults.stall; };
         if (const int first = machine.draw(16); first < 3)
             kind.stage = {{first, first + 1, first + 2, int(machine.draw(5))}, tokens};
+        if (batch != faulty && machine.draw(6) == 0) run_a_pass(rig, random);
+        const uint64_t before = rig.used();
         const int distinct = rig.run_random(random, tokens, 0.4f, kind);
         INFO(rig.error);
         totals["failed"] += distinct < 0;

@@ -171,28 +171,6 @@ TEST_CASE_FIXTURE(Simulated, "a hot set is refilled once the server is ready, an
     CHECK(rig.stats().hits == 8);
 }
 
-TEST_CASE("stages hold their experts for every micro-batch, and read the next ones meanwhile") {
-    Simulated simulated(ToyModel(16, 8, 2));
-    Rig rig = simulated.start({"SLOTS=50%", "CHUNK_KB=0"});
-    const Shape shape = rig.layout.shape(rig.index);
-    std::vector<Stop> stops;
-    for (int layer = 0; layer < 16; ++layer) stops.push_back({layer, true});
-    const std::vector<Stage> stages = plan_stages(shape, stops, 80, 8, false);
-    REQUIRE(stages.size() == 8);
-    for (const Stage& stage : stages) {
-        for (int batch = 0; batch < 8; ++batch) {
-            rig.streamer->begin_batch({1, nullptr, false, false, {}, nullptr, Streamer::Staging{stage, 1}});
-            for (int layer = stage.first; layer < stage.end; ++layer)
-                CHECK(rig.run_layer(layer, {batch, (batch + 3) % 8}) == 2);
-            CHECK(rig.streamer->end_batch() == "");
-        }
-        simulated.machine.pass(kSecond);
-        CHECK(simulated.machine.offsets.size() == 3 * 8 * std::max(stage.end, stage.read_until));
-    }
-    for (int layer = 1; layer < 9; ++layer) stops[layer].can_cut = false;
-    CHECK(plan_stages(shape, stops, 80, 8, false).empty());
-}
-
 TEST_CASE_FIXTURE(Simulated, "a refill leaves alone the pin of a part-read expert that is being kept") {
     const Settings settings = settings_of({"SLOTS=4"});
     const Layout layout = lay_out(index, std::vector<Placement>(4), *settings.slots, false);
@@ -211,18 +189,4 @@ TEST_CASE_FIXTURE(Simulated, "a refill leaves alone the pin of a part-read exper
     cache.loading();
     cache.stage(0, 0);
     CHECK_NOTHROW(cache.route({0, ids + 2, 2, 1, false}, {}));
-}
-
-TEST_CASE("a machine reads its next layers while a stage runs elsewhere") {
-    Simulated simulated(ToyModel(12, 8, 2));
-    Rig rig = simulated.start({"SLOTS=50%", "CHUNK_KB=0"});
-    std::vector<int> all(24), own(12);
-    std::iota(all.begin(), all.end(), 0);
-    std::iota(own.begin(), own.end(), 12);
-    const Stage stage = reach_ahead(rig.streamer->live_shape(), own_part({0, 1, 2, 2}, all, own));
-    CHECK(stage == Stage{0, 0, 4, 4});
-    rig.streamer->begin_batch({1, nullptr, false, false, {}, nullptr, Streamer::Staging{stage, 1}});
-    CHECK(rig.streamer->end_batch() == "");
-    simulated.machine.pass(kSecond);
-    CHECK(simulated.machine.offsets.size() == 3 * 8 * 4);
 }

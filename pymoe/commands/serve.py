@@ -26,13 +26,19 @@ OWN_FLAGS = (
 )
 OWN_SWITCHES = ("-h", "--help", "--json", "--dry-run", "serve")
 ROUTER_FLAGS = {"MODELS_DIR": "--models-dir", "MODELS_PRESET": "--models-preset", "MODELS_MAX": "--models-max"}
-WORTH_A_HINT = 1.1
+WORTH_A_HINT, WORTH_MENTIONING = 1.1, 1.02
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", "--model", help=f"{MODEL_HELP}; -hf means the same")
     parser.add_argument("--hf-file", metavar="NAME", help="a file of that repository, in place of a quant")
     parser.add_argument("--moe-slots", metavar="N", help=f"{SLOTS_HELP} (the default)")
+    add_settings(parser)
+    parser.add_argument("--dry-run", action="store_true", help="print the decision and the command, and stop")
+    parser.epilog = "Every other flag goes to llama-server."
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--moe-subst", metavar="R", help="substitute missing experts; not exact")
     parser.add_argument("--moe-prefetch", metavar="N", help="layers to predict ahead, or auto")
     parser.add_argument("--moe-ram", metavar="SIZE", help="a RAM tier under a discrete GPU; default: the RAM left over")
@@ -48,8 +54,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="the most to keep of conversations on the drive, or 0; default: a tenth of its free space, up to 32G",
     )
-    parser.add_argument("--dry-run", action="store_true", help="print the decision and the command, and stop")
-    parser.epilog = "Every other flag goes to llama-server."
+
+
+def settings_of(args: argparse.Namespace, **others: Any) -> stream.Stream:
+    flags = {"subst": args.moe_subst, "prefetch": args.moe_prefetch, "ram": args.moe_ram, "mirrors": args.moe_mirror}
+    return budget.with_prompt_store(stream.from_environment(**flags, prompt_store=args.prompt_store, **others))
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
@@ -122,6 +131,11 @@ def kv_hint(plan: budget.Plan, flags: list[str], variables: Mapping[str, str]) -
     return [hint] if slots >= WORTH_A_HINT * plan.slots else []
 
 
+def context_hint(plan: budget.Plan) -> list[str]:
+    cost = f"with this context a conversation takes {plan.context_cost:.2f} times as long as with -c 32768"
+    return [cost] if plan.context_cost >= WORTH_MENTIONING else []
+
+
 def address_lines(server: Mapping[str, Any]) -> list[str]:
     def address(host: str) -> str:
         name, scheme = f"[{host}]" if ":" in host else host, "https" if server["https"] else "http"
@@ -141,16 +155,7 @@ def store_lines(settings: stream.Stream) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> Result:
-    settings = budget.with_prompt_store(
-        stream.from_environment(
-            slots=args.moe_slots,
-            subst=args.moe_subst,
-            prefetch=args.moe_prefetch,
-            ram=args.moe_ram,
-            mirrors=args.moe_mirror,
-            prompt_store=args.prompt_store,
-        )
-    )
+    settings = settings_of(args, slots=args.moe_slots)
     sizes = server_flags.sizes(args.passed)
     server_flags.require_backends(args.passed, settings.device)
     passed, token = server_flags.take_token(args.passed)
@@ -161,7 +166,7 @@ def run(args: argparse.Namespace) -> Result:
     automatic = native.call("check_variables", native.variable_list(settings.variables()))["auto"]
     if args.model is not None and given(rest, "RPC", "--rpc"):
         os.environ.update(network.drive_variable(Path(flags[1]), settings))
-    answer = budget.ask(flags + rest, settings.variables())
+    answer = budget.ask_measured(flags + rest, settings.variables())
 
     data: dict[str, Any]
     if args.model is None:
@@ -176,7 +181,12 @@ def run(args: argparse.Namespace) -> Result:
         hints = kv_hint(plan, flags + rest, settings.variables()) if automatic and answer["server"]["plain_kv"] else []
         if settings.ram is None and plan.tier_bytes:
             settings = replace(settings, ram=f"{plan.tier_bytes >> 20}M")
-        lines = [describe(plan, settings, automatic), *([plan.split] if plan.split else []), *hints]
+        lines = [
+            describe(plan, settings, automatic),
+            *([plan.split] if plan.split else []),
+            *context_hint(plan),
+            *hints,
+        ]
         variables = settings.variables()
 
     if not backends.VULKAN.built and (gpus := backends.gpus_on_the_bus()):

@@ -19,7 +19,8 @@ ggml_device_traits ggml_vk_device_traits(ggml_backend_dev_t device) {
         traits.pinnable_bytes = has_room ? pools->shared_free - kSharedMargin : 0;
     }
     const size_t number = static_cast<ggml_backend_vk_device_context*>(device->context)->device;
-    const vk::PhysicalDevice physical = vk_instance.instance.enumeratePhysicalDevices()[vk_instance.device_indices[number]];
+    const vk::PhysicalDevice physical =
+        vk_instance.instance.enumeratePhysicalDevices()[vk_instance.device_indices[number]];
     traits.driver_version = physical.getProperties().driverVersion;
     // Mesa's software driver reports one fixed, small heap and allocates past it.
     if (strstr(properties.description, "llvmpipe")) {

@@ -53,7 +53,7 @@ struct ModelStream : ModelFiles {
     std::atomic<int> warm_ups{0};
     std::atomic<uint64_t> interrupts{0};
     mutable std::mutex error_mutex;
-    std::string batch_error;  // of whichever context ran last
+    std::string batch_error;       // of whichever context ran last
     std::set<std::string> logged;  // under the same mutex
     std::atomic<bool> passes_are_off{false};
     bool published = false;

@@ -65,7 +65,8 @@ void Cache::count(Key key) {
         ++stats_.hits;
         return;
     }
-    const bool from_ram = !std::exchange(keys_[key].owed, false) && (fetched ? keys_[key].from_ram : supply_.in_ram(key));
+    const bool from_ram =
+        !std::exchange(keys_[key].owed, false) && (fetched ? keys_[key].from_ram : supply_.in_ram(key));
     const uint64_t early = reason == Reason::Guess && whole(key) ? progress(key) : 0;
     if (!keys_[key].long_shot) earnings_.useful += early;
     ++(early ? stats_.prefetch_hits : stats_.misses);

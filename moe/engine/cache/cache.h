@@ -51,8 +51,8 @@ public:
     size_t routed() const { return routed_.size(); }
 
     // Starts fetching experts, and keeps those that it has, until their layer's route is known. Stops where slots run
-    // short, but for a stage, whose rest goes to the RAM tier; a refill takes free ones only. False if it comes too late,
-    // or during a route in passes.
+    // short, but for a stage, whose rest goes to the RAM tier; a refill takes free ones only. False if it comes too
+    // late, or during a route in passes.
     bool prefetch(int layer, const std::vector<int32_t>& experts, Reason reason, Foresight foresight);
     // From now on, these layers' experts stay in their slots once they have them, unless a route needs the room.
     void stage(int first, int end);

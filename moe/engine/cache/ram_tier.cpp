@@ -7,7 +7,7 @@ namespace {
 
 constexpr uint64_t kPieceBytes = 256 * MiB;
 constexpr int kFewestPieces = 4;
-constexpr int kCandidates = 64;  // the coldest of these is nearly as cold as the coldest of all
+constexpr int kCandidates = 64;     // the coldest of these is nearly as cold as the coldest of all
 constexpr int kStride = 1'000'003;  // a prime, so the hand reaches every place. Neighbours are often of one layer
 // Most experts leave their slots soon after they came, so a few duplicates spare most of the downloads.
 constexpr int kPlacesForADuplicate = 10;

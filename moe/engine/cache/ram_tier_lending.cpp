@@ -58,7 +58,7 @@ uint64_t RamTier::lend(uint64_t bytes, const Policy& policy) {
 // So that it is the coldest experts that go, wherever they lie.
 void RamTier::rescue(Key key, const Place& from, const Policy& policy) {
     Place* place = policy.heat(key) > 0 ? take_spare(key) : nullptr;
-    if (!place && policy.heat(key) > 0) 
+    if (!place && policy.heat(key) > 0)
         place = take_from_lesser(key, policy.heat(key), [&](Key other) { return policy.heat(other); });
     if (!place) return;
     place->bus->wait(std::max<Bus::Ticket>(place->last_move, from.last_move));

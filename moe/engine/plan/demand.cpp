@@ -38,7 +38,8 @@ Demand demand_of(const Machine& machine, const Plan& plan) {
         const bool host = i == kHostPool;
         // Upstream runs a prompt's CPU layers on the first GPU, from a copy for each micro-batch.
         const Gpu* gpu = host ? first_gpu(machine) : &machine.gpus[i - 1];
-        const Rates own = completed(host ? machine.cpu_rates() : gpu->rates), prompts = gpu ? completed(gpu->rates) : own;
+        const Rates own = completed(host ? machine.cpu_rates() : gpu->rates),
+                    prompts = gpu ? completed(gpu->rates) : own;
         const Footprint::Pool& rest = footprint.pools[i];
         const double experts = plan.pools[i].expert_bytes, share = plan.pools[i].share;
         const double dense = double(minus(rest.dense, rest.looked_up)), weights = dense + demand.active * experts;
@@ -46,7 +47,8 @@ Demand demand_of(const Machine& machine, const Plan& plan) {
         demand.token_context_s += rest.kv / own.memory_rate / footprint.context + rest.attention / own.attention_rate;
         demand.prompt_s += kOperationsPerByte * weights / prompts.compute_rate;
         demand.prompt_context_s += rest.attention / prompts.attention_rate;
-        demand.micro_batch_s += (dense + (host && gpu ? rest.kv : 0)) / (host && gpu ? prompts.bus_rate : own.batch_rate);
+        demand.micro_batch_s +=
+            (dense + (host && gpu ? rest.kv : 0)) / (host && gpu ? prompts.bus_rate : own.batch_rate);
         if (experts == 0) continue;
 
         Demand::Part& part = demand.parts.emplace_back(Demand::Part{experts, share, share});
@@ -63,7 +65,8 @@ Demand demand_of(const Machine& machine, const Plan& plan) {
         const double latency = kLaunchS + (layer.pool == kHostPool ? kCrossingS : plan.resident ? 0 : kHandOverS);
         demand.token_s += latency;
         demand.micro_batch_s += latency + (plan.kept_bytes ? kCutS : 0);
-        if (plan.kept_bytes) demand.prompt_s += footprint.kept_per_token / machine.gpus[layer.dense_pool - 1].rates.bus_rate;
+        if (plan.kept_bytes)
+            demand.prompt_s += footprint.kept_per_token / machine.gpus[layer.dense_pool - 1].rates.bus_rate;
     }
     return demand;
 }

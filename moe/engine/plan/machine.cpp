@@ -59,11 +59,11 @@ std::optional<Machine> named_machine(const std::string& name) {
     if (fields.size() != 3 || (fields[0] != "nvidia" && fields[0] != "amd") || !is_number(fields[1]) ||
         !is_number(fields[2]))
         return {};
-    const auto card = parse_integer(fields[1], 1, kMostCardGiB), ram = parse_integer(fields[2], kLeastRamGiB, kMostRamGiB);
-    if (!card || !ram)
+    const double card = atof(std::string(fields[1]).c_str()), ram = atof(std::string(fields[2]).c_str());
+    if (card < 1 || card > kMostCardGiB || ram < kLeastRamGiB || ram > kMostRamGiB)
         throw Error(format("%.80s: the card may have 1 to %d GiB, and the RAM %d to %d", name.c_str(), kMostCardGiB,
                            kLeastRamGiB, kMostRamGiB));
-    return gaming_pc(fields[0] == "amd", *card, *ram);
+    return gaming_pc(fields[0] == "amd", uint64_t(card), uint64_t(ram));
 }
 
 }  // namespace moe

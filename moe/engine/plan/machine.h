@@ -23,12 +23,12 @@ struct Capacity {
 
 // Of one device. Nominal ones need only be roughly right.
 struct Rates {
-    double memory_rate;       // of weights, for one token
-    double compute_rate;      // of experts' matmuls, for each further token of a batch
-    double batch_rate = 0;    // of experts' weights, for a batch's first few tokens. 0: a third of memory_rate
+    double memory_rate;         // of weights, for one token
+    double compute_rate;        // of experts' matmuls, for each further token of a batch
+    double batch_rate = 0;      // of experts' weights, for a batch's first few tokens. 0: a third of memory_rate
     double attention_rate = 0;  // 0: compute_rate
-    double bus_rate = 16e9;   // from pinned RAM
-    std::string key = {};     // under which they are remembered. Empty if there is no use in measuring them
+    double bus_rate = 16e9;     // from pinned RAM
+    std::string key = {};       // under which they are remembered. Empty if there is no use in measuring them
     bool measured = false;
 };
 

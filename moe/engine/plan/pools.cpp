@@ -157,8 +157,8 @@ Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& tri
     plan.pinnable_bytes = UINT64_MAX;
     for (size_t i = 1; i < pools.size(); ++i) {
         const Footprint::Pool& pinned = footprint.pools[kHostPool];
-        plan.pinnable_bytes =
-            std::min(plan.pinnable_bytes, minus(machine.gpus[i - 1].pinnable_bytes, pinned.dense + pinned.compute + plan.kept_bytes));
+        plan.pinnable_bytes = std::min(plan.pinnable_bytes, minus(machine.gpus[i - 1].pinnable_bytes,
+                                                                  pinned.dense + pinned.compute + plan.kept_bytes));
     }
     plan.fit = judge(plan);
     plan.demand = demand_of(machine, plan);

@@ -20,7 +20,8 @@ double missing(double used, double held) {
 }
 
 double prompt_seconds(const Demand& demand, double drive_rate, const Habits& habits, double tokens, double before) {
-    const double micro_batches = std::ceil(tokens / demand.micro_batch), passes = std::ceil(tokens / demand.pass_tokens);
+    const double micro_batches = std::ceil(tokens / demand.micro_batch),
+                 passes = std::ceil(tokens / demand.pass_tokens);
     const double used_by_one = habits.used(tokens / micro_batches), used = habits.used(tokens / passes);
     double compute = tokens * (demand.prompt_s + demand.prompt_context_s * (before + tokens / 2)) +
                      micro_batches * demand.micro_batch_s;

@@ -17,7 +17,8 @@ constexpr int kRowsAtOnce = 8;
 MOE_VECTORIZED void take_signs(const float* input, float* centre, int width, float rate, uint64_t* key) {
     for (int first = 0; first < width; first += 64) {
         uint64_t bits = 0;
-        for (int i = 0; i < std::min(64, width - first); ++i) bits |= uint64_t(input[first + i] > centre[first + i]) << i;
+        for (int i = 0; i < std::min(64, width - first); ++i)
+            bits |= uint64_t(input[first + i] > centre[first + i]) << i;
         key[first / 64] = bits;
     }
     for (int i = 0; i < width; ++i) centre[i] += rate * (input[i] - centre[i]);

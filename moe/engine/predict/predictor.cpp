@@ -104,7 +104,8 @@ void Predictor::learn(int layer, const float* input, int width, uint64_t token) 
     bool scored = false;
     for (Pupil* pupil = &pupils_[layer * kCorrectedDepths]; pupil != pupils_.data() + (layer + 1) * kCorrectedDepths;
          ++pupil) {
-        if (!token || std::exchange(pupil->token, 0) != token || width != input_width(routers_[layer].weights)) continue;
+        if (!token || std::exchange(pupil->token, 0) != token || width != input_width(routers_[layer].weights))
+            continue;
         if (!std::exchange(scored, true)) take_input(layer, layer, input);
         pupil->corrector->learn(scores_.data());
     }
@@ -130,8 +131,8 @@ bool Predictor::rank(const Router& to, int top_k) {
     return true;
 }
 
-// A replaying model's input is its step, one-hot. Wrong guesses come from a step far away, and look as sure as the rest.
-// What one layer misses, those before it miss too.
+// A replaying model's input is its step, one-hot. Wrong guesses come from a step far away, and look as sure as the
+// rest. What one layer misses, those before it miss too.
 void Predictor::spoil(int from, int to, int top_k) {
     const Router& target = routers_[to].weights;
     const uint64_t step = std::max_element(input_.begin(), input_.end()) - input_.begin();
@@ -142,7 +143,8 @@ void Predictor::spoil(int from, int to, int top_k) {
     rank(target, top_k);
     std::swap(guesses_, unrelated_);
     const auto is_true = [&](const Guess& other) {
-        return std::any_of(guesses_.begin(), guesses_.begin() + top_k, [&](Guess g) { return g.expert == other.expert; });
+        return std::any_of(guesses_.begin(), guesses_.begin() + top_k,
+                           [&](Guess g) { return g.expert == other.expert; });
     };
     unrelated_.erase(std::remove_if(unrelated_.begin(), unrelated_.end(), is_true), unrelated_.end());
     std::minstd_rand random(uint32_t((step * routers_.size() + to + 1) * 0x9E3779B97F4A7C15 >> 33));

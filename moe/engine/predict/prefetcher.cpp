@@ -127,15 +127,16 @@ void Prefetcher::predict(const Task& task, int ahead, bool fetch, const Impatien
     cache_.survey(target, prospects_);
     wanted_.clear();
     for (int token = 0; token < task.tokens; ++token) {
-        const auto& guesses = predictor_.guess(task.layer, target, &task.input[token * width], width, task.top_k, task.token);
+        const auto& guesses =
+            predictor_.guess(task.layer, target, &task.input[token * width], width, task.top_k, task.token);
         if (observer_ && ahead <= kObservedDepths) observer_(target, ahead, token, guesses);
         for (int rank = 0; fetch && rank < int(guesses.size()); ++rank) {
             const auto [expert, margin] = guesses[rank];
             const Cache::Whereabouts where = prospects_[expert].whereabouts;
             const bool chosen = rank < task.top_k, absent = where != Cache::Whereabouts::Slot;
             if (!chosen && !absent) continue;
-            const float chance =
-                record_.note(target, {expert, ahead, TrackRecord::bucket_of_margin(margin), chosen, absent, task.made, where == Cache::Whereabouts::Ram});
+            const float chance = record_.note(target, {expert, ahead, TrackRecord::bucket_of_margin(margin), chosen,
+                                                       absent, task.made, where == Cache::Whereabouts::Ram});
             if (is_auto() && absent ? chance > threshold : chosen) wanted_.push_back(expert);
         }
     }

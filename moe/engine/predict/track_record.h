@@ -43,7 +43,9 @@ private:
         float refine(float belief) const { return (right + 8 * belief) / (all + 8); }
     };
     using Table = std::array<std::array<Tally, 2 * kBuckets>, 1 + kMostAhead>;
-    static Tally& tally(Table& table, const Claim& claim) { return table[claim.ahead][claim.in_ram * kBuckets + claim.bucket]; }
+    static Tally& tally(Table& table, const Claim& claim) {
+        return table[claim.ahead][claim.in_ram * kBuckets + claim.bucket];
+    }
     struct OfLayer {
         Table table = {};
         std::vector<Claim> open;

@@ -52,7 +52,9 @@ int Stages::end_of_stage_from(int first, bool may_be_long) const {
 
 int Stages::share_of(int tokens) const {
     // The first stage may have no layer, and counts as one all the same.
-    const auto done = [&](int layer) { return int(int64_t(tokens) * (1 + layer - start_) / (1 + ends_.back() - start_)); };
+    const auto done = [&](int layer) {
+        return int(int64_t(tokens) * (1 + layer - start_) / (1 + ends_.back() - start_));
+    };
     return done(stage_.end) - (first_ ? 0 : done(stage_.first));
 }
 

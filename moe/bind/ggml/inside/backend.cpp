@@ -1,6 +1,6 @@
 // Upstream's ggml-backend.cpp, and include/graph_range.h, which needs the scheduler's private types.
-#include <ggml-backend.cpp>
 #include <deque>
+#include <ggml-backend.cpp>
 #include <memory>
 #include <utility>
 

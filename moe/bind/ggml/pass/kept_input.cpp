@@ -44,11 +44,13 @@ bool KeptInput::fill_in(ggml_backend_t backend, ggml_tensor* tensor, Keep& keep)
                       ggml_backend_buffer_get_base(scratch), offset);
     };
 
-    ggml_tensor* const whole = ggml_repeat_4d(context, packed(0, shape_.row_bytes, 1), tensor->ne[0], shape_.rows, 1, 1);
+    ggml_tensor* const whole =
+        ggml_repeat_4d(context, packed(0, shape_.row_bytes, 1), tensor->ne[0], shape_.rows, 1, 1);
     ggml_build_forward_expand(graph, placed(whole, tensor->buffer, tensor->data));
     size_t offset = shape_.row_bytes;
     for (const Banded::Band& band : shape_.bands) {
-        ggml_tensor* const view = ggml_view_2d(context, whole, band.width / element, shape_.rows, whole->nb[1], band.start);
+        ggml_tensor* const view =
+            ggml_view_2d(context, whole, band.width / element, shape_.rows, whole->nb[1], band.start);
         ggml_tensor* const copy = ggml_cpy(context, packed(offset, band.width, shape_.rows), view);
         view->buffer = copy->buffer = tensor->buffer;
         ggml_build_forward_expand(graph, copy);

@@ -136,7 +136,8 @@ Outline::Outline(ggml_backend_sched_t scheduler) {
     for (const auto& [block, cut] : cuts_) {
         places.push_back(cut.place);
         for (const ggml_sched_copy& each : copies) {
-            if (cut.node && each.copy == cut.node->src[2] && survey.roots[survey.numbers.at(each.copy)].made >= cut.place)
+            if (cut.node && each.copy == cut.node->src[2] &&
+                survey.roots[survey.numbers.at(each.copy)].made >= cut.place)
                 copied_ids_[each.copy] = each.source;
         }
     }

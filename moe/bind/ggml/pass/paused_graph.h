@@ -23,9 +23,9 @@ public:
 
     PausedGraph(ggml_backend_sched_t scheduler, Keep& keep) : scheduler_(scheduler), keep_(&keep) {}
 
-    // Call each time that it has been built and allocated, before its inputs are set. It gets the addresses of the first
-    // time, because a back end's fusions may depend on them, and the allocator's choice depends on which graph came
-    // before. False if it cannot have them. With `copy` it is kept, so that it need not be built again.
+    // Call each time that it has been built and allocated, before its inputs are set. It gets the addresses of the
+    // first time, because a back end's fusions may depend on them, and the allocator's choice depends on which graph
+    // came before. False if it cannot have them. With `copy` it is kept, so that it need not be built again.
     [[nodiscard]] bool allocated(bool copy);
     // Call once they are set. False if they would take more than `room`, which is otherwise reduced by that.
     bool keep_inputs(uint64_t& room);

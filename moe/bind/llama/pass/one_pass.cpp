@@ -42,7 +42,7 @@ uint64_t kept_bytes_per_token(const llama_context& context) {
 }
 
 void note_rereading(ModelStream& stream, const std::string& reason) {
-    stream.log_once("a prompt reads its experts more than once: " + reason);
+    stream.log_once("a prompt reads its experts for every micro-batch: " + reason);
 }
 
 OnePass::OnePass(llama_context& context, llama_memory_context_i& memory, hook::Process process)
@@ -76,7 +76,7 @@ void OnePass::run_ahead() {
     if (ahead_ || staged() || gave_up_ || failure_ != GGML_STATUS_SUCCESS) return;
     const size_t count = count_joining();
     if (count > 0 && std::exchange(has_begun_, true) && micro_batch(position_ - 1).n_tokens == 1)
-        note_rereading(stream_, "a micro-batch of a single token parts its batch");
+        stream_.log_once("a prompt takes a further pass: a micro-batch of a single token parts its batch");
     if (count < 2) return;
 
     live_room_ = context_.n_batch() * live_bytes_per_token(context_.get_model()) + kSlack;
@@ -168,7 +168,8 @@ bool OnePass::can_join() {
         return false;
     }
     const uint64_t bytes = graph().live_bytes();
-    if (bytes > live_room_) note_rereading(stream_, "this architecture keeps too much between layers for a whole batch");
+    if (bytes > live_room_)
+        stream_.log_once("a prompt takes a further pass: this architecture keeps too much between layers");
     return bytes <= std::exchange(live_room_, minus(live_room_, bytes));
 }
 
@@ -207,8 +208,8 @@ ggml_status OnePass::compute(const std::function<ggml_status()>& start,
     const Stage& stage = stages_->current();
     const Outline::Cut from = stages_->is_first() ? Outline::Cut() : cut_before(stage.first);
     const Outline::Cut to = stages_->is_last() ? graph().outline().end() : cut_before(stage.end);
-    const ggml_status status =
-        graph().run(from, to, start, stream_.workers ? stream_.workers->shelf(position_ - first_) : PausedGraph::Shelf());
+    const ggml_status status = graph().run(
+        from, to, start, stream_.workers ? stream_.workers->shelf(position_ - first_) : PausedGraph::Shelf());
     if (status == GGML_STATUS_SUCCESS && to.node && !stream_.workers) foresee(to);
     passed(from.node, to.node);
     return status;

@@ -34,7 +34,8 @@ public:
     void allocated();
     // False if this micro-batch is not to be computed now, with the status to report.
     bool admit(Streamer::Batch& batch, ggml_status& status);
-    // If it was admitted to a stage. `start` starts the graph. `passed` is told the nodes that it ran, where null is the graph's start or end.
+    // If it was admitted to a stage. `start` starts the graph. `passed` is told the nodes that it ran, where null is
+    // the graph's start or end.
     ggml_status compute(const std::function<ggml_status()>& start,
                         const std::function<void(const ggml_tensor* from, const ggml_tensor* to)>& passed);
     void finish(ggml_status status);

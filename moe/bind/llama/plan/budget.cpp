@@ -35,7 +35,8 @@ Json add_drives(const LoadRequest& request, const Settings& settings, Machine& m
     for (size_t i = 0; i <= settings.mirrors.size(); ++i) {
         const std::string& path = i ? settings.mirrors[i - 1] : request.target.paths[0];
         if (!settings.pace.empty() || !settings.machine.empty()) {
-            sum += settings.pace.empty() ? machine.drive_rate : 1e9 * settings.pace[std::min(i, settings.pace.size() - 1)];
+            sum +=
+                settings.pace.empty() ? machine.drive_rate : 1e9 * settings.pace[std::min(i, settings.pace.size() - 1)];
             continue;
         }
         const std::optional<double> rate = remembered.drive(drive_key(path));

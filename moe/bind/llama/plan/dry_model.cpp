@@ -121,7 +121,8 @@ Footprint DryModel::measure(const Trial& trial) {
         }
         footprint.top_k = weights.index().top_k;
         for (const Layer& layer : weights.index().layers)
-            footprint.program_bytes += settings_.prefetch ? Predictor::bytes_for(model.hparams.n_embd, layer.experts) : 0;
+            footprint.program_bytes +=
+                settings_.prefetch ? Predictor::bytes_for(model.hparams.n_embd, layer.experts) : 0;
         if (settings_.one_pass != OnePassMode::Off && SequenceState(*context, 0, false).divisible())
             footprint.kept_per_token = kept_bytes_per_token(*context);
     }

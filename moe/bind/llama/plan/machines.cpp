@@ -85,8 +85,9 @@ Machine describe_machine(const std::vector<ggml_backend_dev_t>& gpus, int thread
                                           traits.carve_out_bytes, traits.watchdog, traits.pinnable_bytes});
         if (gpu.integrated) gpu.rates = built_in_machines().at("strix-halo-128").gpus[0].rates;
         if (traits.software) continue;
-        gpu.rates.key = format("%s, %s driver ", gpu.name.c_str(), ggml_backend_reg_name(ggml_backend_dev_backend_reg(device))) +
-                        std::to_string(traits.driver_version);
+        gpu.rates.key =
+            format("%s, %s driver ", gpu.name.c_str(), ggml_backend_reg_name(ggml_backend_dev_backend_reg(device))) +
+            std::to_string(traits.driver_version);
         remembered.recall(gpu.rates);
     }
     return machine;

@@ -127,7 +127,8 @@ Json describe(const Plan& plan, const Machine& machine, const std::vector<std::s
     for (const Json& bytes : memory) total += bytes.get<uint64_t>();
     const auto most_experts = [](const Plan::Pool& a, const Plan::Pool& b) { return a.expert_bytes < b.expert_bytes; };
     const size_t main = plan.pools.rend() - std::max_element(plan.pools.rbegin(), plan.pools.rend(), most_experts) - 1;
-    const Speed without_reads = estimate_speed(plan.demand, kLargest, Habits::of(Habits::Like::Usual, plan.demand.active));
+    const Speed without_reads =
+        estimate_speed(plan.demand, kLargest, Habits::of(Habits::Like::Usual, plan.demand.active));
     return {{"fits", plan.fit != Plan::Fit::No},
             {"resident", plan.resident},
             {"slots", plan.slots()},
@@ -179,8 +180,8 @@ std::vector<std::string> explain(const Json& plan) {
     if (!plan.at("gpu_layers").is_null())
         lines.push_back("auto: the GPU has room for " + plan.at("gpu_layers").dump() + " layers");
     if (const double cost = plan.at("context_cost"); cost >= kWorthMentioning)
-        lines.push_back(format("auto: with this context a conversation takes %.2f times as long as with %u tokens", cost,
-                               kShortContext));
+        lines.push_back(format("auto: with this context a conversation takes %.2f times as long as with %u tokens",
+                               cost, kShortContext));
     if (!plan.at("unmeasured").empty() && !plan.at("resident"))
         lines.push_back("auto: it goes by nominal speeds, since `pymoe plan MODEL` has not measured this machine's");
     return lines;

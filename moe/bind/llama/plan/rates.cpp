@@ -43,7 +43,8 @@ std::string drive_key(const std::string& path) {
     Environment& environment = system_environment();
     const auto device = [&](const std::string& each) { return environment.status(each).value_or(FileStatus()).device; };
     std::string top = environment.absolute(path);
-    for (size_t end; (end = top.rfind('/')) != top.npos && device(top.substr(0, end + 1)) == device(path);) top.resize(end);
+    for (size_t end; (end = top.rfind('/')) != top.npos && device(top.substr(0, end + 1)) == device(path);)
+        top.resize(end);
     return Json::parse(text_of("drive " + top + "/"));  // as it comes back from the file, if it is not UTF-8
 }
 

@@ -1,0 +1,135 @@
+// What a prompt reads, and when.
+#include <numeric>
+
+#include "engine/stream/banded.h"
+#include "tests/simulated.h"
+
+using namespace moe;
+using namespace moe::test;
+
+namespace {
+
+constexpr int kLayers = 24, kExperts = 32, kTokens = 64;
+
+struct Deep : Simulated {
+    Deep() : Simulated(ToyModel(kLayers, kExperts, 2, 1120)) {}
+
+    std::string ram(int experts) const {
+        return format("RAM=%lub", experts * index.total_bytes() / index.total_experts());
+    }
+    // In experts.
+    double reads() const { return machine.offsets.size() / 3.0; }
+};
+
+// Every micro-batch uses the same `used` experts of a layer, which are not its first.
+Rig::Routes using_only(int used, int shift = 0) {
+    return [=](int layer, int) {
+        std::vector<int32_t> ids(2 * kTokens);
+        for (size_t i = 0; i < ids.size(); ++i) ids[i] = (shift + 7 * layer + i % used) % kExperts;
+        return ids;
+    };
+}
+
+}  // namespace
+
+TEST_CASE("a pass reads what its routes name, once, and takes long stages only if they name nearly all") {
+    for (const Slots slots : {Slots::Host, Slots::Gpu}) {
+        for (const int used : {4, 16, 24, kExperts}) {
+            CAPTURE(used);
+            Deep deep;
+            Rig rig = deep.start({"SLOTS=50%", "CHUNK_KB=0", "WARM=0"}, slots);
+            rig.compute = [&] { deep.machine.pass(kMillisecond); };  // so the drive has time to waste
+            const int stages = rig.run_pass(8, using_only(used));
+            CHECK(deep.reads() >= kLayers * used);
+            CHECK(deep.reads() <= 1.1 * kLayers * used);
+            CHECK(stages == (used < kExperts ? kLayers + 1 : kLayers / 2 + 1));
+            CHECK(rig.stats().one_pass_tokens == 8 * kTokens);
+            CHECK(rig.stats().wait_ns < 20 * kMillisecond);
+        }
+    }
+}
+
+TEST_CASE_FIXTURE(Deep, "slots too few for a layer take a pass through the RAM tier") {
+    Rig rig = start({"SLOTS=40", "CHUNK_KB=0", "WARM=0", ram(5 * kExperts)}, Slots::Gpu);
+    REQUIRE(rig.run_pass(4, using_only(24)) > 0);
+    CHECK(rig.stats().needed_bytes == index.total_bytes() * 24 / kExperts);
+    CHECK(reads() - rig.stats().ram_filled <= 1.05 * kLayers * 24);
+
+    std::vector<Stop> stops{{0, true}, {1, true}};
+    Shape shape = rig.streamer->live_shape();
+    CHECK(Stages(shape, stops, 4, Stages::Cuts::ByRoutes).possible());
+    shape.places.clear();
+    CHECK(!Stages(shape, stops, 4, Stages::Cuts::ByRoutes).possible());
+}
+
+TEST_CASE_FIXTURE(Deep, "after a pass the RAM tier holds what every layer used last, not its first layers") {
+    Rig rig = start({"SLOTS=96", "PREFETCH=0", "WARM=0", ram(kLayers * 12)}, Slots::Gpu);
+    REQUIRE(rig.run_pass(4, [](int layer, int i) { return using_only(8, 8 * i)(layer, 0); }) > 0);
+    const uint64_t before = rig.stats().needed_bytes;
+    rig.streamer->begin_batch({4, nullptr, true, false, {}});
+    for (int layer = 0; layer < kLayers; ++layer) {
+        std::vector<int32_t> ids = using_only(8, 24)(layer, 0);
+        ids.resize(8);
+        rig.run_layer(layer, ids);
+    }
+    CHECK(rig.streamer->end_batch() == "");
+    CHECK(rig.stats().needed_bytes - before < 0.05 * index.total_bytes() * 8 / kExperts);
+}
+
+TEST_CASE("a single micro-batch reads ahead with little waste, and all of a layer if it uses all") {
+    for (const int used : {18, kExperts}) {
+        Deep deep;
+        Rig rig = deep.start({"SLOTS=50%", "CHUNK_KB=0", "WARM=0"});
+        rig.compute = [&] { deep.machine.pass(kMillisecond); };
+        rig.streamer->begin_batch({kTokens, nullptr, false, false, {}});
+        for (int layer = 0; layer < kLayers; ++layer) rig.run_layer(layer, using_only(used)(layer, 0));
+        CHECK(rig.streamer->end_batch() == "");
+        CHECK(deep.reads() <= 1.12 * kLayers * used);
+        if (used == kExperts) CHECK(rig.stats().wait_ns < 0.15 * rig.stats().drive_ns);
+    }
+}
+
+TEST_CASE("layers that share their state must fit in the slots together") {
+    const Shape shape{8, 2, std::vector<int>(16), {64}};
+    std::vector<Stop> stops;
+    for (int layer = 0; layer < 16; ++layer) stops.push_back({layer, layer < 1 || layer > 7});
+    CHECK(Stages(shape, stops, 8, Stages::Cuts::Blind).possible());
+    stops[8].can_cut = false;
+    CHECK(!Stages(shape, stops, 8, Stages::Cuts::Blind).possible());
+}
+
+TEST_CASE("a machine reads its next layers while a stage runs elsewhere") {
+    Simulated simulated(ToyModel(12, 8, 2));
+    Rig rig = simulated.start({"SLOTS=50%", "CHUNK_KB=0"});
+    std::vector<int> all(24), own(12);
+    std::iota(all.begin(), all.end(), 0);
+    std::iota(own.begin(), own.end(), 12);
+    const Stage stage = reach_ahead(rig.streamer->live_shape(), own_part({0, 1, 2, 2}, all, own));
+    CHECK(stage == Stage{0, 0, 4, 4});
+    rig.streamer->begin_batch({1, nullptr, false, false, {}, nullptr, Streamer::Staging{stage, 1}});
+    CHECK(rig.streamer->end_batch() == "");
+    simulated.machine.pass(kSecond);
+    CHECK(simulated.machine.offsets.size() == 3 * 8 * 4);
+}
+
+TEST_CASE("a matrix comes back from its bands, and a causal mask's do not grow with the context") {
+    std::minstd_rand random(3);
+    for (int round = 0; round < rounds(200); ++round) {
+        const size_t rows = 1 + random() % 9,
+                     width = random() % 4 ? Banded::kBlock * (1 + random() % 40) : 1 + random() % 999;
+        std::vector<uint8_t> matrix(rows * width), back(matrix.size());
+        for (size_t i = 0; i < matrix.size(); ++i) matrix[i] = i < width ? uint8_t(random()) : matrix[i % width];
+        for (int changes = random() % 14; changes > 0; --changes) ++matrix[random() % matrix.size()];
+        const Banded shape(matrix.data(), width, rows);
+        std::vector<uint8_t> packed(shape.packed_bytes());
+        shape.pack(matrix.data(), packed.data());
+        shape.unpack(packed.data(), back.data());
+        REQUIRE(back == matrix);
+        REQUIRE(packed.size() <= matrix.size());
+    }
+    for (const size_t context : {1024, 16384}) {
+        std::vector<uint8_t> mask(256 * context);
+        for (size_t i = 0; i < mask.size(); ++i) mask[i] = i % context > context - 256 + i / context;
+        CHECK(Banded(mask.data(), context, 256).packed_bytes() == context + 256 * 256);
+    }
+}

@@ -1,0 +1,74 @@
+"""Measures this machine's devices and drives once, and remembers them for the planner."""
+
+import json
+import logging
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pymoe import drives
+from pymoe.display import printable
+from pymoe.errors import Error
+from pymoe.files import drafting, writing
+from pymoe.folders import cache_folder
+
+VERSION = 1
+SMALLEST_TO_MEASURE = 1 << 30
+SMALLEST_TO_READ = 256 << 20
+PATIENCE_S = 120
+
+log = logging.getLogger("pymoe")
+
+
+def file() -> Path:
+    return cache_folder() / "rates.json"
+
+
+def known() -> dict[str, Any]:
+    """By the planner's keys. Whatever is lost is measured again."""
+    try:
+        content = json.loads(file().read_bytes())
+        return dict(content["rates"]) if content["version"] == VERSION else {}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+
+
+def measure_drive(path: Path) -> dict[str, float]:
+    """With its largest file, or a probe beside that if it is small."""
+    if path.is_dir():
+        path = max(filter(Path.is_file, path.iterdir()), key=lambda each: each.stat().st_size, default=path)
+    if path.is_file() and path.stat().st_size >= SMALLEST_TO_READ:
+        return {"drive_rate": drives.measure(path)["bytes_per_s"]}
+    with drives.probe_file(path if path.is_dir() else path.parent) as probe:
+        return {"drive_rate": drives.measure(probe)["bytes_per_s"]}
+
+
+def measure_device(device: str, threads: int) -> dict[str, float]:
+    """In a process of its own: a GPU's driver would hold memory here, which the plan would then lack."""
+    command = [sys.executable, "-m", "pymoe.device_timing", device, str(threads)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=PATIENCE_S)
+    if done.returncode:
+        raise Error(done.stderr.strip().rpartition("\n")[2] or f"it exited with {done.returncode}")
+    return json.loads(done.stdout.rstrip().rpartition("\n")[2])
+
+
+def remember(unmeasured: Mapping[str, Mapping[str, Any]]) -> bool:
+    """Takes a plan's `unmeasured`. False if nothing could be added; the planner then goes by nominal rates."""
+    found = {}
+    for key, what in unmeasured.items():
+        log.warning("pymoe: measuring %s, once", printable(key))
+        try:
+            found[key] = measure_drive(Path(what["path"])) if "path" in what else measure_device(**what)
+        except (Error, OSError, subprocess.TimeoutExpired) as error:
+            log.warning("pymoe: that failed, so the plan takes a nominal speed for it: %s", error)
+    try:
+        with writing(file()):
+            file().parent.mkdir(parents=True, exist_ok=True)
+        with drafting(file()) as draft:
+            draft.write_text(json.dumps({"version": VERSION, "rates": known() | found}, indent=1))
+    except Error as error:
+        log.warning("pymoe: the plan takes nominal speeds: %s", error)
+        return False
+    return bool(found)
