@@ -117,23 +117,6 @@ bool any_batch_failed() {
     return failed_once;
 }
 
-int process_expected(llama_context& context, const ExpectedBatch& batch, const std::function<int()>& process) {
-    BatchWatch watch(batch);
-    const auto forget = [](llama_context* owner) {
-        ContextStream::of(*owner).watch = nullptr;
-        owner->balloc->moe_breaks.clear();
-    };
-    const std::unique_ptr<llama_context, decltype(forget)> watched(&context, forget);
-    ContextStream::of(context).watch = &watch;
-    for (const ExpectedBatch::Break& each : batch.breaks) context.balloc->moe_breaks.push_back(each.after);
-    return process();
-}
-
-uint32_t hook::until_break(const std::vector<uint32_t>& breaks, uint32_t most, uint32_t taken) {
-    const auto next = std::upper_bound(breaks.begin(), breaks.end(), taken);
-    return next == breaks.end() ? most : std::min(most, *next - taken);
-}
-
 int hook::process(llama_context& context, const std::function<int()>& batch) {
     ModelStream* const stream = context.get_model().moe_stream.get();
     if (!stream) return batch();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -56,21 +57,27 @@ PYMOE_API void end_warm_up(const llama_model* model);
 // Whether any batch in this process has failed for a read or a worker.
 PYMOE_API bool any_batch_failed();
 
+// Several of upstream's batches, joined into one that has the same micro-batches.
 struct ExpectedBatch {
-    // Where upstream would have ended the batch. A micro-batch ends there instead.
+    // Gives the room for a sequence's partial state, which covers those positions.
+    using Checkpoint = std::function<uint8_t*(size_t bytes, llama_pos first, llama_pos last)>;
+    // Where upstream would have ended a batch.
     struct Break {
         int32_t after;  // tokens of the batch
-        // If set, gives the room for the sequence's partial state at the break, which covers those positions.
-        std::function<uint8_t*(size_t bytes, llama_pos first, llama_pos last)> checkpoint;
+        std::map<llama_seq_id, Checkpoint> checkpoints;
     };
 
-    std::vector<Break> breaks;  // in order, and only in a batch of one sequence
-    llama_seq_id sequence = 0;
+    std::vector<Break> breaks;  // in order
     std::function<void(double share)> progress;
 };
 
 // `process` gives the context that batch.
 PYMOE_API int process_expected(llama_context& context, const ExpectedBatch& batch, const std::function<int()>& process);
+// A draft reads the last batch's hidden states by their place in it. This moves those from `first` to the front.
+PYMOE_API void move_hidden_states(llama_context& context, int first, int count);
+// Until the result goes, which puts that many of the first ones back.
+PYMOE_API std::shared_ptr<void> save_hidden_states(llama_context& context, int count);
+PYMOE_API bool can_move_hidden_states(const llama_context& context);
 // Whether a batch reads each expert once, so that one long batch beats several short ones.
 PYMOE_API bool passes_once(const llama_context& context);
 // The devices and settings that libllama has settled on, as far as they change what a sequence's state comes to.

@@ -9,6 +9,7 @@
 
 #include "bind/llama/load_options.h"
 
+class llama_batch_allocr;
 struct llama_model_loader;
 struct llama_ubatch;
 struct llama_memory_context_i;
@@ -65,6 +66,8 @@ int process(llama_context& context, const std::function<int()>& batch);
 size_t if_whole(const llama_context& context, size_t size, llama_state_seq_flags flags = 0);
 // The size for the next micro-batch, after that many of the batch's tokens.
 uint32_t until_break(const std::vector<uint32_t>& breaks, uint32_t most, uint32_t taken);
+// While the result lives, the batch seems to end at its next break.
+std::shared_ptr<void> hide_past_break(llama_batch_allocr& batch);
 
 // Builds and computes one micro-batch.
 using Process = std::function<ggml_status(const llama_ubatch&)>;

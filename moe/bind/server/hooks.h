@@ -39,6 +39,8 @@ public:
     bool take_checkpoint(server_slot& slot, const std::shared_ptr<common_prompt_checkpoint>& checkpoint);
     // Runs the batch from that token on.
     int decode(int first, const std::function<int()>& process);
+    // Then gives it to the draft. False if that fails.
+    bool feed_draft(int first);
     // The slot's tokens that the running batch has yet to take through.
     int tokens_in_flight(const server_slot& slot) const;
     // What to add to the message of a batch that has failed.

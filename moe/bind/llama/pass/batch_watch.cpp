@@ -16,13 +16,18 @@ uint32_t BatchWatch::begin(uint32_t tokens) {
 void BatchWatch::passed(llama_context& context, const llama_ubatch& batch, const ggml_tensor* from,
                         const ggml_tensor* to, int tokens) {
     if ((done_ += tokens) < tokens_ && batch_.progress) batch_.progress(double(done_) / tokens_);
-    const auto here = std::find_if(batch_.breaks.begin(), batch_.breaks.end(), [&](const ExpectedBatch::Break& each) {
-        return each.after == batch.data->batch_idxs.back() + 1;
-    });
-    if (here == batch_.breaks.end() || !here->checkpoint) return;
+    const auto [end, is_new] = ends_.try_emplace(batch.data->batch_idxs.front(), seen_ + batch.n_tokens);
+    if (is_new) seen_ = end->second;
+    const auto here = std::find_if(batch_.breaks.begin(), batch_.breaks.end(),
+                                   [after = end->second](const auto& each) { return each.after == after; });
+    if (here == batch_.breaks.end()) return;
 
-    Checkpoint& checkpoint = checkpoints_[here->after];
-    if (checkpoint.body) {
+    for (const auto& [sequence, room] : here->checkpoints) {
+        Checkpoint& checkpoint = checkpoints_[{here->after, sequence}];
+        if (!checkpoint.body) {
+            checkpoint = take(context, sequence, room);
+            continue;
+        }
         const auto written = written_between(context.get_sched(), from, to);
         const Pieces& all = checkpoint.pieces;
         Pieces changed;
@@ -30,17 +35,20 @@ void BatchWatch::passed(llama_context& context, const llama_ubatch& batch, const
             if (written.count(root_of(all.tensors[i])))
                 changed.add(all.tensors[i], all.offsets[i], all.sizes[i], all.places[i]);
         }
-        return changed.get(checkpoint.body);
+        changed.get(checkpoint.body);
     }
+}
+
+BatchWatch::Checkpoint BatchWatch::take(llama_context& context, llama_seq_id sequence,
+                                        const ExpectedBatch::Checkpoint& room) {
     constexpr llama_state_seq_flags kPartial = LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY;
     const llama_memory_i& memory = *context.get_memory();
-    const llama_seq_id sequence = batch_.sequence;
     const size_t size = context.state_seq_get_size(sequence, kPartial);
-    uint8_t* const bytes = here->checkpoint(size, memory.seq_pos_min(sequence), memory.seq_pos_max(sequence));
+    uint8_t* const bytes = room(size, memory.seq_pos_min(sequence), memory.seq_pos_max(sequence));
     if (context.state_seq_get_data(sequence, bytes, size, kPartial) != size) throw Error("cannot take a checkpoint");
     PieceWriter body;
     memory.state_write(body, sequence, kPartial);
-    checkpoint = {bytes + size - body.n_bytes(), std::move(body.pieces)};
+    return {bytes + size - body.n_bytes(), std::move(body.pieces)};
 }
 
 }  // namespace moe

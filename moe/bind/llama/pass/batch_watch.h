@@ -28,9 +28,12 @@ private:
         Pieces pieces;
     };
 
+    static Checkpoint take(llama_context& context, llama_seq_id sequence, const ExpectedBatch::Checkpoint& room);
+
     const ExpectedBatch& batch_;
-    std::map<int32_t, Checkpoint> checkpoints_;
-    uint32_t tokens_ = 0, done_ = 0;
+    std::map<std::pair<int32_t, llama_seq_id>, Checkpoint> checkpoints_;
+    std::map<int32_t, int32_t> ends_;  // by a micro-batch's first token: its tokens and all those before
+    uint32_t tokens_ = 0, seen_ = 0, done_ = 0;
 };
 
 }  // namespace moe

@@ -2,6 +2,8 @@
 // batches are joined, with the same micro-batches and checkpoints. Progress is then reported from within a batch.
 #pragma once
 
+#include <set>
+
 #include "bind/server/slot_state.h"
 
 namespace moe {
@@ -12,11 +14,8 @@ public:
                 std::function<void(server_slot&)> send_progress)
         : slots_(slots),
           batch_(batch),
+          contexts_(contexts),
           context_(*contexts.target),
-          whole_window_(contexts.whole_window),
-          // A draft has to see each batch's end, and snapshots for one move the micro-batches' ends.
-          may_join_(passes_once(context_) && !contexts.draft && llama_n_rs_seq(&context_) == 0 &&
-                    llama_n_batch(&context_) % llama_n_ubatch(&context_) == 0),
           send_progress_(std::move(send_progress)) {}
 
     void begin() {
@@ -26,47 +25,44 @@ public:
     }
 
     bool extend() {
-        server_slot* const slot = batch_.slot_batched;
         const int start = breaks_.empty() ? 0 : breaks_.back().after, size = batch_.size();
         const bool was_extending = std::exchange(extending_, false);
-        const auto busy = [](const server_slot& each) { return each.is_processing(); };
-        if (!may_join_ || size == start || slot->state != SLOT_STATE_PROCESSING_PROMPT) return false;
+        const std::vector<server_slot*> prompting = slots_in(SLOT_STATE_PROCESSING_PROMPT);
+        if (size == start || prompting.empty() || !passes_once(context_)) return false;
         if (size == int(llama_n_batch(&context_))) {
             // The next batch must start where one of upstream's micro-batches does.
             const int extra = was_extending ? (size - start) % int(llama_n_ubatch(&context_)) : 0;
             batch_.truncate(size - extra);
-            slot->prompt.tokens.keep_first(slot->prompt.n_tokens() - extra);
+            prompting[0]->prompt.tokens.keep_first(prompting[0]->prompt.n_tokens() - extra);
             return false;
         }
-        extending_ = std::count_if(slots_.begin(), slots_.end(), busy) == 1 &&
-                     slot->task->type == SERVER_TASK_TYPE_COMPLETION && slot->alora_invocation_start < 0 &&
-                     slot->task->tokens[slot->prompt.n_tokens()] != LLAMA_TOKEN_NULL &&
-                     (!breaks_.empty() || rest_fits(*slot));
-        if (extending_) breaks_.push_back({size, nullptr});
+        const char* reason = obstacle(prompting);
+        if (reason && noted_.insert(reason).second) SRV_WRN("a prompt takes a further pass: %s\n", reason);
+        if ((extending_ = !reason)) breaks_.push_back({size, {}});
         return extending_;
     }
     bool extending() const { return extending_; }
 
-    bool take(const std::shared_ptr<common_prompt_checkpoint>& checkpoint) {
+    bool take(const server_slot& slot, const std::shared_ptr<common_prompt_checkpoint>& checkpoint) {
         if (!extending_) return false;
         checkpoint->pos_min = checkpoint->pos_max = INT32_MAX;  // of no use until it is whole
-        breaks_.back().checkpoint = checkpoint;
+        breaks_.back().checkpoints[slot.id] = {checkpoint};
         return true;
     }
 
     int decode(int first, const std::function<int()>& process) {
         const auto begin = batch_.tokens.begin() + first, end = begin + batch_.view.size();
         const bool has_prompt = std::any_of(begin, end, [](const auto& token) { return token.is_prompt; });
-        ExpectedBatch expected{{}, begin->id_slot, [&](double share) { report(first, share); }};
-        for (Break& each : breaks_) {
-            if (each.after <= first || each.after > first + batch_.view.size()) continue;
-            expected.breaks.push_back({each.after - first, nullptr});
-            if (!each.checkpoint) continue;
-            expected.breaks.back().checkpoint = [&each](size_t bytes, llama_pos from, llama_pos to) {
-                each.covered = {from, to};
-                each.checkpoint->data_tgt.resize(bytes);
-                return each.checkpoint->data_tgt.data();
-            };
+        ExpectedBatch expected{{}, [&](double share) { report(first, share); }};
+        for (Break* each : breaks_in_view(first)) {
+            auto& wanted = expected.breaks.emplace_back(ExpectedBatch::Break{each->after - first, {}}).checkpoints;
+            for (auto& [slot, pending] : each->checkpoints) {
+                wanted[slot] = [&pending = pending](size_t bytes, llama_pos from, llama_pos to) {
+                    pending.covered = {from, to};
+                    pending.checkpoint->data_tgt.resize(bytes);
+                    return pending.checkpoint->data_tgt.data();
+                };
+            }
         }
         if (has_prompt) note_in_flight(first, reported_share_ = 0);
         pymoe_expect_decode(&context_, !has_prompt);
@@ -74,11 +70,37 @@ public:
             has_prompt && passes_once(context_) ? process_expected(context_, expected, process) : process();
         pymoe_expect_decode(&context_, false);
         in_flight_.clear();
-        for (Break& each : breaks_) {
-            if (status == 0 && each.checkpoint)
-                std::tie(each.checkpoint->pos_min, each.checkpoint->pos_max) = each.covered;
+        for (Break* each : breaks_in_view(first)) {
+            if (status == 0 && !contexts_.speculation) complete(*each);
         }
         return status;
+    }
+
+    // In upstream's batches, so that it comes to the same state, and each checkpoint has its own.
+    bool feed_draft(int first) {
+        const std::vector<Break*> breaks = breaks_in_view(first);
+        if (breaks.empty()) return common_speculative_process(contexts_.speculation, batch_.view);
+        const int count = batch_.view.size();
+        const auto begin = batch_.tokens.begin() + first;
+        const auto prompt = std::find_if(begin, begin + count, [](const auto& token) { return token.is_prompt; });
+        const auto of_drafted_tokens = save_hidden_states(context_, int(prompt - begin));
+        int from = first;
+        const auto feed_until = [&](int end) {
+            if (from == end) return true;
+            if (from > first) move_hidden_states(context_, from - first, end - from);
+            batch_.render(from, end - from);
+            from = end;
+            const bool succeeded = common_speculative_process(contexts_.speculation, batch_.view);
+            if (contexts_.draft) llama_synchronize(contexts_.draft);
+            return succeeded;
+        };
+        for (Break* each : breaks) {
+            if (!feed_until(each->after)) return false;
+            complete(*each);
+        }
+        const bool succeeded = feed_until(first + count);
+        batch_.render(first, count);
+        return succeeded;
     }
 
     int in_flight(const server_slot& slot) const {
@@ -90,17 +112,71 @@ public:
     std::atomic<int> tokens_done{0}, tokens_left{0};
 
 private:
-    struct Break {
-        int after;
+    struct Pending {
         std::shared_ptr<common_prompt_checkpoint> checkpoint;
         std::pair<llama_pos, llama_pos> covered{INT32_MAX, INT32_MAX};
     };
+    struct Break {
+        int after;
+        std::map<int, Pending> checkpoints;  // by slot
+    };
 
-    // Where a batch finds no cells, upstream purges a slot or halves the batch. A joined one would meet that at another
-    // token, and so come to other cells and other bits.
-    bool rest_fits(const server_slot& slot) const {
-        const int rest = batch_.size() + slot.task->n_tokens() - slot.prompt.n_tokens();
-        return SequenceState(context_, slot.id, whole_window_).room() >= rest;
+    std::vector<server_slot*> slots_in(slot_state state) const {
+        std::vector<server_slot*> found;
+        for (server_slot& slot : slots_) {
+            if (slot.state == state) found.push_back(&slot);
+        }
+        return found;
+    }
+
+    // To joining upstream's next batch to this one, or null.
+    const char* obstacle(const std::vector<server_slot*>& prompting) const {
+        const int batch = int(llama_n_batch(&context_));
+        if (batch % llama_n_ubatch(&context_)) return "--batch-size is no multiple of --ubatch-size";
+        if (contexts_.speculation && !can_move_hidden_states(context_)) return "the draft shares the model's memory";
+        if (!slots_in(SLOT_STATE_STARTED).empty()) return "another request cannot share its batch";
+        // The prompts of one request always meet alike, so theirs must be upstream's batches to the token.
+        const auto is_one_of_several = [](const server_slot& slot) { return slot.is_processing() && slot.task->index; };
+        const bool generates = !slots_in(SLOT_STATE_GENERATING).empty() || !slots_in(SLOT_STATE_DONE_PROMPT).empty();
+        if (generates && std::any_of(slots_.begin(), slots_.end(), is_one_of_several))
+            return "one of a request's several prompts is being answered";
+        int whole = batch_.size();
+        for (const server_slot* slot : prompting) {
+            const server_task& task = *slot->task;
+            if (task.type != SERVER_TASK_TYPE_COMPLETION || slot->alora_invocation_start >= 0 || task.n_tokens_shared ||
+                task.tokens[slot->prompt.n_tokens()] == LLAMA_TOKEN_NULL)
+                return "an image, an adapter or a shared beginning parts its batch";
+            whole += task.n_tokens() - slot->prompt.n_tokens();
+        }
+        // A batch that ran full could not end where upstream's does.
+        if ((prompting.size() > 1 || contexts_.speculation) && whole > batch)
+            return "beside a draft or another prompt, its rest must fit in --batch-size";
+        // Where a batch finds no cells, upstream purges a slot or halves the batch. A joined one would meet that at
+        // another token, and so come to other cells and other bits.
+        const auto lacks_cells = [&](const server_slot* slot) {
+            return SequenceState(context_, slot->id, contexts_.whole_window).room() < whole;
+        };
+        if (breaks_.empty() && std::any_of(prompting.begin(), prompting.end(), lacks_cells))
+            return "the context has too few free cells for its rest";
+        return nullptr;
+    }
+
+    std::vector<Break*> breaks_in_view(int first) {
+        std::vector<Break*> found;
+        for (Break& each : breaks_) {
+            if (each.after > first && each.after <= first + batch_.view.size()) found.push_back(&each);
+        }
+        return found;
+    }
+
+    void complete(Break& done) {
+        for (auto& [slot, pending] : done.checkpoints) {
+            common_prompt_checkpoint& checkpoint = *pending.checkpoint;
+            checkpoint.update_dft(contexts_.draft, slot, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
+            checkpoint.data_spec.clear();
+            common_speculative_get_state(contexts_.speculation, slot, checkpoint.data_spec);
+            std::tie(checkpoint.pos_min, checkpoint.pos_max) = pending.covered;
+        }
     }
 
     void note_in_flight(int first, double share) {
@@ -135,12 +211,13 @@ private:
 
     std::vector<server_slot>& slots_;
     server_batch& batch_;
+    const Contexts& contexts_;
     llama_context& context_;
-    const bool whole_window_, may_join_;
     const std::function<void(server_slot&)> send_progress_;
 
     std::vector<Break> breaks_;
     bool extending_ = false;
+    std::set<std::string> noted_;
     std::map<int, int> in_flight_;  // by slot
     double reported_share_ = 0;
     int64_t reported_ms_ = 0;

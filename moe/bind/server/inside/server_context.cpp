@@ -145,11 +145,15 @@ bool ServerHooks::take_checkpoint(server_slot& slot, const std::shared_ptr<commo
     const int tokens = int(checkpoint->n_tokens);
     if (slot.task->params.message_spans.is_user_start(tokens))
         parts_->conversations.checkpoint_at_user(parts_->seats.of(slot), {tokens, checkpoint});
-    return parts_->batches.take(checkpoint);
+    return parts_->batches.take(slot, checkpoint);
 }
 
 int ServerHooks::decode(int first, const std::function<int()>& process) {
     return parts_->batches.decode(first, process);
+}
+
+bool ServerHooks::feed_draft(int first) {
+    return parts_->batches.feed_draft(first);
 }
 
 int ServerHooks::tokens_in_flight(const server_slot& slot) const {
