@@ -1,6 +1,9 @@
 """The server in a long prompt: its checkpoints, its progress, and a client that leaves."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
+from adapters import add_mtp_head
 from support import CHAT_FLAGS, TINY, ask, ask_chat, letters, light_flags, progress_of, tokens_for, wait_until
 
 from pymoe import hub
@@ -57,6 +60,55 @@ def test_checkpoints_at_user_messages_cost_no_further_pass(models, kind):
             assert ask_chat(server, system, *kept, letters(20, seed=4)) == expected
             assert expected.reused >= len(system) + sum(map(len, kept))
     assert_one_pass(counters, models[kind])
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "windowed"])
+def test_two_prompts_at_once_take_one_pass_with_all_their_checkpoints(models, kind):
+    flags = [*light_flags(models[kind]), "-np", 2, "-b", 1024, "-ub", 64]
+    prompts, replies = [tokens_for(300, seed=1), tokens_for(230, seed=2)], []
+    for variables in ({}, STREAMED):
+        with Server(flags, variables) as server:
+            both = [reply["completion_probabilities"] for reply in server.complete(prompts, 1, n_probs=5)]
+            counters = server.counters()
+            replies.append([both, *(ask(server, prompt[:-20] + tokens_for(30), 1) for prompt in prompts)])
+    assert replies[0] == replies[1] and all(reply.reused > 150 for reply in replies[0][1:])
+    assert_one_pass(counters, models[kind])
+
+
+def test_a_prompt_beside_an_answer_takes_one_pass(models):
+    flags = [*light_flags(models["hybrid"]), "-np", 2, "-b", 1024, "-ub", 64]
+    with ThreadPoolExecutor() as pool, Server(flags, STREAMED) as server:
+        answer = pool.submit(server.complete, tokens_for(4), 1000)
+        wait_until(lambda: server.counters()["decode_tokens"], 30)
+        server.complete(tokens_for(300, seed=1), 1)
+        assert not answer.done()
+        assert server.counters()["one_pass_tokens"] == 301
+
+
+@pytest.mark.parametrize("draft", ["head", "model"])
+def test_checkpoints_beside_a_draft_cost_no_further_pass(architectures, tmp_path, draft):
+    """Then an edit goes back to one, which must hold the draft's state too."""
+    model = architectures / "qwen35moe-moe.gguf"
+    drafting = ["-md", model, "--spec-type", "draft-simple"]
+    if draft == "head":
+        add_mtp_head(model, model := tmp_path / "mtp.gguf")
+        drafting = ["--spec-type", "draft-mtp"]
+    flags = [*light_flags(model), "-c", 256, "-ub", 16, *drafting, "--spec-draft-p-min", 0]
+    first, replies = tokens_for(90, 100), []
+    for variables in ({}, {"ONEBIT_MOE_SLOTS": "75%", "ONEBIT_MOE_ONE_PASS": "always"}):
+        with Server(flags, variables) as server:
+            answers = [server.complete(prompt, 12, n_probs=3) for prompt in (first, first[:80] + first[:30])]
+            counters, log = server.counters(), server.log()
+        drafts = [[each["timings"].get(key) for key in ("cache_n", "draft_n", "draft_n_accepted")] for each in answers]
+        replies.append([drafts, *(each["completion_probabilities"] for each in answers)])
+    assert replies[0] == replies[1] and drafts[1][0] == 70 and drafts[1][1]
+    assert counters["one_pass_tokens"] >= 90 + 40 and counters["evictions"] > 0 and "further pass" not in log
+
+
+def test_a_checkpoint_that_costs_a_pass_is_logged_once(models):
+    with Server([*light_flags(models["hybrid"]), "-b", 200, "-ub", 64], STREAMED) as server:
+        ask(server, tokens_for(150), 1)
+        assert server.log().count("a further pass: --batch-size is no multiple") == 1
 
 
 @pytest.mark.parametrize("kind", ["plain", "hybrid"])

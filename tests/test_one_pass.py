@@ -65,6 +65,47 @@ def test_too_few_slots_fall_back_with_one_line(tiny, caplog):
     assert caplog.text.count("for every micro-batch: the slots cannot hold") == 1
 
 
+@pytest.mark.parametrize(
+    ("flags", "variables", "reason"),
+    [
+        (["--backend-sampling"], {}, "a backend sampler"),
+        ([], {"ONEBIT_MOE_MAX_BATCH": "16"}, "--ubatch-size is no more than"),
+        ([], {"ONEBIT_MOE_TRACE": "routes.bin"}, "ONEBIT_MOE_TRACE"),
+    ],
+    ids=["sampler", "small", "trace"],
+)
+def test_every_other_fall_back_has_its_line(tiny, tmp_path, monkeypatch, flags, variables, reason):
+    monkeypatch.chdir(tmp_path)
+    with Server([*light_flags(tiny), "-ub", 16, *flags], {"ONEBIT_MOE_SLOTS": "50%"} | variables) as server:
+        for seed in range(2):
+            server.complete(tokens_for(60, seed=seed), 1)
+        assert server.counters()["one_pass_tokens"] == 0
+        assert server.log().count(f"for every micro-batch: {reason}") == 1
+
+
+def test_a_prompt_that_uses_few_experts_reads_few(tmp_path):
+    path, geometry = tmp_path / "wide.gguf", TINY | {"layers": 8, "experts": 64, "used": 2}
+    synthetic.write(path, geometry)
+    stream = pymoe.Stream("25%", warm=False, prefetch=0)
+    with pymoe.Model(path, stream, "cpu", context=512, batch=512, micro_batch=32) as model:
+        model.logits([300, 301] * 256)
+    assert model.stats.one_pass_tokens == 512
+    assert 0 < model.stats.bytes_read < 0.25 * hub.inspect(path).expert_bytes
+
+
+def test_two_vulkan_devices_take_one_pass(tiny):
+    """The context is long enough for a mask to be kept as bands."""
+    flags = [*light_flags(tiny), "-dev", "Vulkan0,Vulkan1", "-ts", "1,1", "-b", 512, "-ub", 32]
+    replies = []
+    for variables in ({}, {"ONEBIT_MOE_SLOTS": "75%", "ONEBIT_MOE_WARM": "0"}):
+        with Server(flags, variables | {"GGML_VK_VISIBLE_DEVICES": "0,0"}) as server:
+            replies.append(ask(server, tokens_for(300), 2))
+            counters, log = server.counters(), server.log()
+    assert replies[0] == replies[1]
+    assert counters["one_pass_tokens"] == 300 and counters["evictions"] > 0
+    assert "Vulkan0" in log and "Vulkan1" in log
+
+
 @pytest.mark.parametrize("name", ["gpt-oss", "jamba", "qwen35moe", "qwen4exp"])
 def test_windows_that_reuse_cells_recurrent_state_and_an_edited_prompt(architectures, name):
     flags = [*server_flags(architectures / f"{name}-moe.gguf"), "-np", 1, "-b", 1024, "-ub", 64]

@@ -1,12 +1,13 @@
 """The planner on real headers: built-in machines, and upstream's flags."""
 
 import json
+import os
 
 import pytest
 from projector import projector_flags, write_projector
 from support import TINY, call, call_json, tokens_for, write_hollow
 
-from pymoe import budget
+from pymoe import budget, rates
 from pymoe.bench.server import Server
 from pymoe.samples.synthetic import GEOMETRIES
 from pymoe.stream import Stream
@@ -36,7 +37,7 @@ def test_a_built_in_machine_serves_an_agent_from_full_pools(models, machine):
     for size, path in models.items():
         assert path.stat().st_size / 1e9 == pytest.approx(size, rel=0.08)
         plan = planned(path, machine)
-        assert plan.fits and plan.context >= 32768, size
+        assert plan.fits and plan.context >= 65536, size
         assert all(pool.used_bytes <= pool.room_bytes for pool in plan.pools), size
         ram, all_experts = plan.pools[0], sum(pool.expert_bytes for pool in plan.pools)
         if plan.memory.slots + plan.tier_bytes < 0.99 * all_experts:
@@ -71,6 +72,52 @@ def test_plan_takes_a_name_or_a_file(models, tmp_path):
         done = call("plan", models[18], "--machine", file)
         assert done.returncode == 2 and cause in done.stderr
     assert "laptop-16" in call("plan", models[18], "--machine", "abacus").stderr
+
+
+def test_more_ram_never_plans_slower(models):
+    costs = [planned(models[111], f"nvidia-12-{ram}", "-c", 65536).cost for ram in (24, 40, 48, 64)]
+    assert costs == sorted(costs, reverse=True) and costs[0] > costs[-1]
+
+
+def test_plan_for_a_pc_takes_a_folder_a_drive_and_serves_flags(models, tmp_path):
+    for size in (18, 111):
+        os.link(models[size], tmp_path / f"{size}.gguf")
+    (tmp_path / "mmproj-f16.gguf").touch()
+    common = ["--machine", "amd-20-48", "-c", 65536, "-ub", 2048]
+    found = call_json("plan", tmp_path, *common, "--drive", 7)
+    large, small = found["plans"]
+    assert found["recommended"] in (small["model"], large["model"]) and large["drive_bytes_per_s"] == 7e9
+    assert small["conversation"]["conversation_s"] < large["conversation"]["conversation_s"]
+    assert [pool["shares_ram"] for pool in large["pools"]] == [True, False]
+
+    def other(*flags):
+        return call_json("plan", models[111], *common, *flags)["plans"][0]
+
+    assert other("--drive", 2)["conversation"]["conversation_s"] > 1.5 * large["conversation"]["conversation_s"]
+    changed = other("-ctk", "q8_0", "-np", 2)
+    assert changed["memory"]["kv"] < large["memory"]["kv"] and changed["context"] == 32768
+    assert all(word in call("plan", tmp_path, *common).stdout for word in ("VRAM", "conversation", "Recommended"))
+    for flags, cause in ((["--drive", "fast"], "--drive"), (["--machine", "amd-0-48"], "1 to"), (["--bogus"], "bogus")):
+        done = call("plan", models[18], "--machine", "amd-20-48", *flags)
+        assert done.returncode == 2 and cause in done.stderr, done.stderr
+
+
+def test_this_machine_is_measured_once(tiny, monkeypatch):
+    monkeypatch.setattr(rates, "measure_drive", lambda path: {"drive_rate": 1.25e9})
+    (first,) = call_json("plan", tiny, "--device", "cpu")["plans"]
+    stored = json.loads(rates.file().read_text())
+    (key,) = (key for key, found in stored["rates"].items() if "compute_rate" in found)
+    assert first["drive_bytes_per_s"] == 1.25e9 and stored["version"] == 1
+
+    stored["rates"][key]["memory_rate"] /= 10
+    rates.file().write_text(json.dumps(stored))
+    monkeypatch.setattr(rates, "measure_device", None)
+    (again,) = call_json("plan", tiny, "--device", "cpu")["plans"]
+    assert again["decode_compute_s"] > 2 * first["decode_compute_s"]
+
+    rates.file().write_text("{")
+    monkeypatch.setattr(rates, "measure_device", lambda **what: stored["rates"][key])
+    assert call_json("plan", tiny, "--device", "cpu")["plans"] == [again]
 
 
 @pytest.mark.parametrize("flags", [[], ["-ngl", 2], ["-ot", "exps=CPU"]])
