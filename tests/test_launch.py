@@ -118,7 +118,7 @@ def test_what_is_printed_runs_in_a_shell_and_hides_the_key(url, agent):
     data = call_json("launch", agent, "--url", url, "--", "it's $HOME")
     assert printed.returncode == 0 and KEY not in printed.stdout + json.dumps(data)
     assert (data["url"], data["model"], data["context"]) == (url, MODEL, CONTEXT)
-    assert "serve with -c" in printed.stderr
+    assert f"serve with -c {65536 if agent == 'claude' else 32768}" in printed.stderr
     arguments, environment = json.loads(subprocess.run(["sh", "-c", printed.stdout], capture_output=True).stdout)
     assert [agent, *arguments] == data["command"] and arguments[-1] == "it's $HOME"
     assert environment.items() >= (data["variables"] | {data["key_variable"]: KEY}).items()

@@ -13,6 +13,7 @@ from pymoe.display import printable
 from pymoe.errors import Error, InputError
 
 ROOMY_CONTEXT = 32768
+ROOMIER_CONTEXTS = {"claude": 65536}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,8 +49,8 @@ def run(args: argparse.Namespace) -> Result:
     settings = agent.settings(server)
     command = [args.agent, *settings.arguments]
     passed = args.passed[1:] if args.passed[:1] == ["--"] else args.passed
-    if server.context < ROOMY_CONTEXT:
-        advice = f"serve with -c {ROOMY_CONTEXT} or more"
+    if server.context < (roomy := ROOMIER_CONTEXTS.get(args.agent, ROOMY_CONTEXT)):
+        advice = f"serve with -c {roomy} or more"
         print(f"pymoe: an agent's own prompt takes much of {server.context} tokens: {advice}", file=sys.stderr)
     if showing:
         variables = {name: redact.word(value) for name, value in settings.variables.items()}
