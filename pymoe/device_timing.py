@@ -30,7 +30,7 @@ def attention_rate(device: str, threads: int, tokens: int, context: int) -> floa
         keys, values = (bench.tensor(lib.GGML_TYPE_F16, HEAD, context, KV_HEADS) for _ in range(2))
         mask = bench.tensor(lib.GGML_TYPE_F16, context, tokens)
         result = lib.ggml_flash_attn_ext(bench.context, query, keys, values, mask, HEAD**-0.5, 0, 0)
-        lib.ggml_flash_attn_ext_set_prec(result, lib.GGML_PREC_F32)
+        lib.ggml_prec_set_acc(result, lib.GGML_PREC_F32)
         if not lib.ggml_backend_supports_op(bench.backend, result):
             return 0
         graph = lib.ggml_new_graph(bench.context)

@@ -53,7 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
     """By hand, because argparse would read llama-server's -ctk as our -c, and its value as a model."""
     flags = parser.parse_args(["plan", "MODEL"]).own_flags
-    own, passed, words, is_passing = [], [], iter(argv), False
+    own: list[str] = []
+    passed: list[str] = []
+    words, is_passing = iter(argv), False
     for word in words:
         if word.startswith("-") and not re.fullmatch(r"-[\d.]+", word):
             flag = word.partition("=")[0]
@@ -179,8 +181,8 @@ def run(args: argparse.Namespace) -> Result:
                 if path.is_relative_to(scratch) and not (settings.machine or settings.pace):
                     own = replace(settings, pace=drive_rate(None) / 1e9)  # only its headers are here
                 plan = budget.choose(path, server, own, memory, flags, measured=True)
-                sizes = {"model": name, "file_bytes": facts.weight_bytes, "drive_bytes_per_s": plan.drive_rate}
-                plans.append(Forecast(**plan, **sizes, **estimate.forecast(facts, plan, plan.drive_rate, trace)))
+                about = {"model": name, "file_bytes": facts.weight_bytes, "drive_bytes_per_s": plan.drive_rate}
+                plans.append(Forecast.of({**plan, **about, **estimate.forecast(facts, plan, plan.drive_rate, trace)}))
                 if len(args.machine or ()) > 1:
                     each = [budget.choose(path, server, replace(own, machine=m), memory, flags) for m in args.machine]
                     clusters += add_machines(name, facts, args.machine, each, trace)
