@@ -26,7 +26,8 @@ class Race:
         self.drive_rates: list[float] = []
         self.fio_rates: list[float | None] = []
         self.rounds = 0
-        self.cards = whole.cards(work, (each.vram for each in ours), memory) if work.cold and ours else {}
+        self.cards: dict[int | None, Figures] = {}
+        self._memory = memory
         self._loaded: dict[str, model.Entrant] = {}
 
     @contextmanager
@@ -99,7 +100,10 @@ class Race:
                 rate = limit.drive_rate(self.work, self.chosen[name], measured)
                 self.runs[name].append(self._run(name) | {"drive_bytes_per_s": rate})
             yield name
-        for name, contender in self.chosen.items():
-            if contender.streamed:
-                self.runs[name][-1]["limit"] = self._against_limit(name)
+        ours = {name: each for name, each in self.chosen.items() if each.streamed}
+        if self.work.cold and ours and not self.cards:
+            sizes, runs = [each.vram for each in ours.values()], [self.runs[name][-1] for name in ours]
+            self.cards = whole.cards(self.work, sizes, self._memory, runs)
+        for name in ours:
+            self.runs[name][-1]["limit"] = self._against_limit(name)
         self.rounds += 1

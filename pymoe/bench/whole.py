@@ -14,9 +14,12 @@ def usable_ram(memory: int | None) -> int:
         return int(native.call("host_memory")["usable"])
 
 
-def cards(work: Workload, sizes: Iterable[int | None], memory: int | None) -> dict[int | None, Figures]:
+def cards(
+    work: Workload, sizes: Iterable[int | None], memory: int | None, runs: Iterable[Figures] = ()
+) -> dict[int | None, Figures]:
     """By the VRAM that is left, where None is all: the memory, and what the default policy would read with it."""
-    ram = usable_ram(memory)
+    # What is available drifts, and the limit must have no less than any of those runs found.
+    ram = max([usable_ram(memory), *(run["plan"]["budget_bytes"] for run in runs if "plan" in run)])
     reads = Reads(work, read_replay(work.facts)) if work.facts.replay_tokens else None
     found = {}
     for left in dict.fromkeys(sizes):

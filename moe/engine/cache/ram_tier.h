@@ -42,6 +42,8 @@ public:
     int occupied() const { return occupied_; }
     int free_places(int bank) const { return int(pools_[bank].free.size()); }
     int spare_places(int bank) const { return free_places(bank) + pools_[bank].duplicates.size(); }
+    // All of the bank's experts that its slots cannot.
+    bool can_hold_the_rest(int bank) const { return pools_[bank].count >= pools_[bank].outside; }
 
     // Null if the expert has none. Its bytes may still be on their way.
     Place* find(Key key) const { return place_of_[key]; }

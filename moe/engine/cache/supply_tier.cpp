@@ -137,11 +137,11 @@ bool Supply::fill_tier() {
         const Key key = shape_.key(layer, expert);
         const int bank = shape_.bank_of(key);
         if (expert >= index_->layers[layer].experts || tier_->find(key)) continue;
-        // A few duplicates stay, or each write-back would push out what was just read.
-        const bool room = tier_->in_slot(key)
-                              ? !writes_back(bank) && tier_->free_places(bank) > 0
-                              : tier_->free_places(bank) > 0 || tier_->spare_places(bank) > shape_.top_k;
-        if (!room) continue;
+        // A duplicate's place is worth taking only where the filling can end: otherwise each write-back would push out
+        // what was just read. A few stay even then.
+        const bool takes_duplicates = tier_->can_hold_the_rest(bank) && tier_->spare_places(bank) > shape_.top_k;
+        const bool has_free = tier_->free_places(bank) > 0;
+        if (!(tier_->in_slot(key) ? has_free && !writes_back(bank) : has_free || takes_duplicates)) continue;
         Place& place = *filling_.emplace_back(tier_->take_spare(key));
         for (int part = 0; part < parts(layer); ++part) reader_->want(place.parts[part], {Priority::Idle});
         ++stats_.ram_filled;
