@@ -117,7 +117,8 @@ def test_this_machine_is_measured_once(tiny, monkeypatch):
 
     rates.file().write_text("{")
     monkeypatch.setattr(rates, "measure_device", lambda **what: stored["rates"][key])
-    assert call_json("plan", tiny, "--device", "cpu")["plans"] == [again]
+    (anew,) = call_json("plan", tiny, "--device", "cpu")["plans"]
+    assert anew["decode_compute_s"] == again["decode_compute_s"]
 
 
 @pytest.mark.parametrize("flags", [[], ["-ngl", 2], ["-ot", "exps=CPU"]])

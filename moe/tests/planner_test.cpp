@@ -33,9 +33,11 @@ struct Model {
         return footprint;
     }
 
-    Plan plan(const Machine& machine, std::optional<uint32_t> context = {}) const {
+    Plan plan(const Machine& machine, std::optional<uint32_t> context = {},
+              std::optional<uint32_t> micro_batch = {}) const {
         Wishes wishes;
         wishes.context = context;
+        wishes.micro_batch = micro_batch;
         wishes.longest_context = 262144;
         wishes.may_move_layers = wishes.may_move_experts = wishes.prompt_store = true;
         wishes.most_tier_bytes = UINT64_MAX;
@@ -119,7 +121,7 @@ TEST_CASE("a Strix Halo with the default GTT uses the rest of its RAM as a tier,
 TEST_CASE("a card without room for slots keeps the dense layers, and the experts run from RAM") {
     Machine machine = built_in_machines().at("nvidia-8-32");
     machine.gpus[0].free_bytes = 5 * GiB;
-    const Plan plan = kModels[1].plan(machine, 32768);
+    const Plan plan = kModels[1].plan(machine, 32768, 512);
     CHECK(plan.fit == Plan::Fit::Yes);
     CHECK(!plan.trial.gpu_layers);
     CHECK(plan.pools[kHostPool].slot_bytes() > 20 * GiB);

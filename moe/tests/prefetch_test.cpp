@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "tests/simulated.h"
 
 using namespace moe;

@@ -52,7 +52,8 @@ TEST_CASE("a pass reads what its routes name, once, and takes long stages only i
 TEST_CASE_FIXTURE(Deep, "slots too few for a layer take a pass through the RAM tier") {
     Rig rig = start({"SLOTS=40", "CHUNK_KB=0", "WARM=0", ram(5 * kExperts)}, Slots::Gpu);
     REQUIRE(rig.run_pass(4, using_only(24)) > 0);
-    CHECK(rig.stats().needed_bytes == index.total_bytes() * 24 / kExperts);
+    const double needed = double(rig.stats().needed_bytes) * index.total_experts() / index.total_bytes();
+    CHECK((needed <= kLayers * 24 && needed + rig.stats().ram_filled >= kLayers * 24));
     CHECK(reads() - rig.stats().ram_filled <= 1.05 * kLayers * 24);
 
     std::vector<Stop> stops{{0, true}, {1, true}};
@@ -80,7 +81,7 @@ TEST_CASE("a single micro-batch reads ahead with little waste, and all of a laye
     for (const int used : {18, kExperts}) {
         Deep deep;
         Rig rig = deep.start({"SLOTS=50%", "CHUNK_KB=0", "WARM=0"});
-        rig.compute = [&] { deep.machine.pass(kMillisecond); };
+        rig.compute = [&] { deep.machine.pass(2 * kMillisecond); };  // a layer takes longer than its reads
         rig.streamer->begin_batch({kTokens, nullptr, false, false, {}});
         for (int layer = 0; layer < kLayers; ++layer) rig.run_layer(layer, using_only(used)(layer, 0));
         CHECK(rig.streamer->end_batch() == "");

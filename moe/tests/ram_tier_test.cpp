@@ -53,3 +53,15 @@ TEST_CASE_FIXTURE(Simulated, "scarce RAM and the slots together hold each expert
     CHECK(rig.stats().ram_hits - ram_hits == 24);
     CHECK(rig.stats().needed_bytes == needed);
 }
+
+TEST_CASE("a tier that cannot hold the rest is filled once, and not again for each expert that it drops") {
+    Simulated simulated(ToyModel(8, 32, 2, 1120));
+    const uint64_t half = simulated.index.total_bytes() / 2;
+    Rig rig = simulated.start({"SLOTS=32", "PREFETCH=0", format("RAM=%lub", half)}, Slots::Gpu);
+    rig.compute = [&] { simulated.machine.pass(kMillisecond); };
+    simulated.time_a_token(rig, 1);
+    const uint64_t filled = rig.stats().ram_filled, needed = rig.stats().needed_bytes;
+    simulated.time_a_token(rig, 1);
+    CHECK((filled > 0 && rig.stats().needed_bytes > needed));
+    CHECK(rig.stats().ram_filled == filled);
+}

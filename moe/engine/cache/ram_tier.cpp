@@ -94,7 +94,8 @@ RamTier::Place* RamTier::take_spare(Key key) {
 
 RamTier::Place* RamTier::take(Key key, const Worth* worth, bool in_use) {
     const Pool& pool = pool_of(key);
-    const int kept = can_hold_the_rest(shape_.bank_of(key)) ? 0 : std::min(pool.slots, pool.count / kPlacesForADuplicate);
+    const int kept =
+        can_hold_the_rest(shape_.bank_of(key)) ? 0 : std::min(pool.slots, pool.count / kPlacesForADuplicate);
     if (!worth || !pool.free.empty() || pool.duplicates.size() > kept) return take_spare(key);
     const float own = (*worth)(key);
     Place* const place = take_from_lesser(key, in_use ? std::max(own, kAboveAnyHeat - 1) : own, *worth);
