@@ -93,9 +93,10 @@ def test_a_prompt_that_uses_few_experts_reads_few(tmp_path):
     assert 0 < model.stats.bytes_read < 0.25 * hub.inspect(path).expert_bytes
 
 
-def test_two_vulkan_devices_take_one_pass(tiny):
+def test_two_vulkan_devices_take_one_pass(tmp_path):
     """The context is long enough for a mask to be kept as bands."""
-    flags = [*light_flags(tiny), "-dev", "Vulkan0,Vulkan1", "-ts", "1,1", "-b", 512, "-ub", 32]
+    synthetic.write(path := tmp_path / "m.gguf", TINY | {"layers": 8})
+    flags = [*light_flags(path), "-dev", "Vulkan0,Vulkan1", "-ts", "4,5", "-b", 512, "-ub", 32]
     replies = []
     for variables in ({}, {"ONEBIT_MOE_SLOTS": "75%", "ONEBIT_MOE_WARM": "0"}):
         with Server(flags, variables | {"GGML_VK_VISIBLE_DEVICES": "0,0"}) as server:

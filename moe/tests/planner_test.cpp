@@ -120,7 +120,7 @@ TEST_CASE("a Strix Halo with the default GTT uses the rest of its RAM as a tier,
 
 TEST_CASE("a card without room for slots keeps the dense layers, and the experts run from RAM") {
     Machine machine = built_in_machines().at("nvidia-8-32");
-    machine.gpus[0].free_bytes = 5 * GiB;
+    machine.gpus[0].free_bytes = 4400 * MiB;
     const Plan plan = kModels[1].plan(machine, 32768, 512);
     CHECK(plan.fit == Plan::Fit::Yes);
     CHECK(!plan.trial.gpu_layers);

@@ -94,9 +94,28 @@ TEST_CASE("layers that share their state must fit in the slots together") {
     const Shape shape{8, 2, std::vector<int>(16), {64}};
     std::vector<Stop> stops;
     for (int layer = 0; layer < 16; ++layer) stops.push_back({layer, layer < 1 || layer > 7});
-    CHECK(Stages(shape, stops, 8, Stages::Cuts::Blind).possible());
+    CHECK(Stages(shape, stops, 8, Stages::Cuts::Blind).cramped_layers() == 0);
     stops[8].can_cut = false;
+    CHECK(Stages(shape, stops, 8, Stages::Cuts::Blind).cramped_layers() == 9);
     CHECK(!Stages(shape, stops, 8, Stages::Cuts::Blind).possible());
+}
+
+TEST_CASE("a layer of a size of its own gets room for all its experts, or else is the only one to be read again") {
+    VirtualMachine machine;
+    ToyModel model(kLayers, kExperts, 2, 1120);
+    model.tensors[3 * 4].bytes /= 2;
+    model.tensors[3 * 4].shape[0] /= 2;
+    const Index index = model.install(machine);
+    for (const int slots : {3 * kExperts, 8 * kExperts}) {
+        CAPTURE(slots);
+        const bool ample = slots > 3 * kExperts;
+        machine.offsets.clear();
+        Rig rig(machine, model, index, settings_of({format("SLOTS=%d", slots), "CHUNK_KB=0"}));
+        CHECK(rig.layout.slots() == slots);
+        CHECK((rig.layout.bank(4).slots == kExperts) == ample);
+        REQUIRE(rig.run_pass(4, using_only(kExperts)) > 0);
+        CHECK(machine.offsets.size() / 3 <= size_t(kLayers + (ample ? 0 : 4)) * kExperts);
+    }
 }
 
 TEST_CASE("a machine reads its next layers while a stage runs elsewhere") {

@@ -8,6 +8,8 @@
 namespace moe {
 namespace {
 
+constexpr int kWideningDivisor = 3;
+
 uint64_t slot_bytes(const Index& index, int layer, const Placement& placement) {
     uint64_t sum = 0;
     for (const Part& part : index.layers[layer].parts) {
@@ -73,6 +75,44 @@ void fill(const Index& index, std::vector<Bank>& banks, double room, bool in_byt
     }
 }
 
+// A bank of a few odd layers would be too small for one of them, and a long prompt would read those for every
+// micro-batch. It takes the slots from its device's large banks, if that costs them little.
+void widen_small_banks(const Index& index, std::vector<Bank>& banks, bool in_bytes) {
+    const auto cost = [&](const Bank& bank) { return in_bytes ? double(bank.slot_bytes) : 1; };
+    const auto spare = [&](const Bank& bank) { return std::max(0, bank.slots - 2 * index.experts); };
+    const auto lacking = [&](const Bank& bank) {
+        const Layer& layer = index.layers[bank.layers[0]];
+        return layer.experts > most_slots(layer, bank.placement) ? 0 : std::max(0, layer.experts - bank.slots);
+    };
+    struct Totals {
+        double all = 0, spare = 0, lacking = 0;
+    };
+    std::map<int, Totals> devices;
+    for (const Bank& bank : banks) {
+        Totals& device = devices[bank.placement.device];
+        device.all += bank.slots * cost(bank);
+        device.spare += spare(bank) * cost(bank);
+        device.lacking += lacking(bank) * cost(bank);
+    }
+    for (auto [number, device] : devices) {
+        if (device.lacking > std::min(device.spare, device.all / kWideningDivisor)) continue;
+        std::vector<Bank*> own;
+        for (Bank& bank : banks) {
+            if (bank.placement.device == number) own.push_back(&bank);
+        }
+        for (Bank* bank : own) bank->slots += lacking(*bank);
+        const auto plenty = [&](const Bank* bank) {
+            return spare(*bank) ? double(bank->slots) / bank->layers.size() : 0;
+        };
+        while (device.lacking > 0) {
+            Bank& richest =
+                **std::max_element(own.begin(), own.end(), [&](auto a, auto b) { return plenty(a) < plenty(b); });
+            --richest.slots;
+            device.lacking -= cost(richest);
+        }
+    }
+}
+
 }  // namespace
 
 int Layout::slots() const {
@@ -123,6 +163,7 @@ Layout lay_out(const Index& index, const std::vector<Placement>& placements, Bud
         }
         fill(index, layout.banks, room - least, in_bytes);
     }
+    widen_small_banks(index, layout.banks, in_bytes || by_device);
 
     layout.bank_of_layer.resize(index.layers.size());
     int next_slot = 0;

@@ -9,8 +9,6 @@ constexpr uint64_t kPieceBytes = 256 * MiB;
 constexpr int kFewestPieces = 4;
 constexpr int kCandidates = 64;     // the coldest of these is nearly as cold as the coldest of all
 constexpr int kStride = 1'000'003;  // a prime, so the hand reaches every place. Neighbours are often of one layer
-// Most experts leave their slots soon after they came, so a few duplicates spare most of the downloads.
-constexpr int kPlacesForADuplicate = 10;
 
 // The driver's pinned memory may refuse a direct read, and must not be a late one's target.
 void land(const Read& read, uint64_t at, const uint8_t* data, size_t size) {

@@ -15,6 +15,8 @@ namespace moe {
 // How much an expert deserves a place.
 using Worth = std::function<float(Key)>;
 constexpr float kAboveAnyHeat = 16;
+// In scarce RAM. Most experts leave their slots soon after they came, so a few duplicates spare most of the downloads.
+constexpr int kPlacesForADuplicate = 10;
 
 // For each bank, out of this many bytes.
 std::vector<int> count_places(const Index& index, const Layout& layout, uint64_t bytes);

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "engine/cache/ram_tier.h"
 #include "engine/plan/plan.h"
 
 namespace moe {
@@ -9,7 +10,7 @@ constexpr double kOperationsPerByte = 3.5;  // of 4.5-bit weights
 constexpr double kPageableRate = 8e9;       // the CPU copies those bytes
 constexpr double kCopyRate = 5e9;           // and waits for each expert, where a GPU runs a prompt from RAM slots
 // For each layer of a batch on a GPU: its small kernels, a hand-over, and the way to the CPU's experts and back.
-constexpr double kLaunchS = 80e-6, kHandOverS = 100e-6, kCrossingS = 250e-6;
+constexpr double kLaunchS = 80e-6, kHandOverS = 100e-6, kCrossingS = 600e-6;
 constexpr double kCutS = 400e-6;
 
 Rates completed(Rates rates) {
@@ -56,7 +57,8 @@ Demand demand_of(const Machine& machine, const Plan& plan) {
         part.overlaps = host;
         if (!host && gpu->worker) part.drive_rate = gpu->worker->drive_rate;
         if (host || gpu->worker) continue;
-        part.at_hand += (1 - share) * tier_share;
+        const double places = (1 - share) * tier_share;
+        part.at_hand += places - (tier_share < 1 ? std::min(share, places / kPlacesForADuplicate) : 0);
         part.upload_rate = 1 / (pinned / own.bus_rate + (1 - pinned) / kPageableRate);
         part.uploads_again = !holds_a_stage(plan, i);
     }

@@ -7,7 +7,7 @@ namespace moe {
 namespace {
 
 constexpr double kPromptTokens = 28'000, kTurns = 2, kTurnTokens = 400, kDecodeTokens = 288;
-constexpr double kExposedReads = 0.85;  // of a decoded token's. The rest hides behind compute
+constexpr double kExposedOnCpu = 0.85;  // of a decoded token's reads. The rest hides behind the hits' compute
 // Of the shorter of a prompt's compute and its fetching, where they overlap and where a layer waits for all its own.
 constexpr double kExposedBeside = 0.15, kExposedBefore = 0.8;
 // Larger batches hold other clients up, so each doubling counts as that much slower.
@@ -46,7 +46,8 @@ double token_seconds(const Demand& demand, double drive_rate, const Habits& habi
         const double rate = part.drive_rate ? part.drive_rate : drive_rate, from_drive = habits.missed(part.at_hand);
         const double uploaded = part.upload_rate ? habits.missed(part.in_slots) - from_drive : 0;
         const double upload_rate = std::max(part.upload_rate, rate);
-        seconds += kExposedReads * demand.active * part.bytes * (from_drive / rate + uploaded / upload_rate);
+        seconds += (part.overlaps ? kExposedOnCpu : 1) * demand.active * part.bytes *
+                   (from_drive / rate + uploaded / upload_rate);
     }
     return seconds;
 }

@@ -35,8 +35,10 @@ Stages::Stages(Shape shape, const std::vector<Stop>& stops, int micro_batches, C
     }
     ends_.push_back(stops.back().layer + 1);
     longest_ = std::min(micro_batches / kMicroBatchesPerLayer, stops.back().layer / kFewestStages + 1);
-    for (size_t i = 0; i < ends_.size() && cuts != Cuts::Everywhere; ++i)
-        possible_ &= fits_somewhere(shape_, i ? ends_[i - 1] : start_, ends_[i]);
+    for (size_t i = 0; i < ends_.size() && cuts != Cuts::Everywhere; ++i) {
+        const int first = i ? ends_[i - 1] : start_;
+        cramped_layers_ += fits_somewhere(shape_, first, ends_[i]) ? 0 : ends_[i] - first;
+    }
     stage_ = {start_, cuts == Cuts::Blind ? end_of_stage_from(start_, true) : ends_[0]};
     stage_.ahead = end_of_stage_from(stage_.end, cuts == Cuts::Blind);
 }

@@ -33,8 +33,9 @@ public:
 
     Stages(Shape shape, const std::vector<Stop>& stops, int micro_batches, Cuts cuts);
 
-    // False if the experts between two cuts fit neither in the slots nor in the RAM tier.
-    bool possible() const { return possible_; }
+    // Those between two cuts whose experts fit neither in the slots nor in the RAM tier, and so are read again.
+    int cramped_layers() const { return cramped_layers_; }
+    bool possible() const { return 2 * cramped_layers_ <= ends_.back() - start_; }
     // The layers before which a stage may start.
     std::vector<int> cuts() const { return {ends_.begin(), ends_.end() - 1}; }
 
@@ -53,9 +54,9 @@ private:
     const Shape shape_;
     const Cuts cuts_;
     std::vector<int> ends_;
-    int start_ = 0, longest_ = 0;
+    int start_ = 0, longest_ = 0, cramped_layers_ = 0;
     Stage stage_;
-    bool possible_ = true, first_ = true;
+    bool first_ = true;
 };
 
 // For a blind pass: whether that many tokens will use nearly every expert.

@@ -156,8 +156,10 @@ void OnePass::plan() {
     blindly_dense_ = stream_.workers && surely_dense(shape, tokens_from(first_));
     stages_.reset();
     if (!stops.empty()) stages_.emplace(shape, stops, int(graphs_.size()), cuts);
-    if (stages_ && !stages_->possible())
-        note_rereading(stream_, "the slots cannot hold a layer's experts, or those of layers that share their state");
+    if (!stages_ || !stages_->cramped_layers()) return;
+    const std::string reason = "the slots cannot hold a layer's experts, or those of layers that share their state";
+    note_rereading(stream_,
+                   stages_->possible() ? format("in %d layers, ", stages_->cramped_layers()) + reason : reason);
 }
 
 bool OnePass::can_join() {
