@@ -81,7 +81,11 @@ void Sweep::want_likely(int layer, double chance, int uploads) {
     std::iota(wanted_.begin(), wanted_.end(), 0);
     std::sort(wanted_.begin(), wanted_.end(),
               [&](int a, int b) { return std::pair(uses[b], a) < std::pair(uses[a], b); });
-    double reads = chance < kLeastChance ? 0 : kWaste * chance * tallies_[layer].missing / (1 - chance + 1e-9);
+    // Tiny experts waste as much already, on the rest of their blocks.
+    const Layer& shape = index_.layers[layer];
+    const double waste =
+        std::max(kWaste / 4, kWaste - double(shape.parts.size()) * index_.alignment() / shape.expert_bytes());
+    double reads = chance < kLeastChance ? 0 : waste * chance * tallies_[layer].missing / (1 - chance + 1e-9);
     const auto unwanted = [&](int expert) {
         const Cache::Whereabouts where = prospects_[expert].whereabouts;
         return where == Cache::Whereabouts::Slot || (where == Cache::Whereabouts::Ram ? --uploads < 0 : --reads < 0);
