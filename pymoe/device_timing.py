@@ -65,7 +65,7 @@ def measure(device: str, threads: int) -> dict[str, Any]:
     on_cpu = device == "CPU"
     # A batch's time is a line in the rows that each expert gets. One token takes many, to outweigh a launch.
     experts, few, many = (16, 4, 32) if on_cpu else (128, 16, 128)
-    one = block(device, threads, 128, 1, 32)
+    one = min(block(device, threads, 128, 1, 32) for _ in range(3))  # another program can only slow it
     short, long = (block(device, threads, experts, rows * experts // TOP_K) for rows in (few, many))
     per_row = max(long - short, long / 4) / (many - few)
     rates = {

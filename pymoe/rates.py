@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ VERSION = 1
 SMALLEST_TO_MEASURE = 1 << 30
 SMALLEST_TO_READ = 256 << 20
 PATIENCE_S = 120
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # as the slots have
 
 log = logging.getLogger("pymoe")
 
@@ -48,7 +50,8 @@ def measure_drive(path: Path) -> dict[str, float]:
 def measure_device(device: str, threads: int) -> dict[str, float]:
     """In a process of its own: a GPU's driver would hold memory here, which the plan would then lack."""
     command = [sys.executable, "-m", "pymoe.device_timing", device, str(threads)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=PATIENCE_S)
+    variables = HUGE_PAGES | os.environ
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace", timeout=PATIENCE_S)
     if done.returncode:
         raise Error(done.stderr.strip().rpartition("\n")[2] or f"it exited with {done.returncode}")
     return json.loads(done.stdout.rstrip().rpartition("\n")[2])

@@ -12,9 +12,9 @@ from pymoe.bench import card
 from pymoe.bench.workload import Workload
 from pymoe.display import size
 from pymoe.errors import InputError
+from pymoe.rates import HUGE_PAGES as HUGE_PAGES
 from pymoe.stream import Stream
 
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 HEADROOM = 1.1  # for the context and the compute buffers
 MOST_COLD_HEADROOM = 2 << 30  # a conversation's peers get only the context that it needs
 CONDITIONS = ("pace", "mirrors", "recall")  # settings that describe the machine and the model, and tune nothing
