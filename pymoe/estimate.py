@@ -76,7 +76,7 @@ def room_for_layers(plan: Plan) -> float:
 def demand_together(
     facts: Facts, plans: Sequence[Plan], drive_rates: Sequence[float], layers: Sequence[int]
 ) -> dict[str, Any]:
-    parts, token_s, prompt_s = [], 0.0, 0.0
+    parts, token_s, token_context_s, prompt_s = [], 0.0, 0.0, 0.0
     for plan, rate, count in zip(plans, drive_rates, layers, strict=True):
         if not (part := count / facts.layers):
             continue
@@ -84,10 +84,12 @@ def demand_together(
         share = min(1, max(0, room / facts.expert_bytes))
         parts.append({"bytes": part * facts.expert_bytes, "in_slots": share, "at_hand": share, "drive_rate": rate})
         token_s, prompt_s = token_s + part * plan.decode_compute_s, prompt_s + part * plan.prompt_compute_s
+        token_context_s += part * (plan.demand or {}).get("token_context_s", 0)
     runs = RUNS if any(part["at_hand"] < 1 for part in parts) else 1
     token_s += HOP_S * len(parts) * runs if len(parts) > 1 else 0
     sizes = {"context": plans[0].context, "micro_batch": plans[0].batch, "pass_tokens": plans[0].pass_tokens}
-    return sizes | {"parts": parts, "active": facts.top_k / facts.experts, "token_s": token_s, "prompt_s": prompt_s}
+    times = {"token_s": token_s, "token_context_s": token_context_s, "prompt_s": prompt_s}
+    return sizes | times | {"parts": parts, "active": facts.top_k / facts.experts}
 
 
 def speeds_together(
