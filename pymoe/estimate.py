@@ -84,7 +84,7 @@ def demand_together(
         share = min(1, max(0, room / facts.expert_bytes))
         parts.append({"bytes": part * facts.expert_bytes, "in_slots": share, "at_hand": share, "drive_rate": rate})
         token_s, prompt_s = token_s + part * plan.decode_compute_s, prompt_s + part * plan.prompt_compute_s
-        token_context_s += part * (plan.demand or {}).get("token_context_s", 0)
+        token_context_s += part * plan.demand.get("token_context_s", 0)
     runs = RUNS if any(part["at_hand"] < 1 for part in parts) else 1
     token_s += HOP_S * len(parts) * runs if len(parts) > 1 else 0
     sizes = {"context": plans[0].context, "micro_batch": plans[0].batch, "pass_tokens": plans[0].pass_tokens}

@@ -16,6 +16,7 @@ from pymoe.files import drafting, writing
 from pymoe.folders import cache_folder
 
 VERSION = 1
+FILE_NAME = "rates.json"
 SMALLEST_TO_MEASURE = 1 << 30
 SMALLEST_TO_READ = 256 << 20
 PATIENCE_S = 120
@@ -25,7 +26,7 @@ log = logging.getLogger("pymoe")
 
 
 def file() -> Path:
-    return cache_folder() / "rates.json"
+    return cache_folder() / FILE_NAME
 
 
 def known() -> dict[str, Any]:

@@ -6,16 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from pymoe import rates
 from pymoe.files import drafting, writing
 from pymoe.folders import cache_folder
 
-MEASUREMENTS = "rates.json"
-
 
 def copy_measurements(source: Path, target: Path) -> None:
-    if (source / MEASUREMENTS).is_file():
-        with drafting(target / MEASUREMENTS) as draft:
-            shutil.copyfile(source / MEASUREMENTS, draft)
+    if (source / rates.FILE_NAME).is_file():
+        with drafting(target / rates.FILE_NAME) as draft:
+            shutil.copyfile(source / rates.FILE_NAME, draft)
 
 
 @contextmanager

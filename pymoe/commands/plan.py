@@ -45,9 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cache-ram", type=number(0), metavar="MIB", help="the server's prompt cache")
     add_device(parser)
     serve.add_settings(parser)
-    parser.set_defaults(passed=[])
     parser.epilog = "After the models, every other flag counts as it would for serve."
-    parser.set_defaults(own_flags=tuple(parser._option_string_actions))
+    parser.set_defaults(passed=[], own_flags=tuple(parser._option_string_actions))
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:

@@ -47,6 +47,10 @@ double share_of(double room, double bytes) {
     return bytes > 0 ? std::clamp(room / bytes, 0.0, 1.0) : 1;
 }
 
+bool holds_two_like(const Plan::Pool& pool, const Footprint::Layer& layer) {
+    return pool.slot_bytes() >= std::min(2 * layer.bytes, pool.expert_bytes);
+}
+
 Plan::Fit judge(const Plan& plan) {
     Plan::Fit fit = Plan::Fit::Yes;
     for (const Plan::Pool& pool : plan.pools) fit = pool.used > pool.room + 1 ? Plan::Fit::No : fit;
@@ -55,8 +59,7 @@ Plan::Fit judge(const Plan& plan) {
         // A stage can wait in the tier instead.
         const bool has_tier = layer.pool != kHostPool && plan.tier_bytes >= kLayersInTier * layer.bytes &&
                               2 * pool.slot_bytes() >= layer.bytes;
-        if (!has_tier && pool.slot_bytes() < std::min(2 * layer.bytes, pool.expert_bytes))
-            fit = std::min(fit, Plan::Fit::Cramped);
+        if (!has_tier && !holds_two_like(pool, layer)) fit = std::min(fit, Plan::Fit::Cramped);
         if (pool.slot_bytes() * layer.experts < layer.bytes) fit = Plan::Fit::No;
     }
     return fit;
@@ -77,9 +80,8 @@ int Plan::slots() const {
 }
 
 bool holds_a_stage(const Plan& plan, int pool) {
-    const Plan::Pool& own = plan.pools[pool];
     return std::none_of(plan.footprint.layers.begin(), plan.footprint.layers.end(), [&](const Footprint::Layer& layer) {
-        return layer.pool == pool && own.slot_bytes() < std::min(2 * layer.bytes, own.expert_bytes);
+        return layer.pool == pool && !holds_two_like(plan.pools[pool], layer);
     });
 }
 
