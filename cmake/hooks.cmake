@@ -17,9 +17,14 @@ endfunction()
 function(add_inside target)
     cmake_parse_arguments(PARSE_ARGV 1 "" "" "" "SYSTEM;OPTIONS")
     target_sources(${target} PRIVATE ${_UNPARSED_ARGUMENTS})
+    set(warnings ${MOE_WARNINGS})
     list(TRANSFORM _SYSTEM PREPEND -isystem)
+    if(_UNPARSED_ARGUMENTS MATCHES "\\.cu$")  # as nvcc spells them
+        list(TRANSFORM _SYSTEM REPLACE "^-isystem" -isystem=)
+        list(TRANSFORM warnings REPLACE "^-Werror$" -Werror=all-warnings)
+    endif()
     set_source_files_properties(${_UNPARSED_ARGUMENTS} TARGET_DIRECTORY ${target} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
-                                INCLUDE_DIRECTORIES ${moe} COMPILE_OPTIONS "${MOE_WARNINGS};${_SYSTEM};${_OPTIONS}")
+                                INCLUDE_DIRECTORIES ${moe} COMPILE_OPTIONS "${warnings};${_SYSTEM};${_OPTIONS}")
 endfunction()
 
 # The same for one that includes a source file of upstream's, to reach its private types, and so takes its place.
@@ -37,7 +42,15 @@ endfunction()
 
 # ggml and its back ends.
 wrap(ggml-base ${ggml_src}/ggml-backend.cpp ${moe}/bind/ggml/inside/backend.cpp)
-add_inside(ggml-base ${moe}/bind/ggml/inside/stream_table.cpp)
+set(contract "")
+foreach(file ${moe}/include/expert_stream.h ${moe}/include/copy_queue.h ${moe}/include/device_traits.h
+        ${PROJECT_SOURCE_DIR}/vendor/pin.json)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+    file(READ ${file} text)
+    string(SHA1 contract "${contract}${text}")
+endforeach()
+set(contract -DGGML_EXPERT_STREAM_CONTRACT="${contract}")
+add_inside(ggml-base ${moe}/bind/ggml/inside/stream_table.cpp OPTIONS ${contract})
 declare_hooks(ggml-base "" ${ggml_src}/ggml-cpu/ggml-cpu.c ${ggml_src}/ggml-cpu/repack.cpp)
 
 if(PYMOE_VULKAN)
@@ -46,6 +59,22 @@ if(PYMOE_VULKAN)
     declare_hooks(ggml-vulkan backends/vulkan/hooks.h ${ggml_src}/ggml-vulkan/ggml-vulkan.cpp)
     target_include_directories(ggml-vulkan PRIVATE ${ggml_src}/ggml-vulkan)
     target_link_libraries(ggml-vulkan PRIVATE $<LINK_ONLY:moe-core>)
+endif()
+
+if(GGML_CUDA)
+    set(cuda ${ggml_src}/ggml-cuda)
+    add_inside(ggml-cuda ${moe}/backends/cuda/handover.cpp)
+    file(GLOB in_cuda CONFIGURE_DEPENDS ${moe}/backends/cuda/*.cu)
+    add_inside(ggml-cuda ${in_cuda} SYSTEM ${cuda} ${ggml_src} OPTIONS ${contract})
+    file(GLOB matmuls ${cuda}/mm[fqv]*.cu ${cuda}/quantize.cu ${cuda}/template-instances/mm*.cu)
+    declare_hooks(ggml-cuda backends/cuda/kernel_hooks.h ${matmuls})
+    declare_hooks(ggml-cuda backends/cuda/hooks.h ${cuda}/ggml-cuda.cu)
+    target_link_libraries(ggml-cuda PRIVATE $<LINK_ONLY:moe-core>)
+    # Where NVIDIA's wheels put the runtime and cuBLAS. A source build may use its toolkit's.
+    set_property(TARGET ggml-cuda APPEND PROPERTY INSTALL_RPATH "$ORIGIN/../../nvidia/cu13/lib")
+    if(NOT PYMOE_CUDA_ALONE)
+        set_property(TARGET ggml-cuda APPEND PROPERTY INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})
+    endif()
 endif()
 
 if(PYMOE_WORKERS)

@@ -1,5 +1,11 @@
 # What goes into the wheel: pymoe/_native holds the libraries, upstream's programs and the bindings.
 set(native pymoe/_native)
+if(PYMOE_CUDA_ALONE)
+    add_custom_target(package-files ALL DEPENDS ggml-cuda)
+    install(PROGRAMS $<TARGET_FILE:ggml-cuda> DESTINATION ${native})
+    return()
+endif()
+
 set(programs llama-server llama-cli llama-bench llama-perplexity llama-quantize llama-gguf-split)
 if(PYMOE_WORKERS)
     list(APPEND programs pymoe-worker)

@@ -6,7 +6,7 @@
 struct ggml_copy {
     const struct ggml_tensor* tensor;
     size_t offset, bytes;
-    void* host;  // in memory from `allocate`
+    void* host;  // in memory from `allocate`, or given to `pin`
 };
 
 // Copies that run beside the graph's own commands, each call's after the previous call's. Any thread may use one.
@@ -25,6 +25,8 @@ struct ggml_copy_calls {
     uint64_t (*submit)(struct ggml_copy_queue*, const struct ggml_copy*, size_t count, bool to_device);
     bool (*wait)(struct ggml_copy_queue*, uint64_t ticket);
     void (*close)(struct ggml_copy_queue*);
+    // Pins the caller's own memory, until the queue is closed. Null where that cannot be done.
+    bool (*pin)(struct ggml_copy_queue*, void* memory, size_t bytes);
 };
 
 // The name under which the backend exports its `const struct ggml_copy_calls`.

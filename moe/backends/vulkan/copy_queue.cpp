@@ -3,6 +3,7 @@
 #include <map>
 #include <thread>
 
+#include "backends/or_nothing.h"
 #include "backends/vulkan/hooks.h"
 
 struct ggml_copy_queue {
@@ -92,17 +93,7 @@ private:
     std::atomic<uint64_t> done_{0};
 };
 
-namespace {
-
-template <class Action>
-auto or_nothing(Action action) -> decltype(action()) try {
-    return action();
-} catch (const std::exception& error) {
-    GGML_LOG_ERROR("ggml_vulkan: copying experts: %s\n", error.what());
-    return {};
-}
-
-}  // namespace
+using moe::or_nothing;
 
 const ggml_copy_calls ggml_vk_copy_calls = {
     [](const ggml_tensor* tensor) -> void* {
@@ -122,4 +113,5 @@ const ggml_copy_calls ggml_vk_copy_calls = {
         or_nothing([&] { return queue->drain(); });
         delete queue;
     },
+    nullptr,
 };

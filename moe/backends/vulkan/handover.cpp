@@ -210,7 +210,7 @@ private:
     }
 
     bool fill(ggml_expert_stream* stream, int which, int pass, int parts) {
-        const bool all_there = stream->call->remap(stream, pass, parts, mail<int32_t>(area(which)));
+        const bool all_there = stream->call->remap(stream, pass, parts, mail<int32_t>(area(which)), nullptr);
         if (auto* mapped = static_cast<uint8_t*>(ggml_vk_memory_of(&slots_)->ptr))
             memcpy(mapped + area(which), mail<void>(area(which)), route_bytes());
         return all_there;
@@ -248,7 +248,7 @@ private:
             submit(commands, fence_);  // whatever reads these slots must be done
             wait_for_fence();
             use_area(commands, kEarlySlots);
-            fill(stream, kEarlySlots, pass, stream->parts);
+            fill(stream, kEarlySlots, pass, passes == 1 ? stream->parts : stream->part + 1);
             ggml_vk_sync_buffers(ctx_, commands);
             if (pass == 0) {
                 run_kernel(commands, graph, index, stream);

@@ -3,6 +3,8 @@
 #include <cstring>
 #include <utility>
 
+#include "bind/ggml/devices.h"
+
 namespace moe {
 
 GpuStore::GpuStore(const Index& index, const Bank& bank, std::shared_ptr<Transfers> transfers, bool force_staging)
@@ -35,6 +37,7 @@ void GpuStore::give_memory(int slots) {
             throw Error(format("%s has no room for the slots: lower ONEBIT_MOE_SLOTS, or use auto",
                                ggml_backend_dev_name(transfers_->device())));
         ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+        if (traits_of(transfers_->device()).reads_past_weights) ggml_backend_buffer_clear(buffer.get(), 0);
         ggml_backend_tensor_alloc(buffer.get(), &next, ggml_backend_buffer_get_base(buffer.get()));
     }
     buffers_ = std::move(buffers);

@@ -1,5 +1,6 @@
 #include "bind/ggml/transfers.h"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -94,7 +95,18 @@ void Transfers::wait(Bus::Ticket ticket) {
     if (!calls_.wait(queue_, ticket)) throw Error(format("%s failed a copy", ggml_backend_dev_name(device_)));
 }
 
+void Transfers::adopt(const std::vector<std::shared_ptr<Pages>>& sources) {
+    if (!calls_.pin || getenv("X_NO_ADOPT")) return;
+    for (const auto& pages : sources) {
+        const bool is_new = std::find(adopted_.begin(), adopted_.end(), pages) == adopted_.end();
+        if (is_new && calls_.pin(queue_, pages->data(), pages->size())) adopted_.push_back(pages);
+    }
+}
+
 void Transfers::stage(const ggml_tensor* tensor, uint64_t offset, const uint8_t* data, size_t size) {
+    const auto holds = [&](const auto& pages) { return data >= pages->data() && data < pages->data() + pages->size(); };
+    if (std::any_of(adopted_.begin(), adopted_.end(), holds))
+        return wait(submit({{tensor, offset, size, const_cast<uint8_t*>(data)}}, true));
     for (size_t done = 0; done < size; done += kPieceBytes) {
         const ggml_copy copy{tensor, offset + done, std::min(size - done, kPieceBytes), take_piece()};
         memcpy(copy.host, data + done, copy.bytes);

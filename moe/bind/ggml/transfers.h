@@ -18,6 +18,7 @@ public:
     ~Transfers();
 
     ggml_backend_dev_t device() const { return device_; }
+    ggml_copy_queue* queue() const { return queue_; }
     // Call for each of the banks' tensors whenever it gets memory. Returns the host's view of it, unless it is staged.
     uint8_t* add(const ggml_tensor* tensor, bool force_staging);
     // Pinned, until that would take more than may be. Only pinned memory may be submitted.
@@ -28,7 +29,9 @@ public:
     // After whatever has been staged.
     Bus::Ticket submit(const std::vector<ggml_copy>& copies, bool to_device);
     void wait(Bus::Ticket ticket);
-    // From any memory, through pinned pieces that are sent a few at a time.
+    // Pins these where the back end can, for stage() to send from. Call it before any thread stages.
+    void adopt(const std::vector<std::shared_ptr<Pages>>& sources);
+    // From any memory. Unless that is adopted, it goes through pinned pieces that are sent a few at a time.
     void stage(const ggml_tensor* tensor, uint64_t offset, const uint8_t* data, size_t size);
     // Returns once all that was staged has landed.
     void flush();
@@ -57,6 +60,7 @@ private:
     std::mutex mutex_;
     uint64_t pinnable_;
     std::map<const uint8_t*, Allocation> allocations_;
+    std::vector<std::shared_ptr<Pages>> adopted_;
     uint8_t* fetched_ = nullptr;
     bool stages_ = false;
     std::condition_variable staged_one_;

@@ -52,7 +52,7 @@ int Cache::route(const Visit& visit, const Impatience& impatient) {
     if (capacity == 0) return passes_ = 0;  // a simulated budget that is split too finely
     passes_ = std::max(1, (int(routed_.size()) + capacity - 1) / capacity);
     exclusive_ = true;
-    if (passes_ == 1) lease(0, 0, lock, impatient);
+    if (passes_ == 1) lease(0, {0, kMaxParts}, lock, impatient);
     exclusive_ = passes_ > 1;
     return passes_;
 }
@@ -74,15 +74,15 @@ void Cache::count(Key key) {
     if (!from_ram) stats_.needed_bytes += supply_.bytes(layer_);
 }
 
-const Lease& Cache::acquire(int pass, int part, const Impatience& impatient) {
+const Lease& Cache::acquire(int pass, Parts parts, const Impatience& impatient) {
     if (passes_ == 1) return lease_;
     Lock lock(mutex_);
     end_lease();
-    lease(pass, part, lock, impatient);
+    lease(pass, parts, lock, impatient);
     return lease_;
 }
 
-void Cache::lease(int pass, int part, Lock& lock, const Impatience& impatient) {
+void Cache::lease(int pass, Parts wanted, Lock& lock, const Impatience& impatient) {
     const auto slot_of = [&](int32_t expert) { return directory_.slot_of(shape_.key(layer_, expert)); };
     const int bank = shape_.bank_of_layer[layer_], parts = supply_.parts(layer_);
     if (pass == 0) move_to_front(routed_, scratch_, [&](int32_t expert) { return slot_of(expert) != kNoSlot; });
@@ -105,7 +105,7 @@ void Cache::lease(int pass, int part, Lock& lock, const Impatience& impatient) {
         }
     }
     supply_.commit();
-    for (int each = part; each < std::min(parts, passes_ == 1 ? parts : part + 1); ++each) {
+    for (int each = wanted.first; each < std::min(parts, wanted.end); ++each) {
         for (int32_t expert : lease_.experts) fetch(shape_.key(layer_, expert), each, {});
     }
     if (!loading_.empty()) supply_.kick();

@@ -15,6 +15,13 @@ struct Lease {
     std::vector<Slot> slots;
 };
 
+// Those of an expert that one kernel takes: one, or a gate and an up that it has fused.
+struct Parts {
+    Parts(int only) : first(only), end(only + 1) {}
+    Parts(int from, int until) : first(from), end(until) {}
+    int first, end;
+};
+
 class Cache {
 public:
     // Why an expert is pinned ahead of its route.
@@ -34,9 +41,9 @@ public:
     // Returns the passes needed: 1 unless the layer's bank is smaller than its distinct experts. A single pass is
     // pinned at once, and its parts are read in the order of their use.
     int route(const Visit& visit, const Impatience& impatient);
-    // With several passes, pins one and reads `part` alone, so that no byte is read twice. Take them in order, and
+    // With several passes, pins one and reads these parts alone, so that no byte is read twice. Take them in order, and
     // finish with each before taking the next. Both calls throw an Error if they have to wait for slots and give up.
-    const Lease& acquire(int pass, int part, const Impatience& impatient);
+    const Lease& acquire(int pass, Parts parts, const Impatience& impatient);
     // Blocks until that part of a leased slot is read, and throws an Error if it cannot be.
     // Returns its bytes if the slot is in host memory. GPU slots also need flush().
     const uint8_t* wait(Slot slot, int part, const Impatience& impatient) {
@@ -44,6 +51,8 @@ public:
     }
     bool arrived(Slot slot, int part) const { return supply_.arrived(slot, part); }
     void flush() { supply_.flush(lease_.slots); }
+    // The same, but for the bus. Returns the ticket that is left to wait for.
+    Bus::Ticket flush_writes() { return supply_.flush_writes(lease_.slots); }
     // Does what can wait until the layer's matmuls are under way. True if write_back() has work.
     bool catch_up();
     // Ends the lease, and with `guesses` those that are not staged.
@@ -118,7 +127,7 @@ private:
     bool whole(Key key) const;
     uint64_t progress(Key key) const { return supply_.progress(directory_.slot_of(key), parts_of(key)); }
     void count(Key key);
-    void lease(int pass, int part, Lock& lock, const Impatience& impatient);
+    void lease(int pass, Parts parts, Lock& lock, const Impatience& impatient);
     void end_lease();
     int missing_headroom() const;
     void make_room(int bank, int slots, Lock& lock, const Impatience& impatient);

@@ -43,6 +43,8 @@ public:
     // From any thread, and from memory that is only good during the call. Writes land in order, and before any later
     // move of the bus.
     virtual void write(int slot, int part, uint64_t at, const uint8_t* data, size_t size) = 0;
+    // Before the first write. A store that can send from this memory itself spares each write a copy.
+    virtual void expect_writes_from(const std::vector<std::shared_ptr<Pages>>&) {}
     // Returns once the writes so far have landed.
     virtual void flush() = 0;
 

@@ -39,6 +39,9 @@ Supply::Supply(Environment& environment, const Index& index, const Layout& layou
         traffic_.resize(stores_.size());
     }
     reader_ = Reader::open(environment, index.shards, std::move(options), stats, std::move(log));
+    for (const BankStore& store : stores_) {
+        if (store.device) store.device->expect_writes_from(reader_->bounce_buffers());
+    }
 }
 
 void Supply::write(const Read& read, uint64_t at, const uint8_t* data, size_t size) {

@@ -55,6 +55,7 @@ public:
     bool arrived(Slot slot, int part) const { return read_of(slot, part).state == Read::State::Ready; }
     // Returns once what was Ready of these slots, which share a GPU bank, has landed.
     void flush(const std::vector<Slot>& slots);
+    Bus::Ticket flush_writes(const std::vector<Slot>& slots);
     uint64_t backlog(Priority priority) const { return reader_->backlog(priority); }
     const char* engine() const { return reader_->engine(); }
     const Stores& stores() const { return stores_; }

@@ -39,10 +39,10 @@ Reader::Options::Options(const Settings& settings, uint64_t longest_read, uint32
 
 // The bounce buffers cost nothing unless they are used.
 Reader::Drive::Drive(const Options& options, const Mirror* copies)
-    : mirror(copies), bounce(options.depth * options.chunk_bytes), chunks(options.depth) {
+    : mirror(copies), bounce(std::make_shared<Pages>(options.depth * options.chunk_bytes)), chunks(options.depth) {
     for (Chunk& chunk : chunks) {
         chunk.drive = this;
-        chunk.bounce = bounce.data() + idle.size() * options.chunk_bytes;
+        chunk.bounce = bounce->data() + idle.size() * options.chunk_bytes;
         idle.push_back(&chunk);
     }
     batch.reserve(options.depth);
@@ -84,6 +84,12 @@ Reader::Drive& Reader::add_drive(const Mirror* mirror) {
     drive.queue = pace.empty() ? environment_.open_queue(queue, completion)
                                : open_paced_queue(environment_, pace[position], queue, completion);
     return drive;
+}
+
+std::vector<std::shared_ptr<Pages>> Reader::bounce_buffers() const {
+    std::vector<std::shared_ptr<Pages>> buffers;
+    for (const auto& drive : drives_) buffers.push_back(drive->bounce);
+    return buffers;
 }
 
 void Reader::Close::operator()(Reader* reader) const {

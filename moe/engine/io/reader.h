@@ -101,6 +101,8 @@ public:
     // The bytes of this priority that have not.
     uint64_t backlog(Priority priority) const { return queues_[int(priority)].bytes; }
     const char* engine() const { return drives_[0]->queue->engine(); }
+    // Where the bytes lie that a handler is given to write.
+    std::vector<std::shared_ptr<Pages>> bounce_buffers() const;
 
 private:
     struct Drive;
@@ -120,7 +122,7 @@ private:
         const Mirror* const mirror;  // null for one that holds shards
         bool dropped = false;
         DriveMeter meter;
-        const Pages bounce;
+        const std::shared_ptr<Pages> bounce;
         std::vector<Chunk> chunks;
         std::vector<Chunk*> idle;
         std::vector<Request*> batch;

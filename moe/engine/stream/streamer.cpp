@@ -91,6 +91,7 @@ std::string Streamer::end_batch() {
     const std::lock_guard turn(turn_, std::adopt_lock);
     lease_ = &no_lease_;
     looked_ahead_ = true;
+    uploading_ = false;
     if (failed_) enter({});
     cache_.release(failed_ || visit_.prompt);
     if (std::exchange(foresaw_, false) && settings_.overlap) attempt([&] { sweep_.read_named(); });
@@ -109,15 +110,20 @@ std::string Streamer::end_batch() {
 }
 
 // Only one token's distinct experts can be counted without seeing them.
-int Streamer::skip_route(int layer, int top_k, int tokens) {
+int Streamer::home(int layer, int tokens) {
     Slot first = kNoSlot;
     if (tokens == 1 && !trace_ && !batch_.dry) attempt([&] { first = cache_.whole_layer(layer); });
     const uint64_t alignment = layout_.bank(layer).placement.binding_alignment;
     const auto bindable = [&](const Part& part) { return part.tensor.bytes % alignment == 0; };
     const std::vector<Part>& parts = index_.layers[layer].parts;
     if (first == kNoSlot || !std::all_of(parts.begin(), parts.end(), bindable)) return -1;
-    stats_.hits += top_k;
     return first - layout_.bank(layer).first_slot;
+}
+
+int Streamer::skip_route(int layer, int top_k, int tokens) {
+    const int first = home(layer, tokens);
+    if (first >= 0) stats_.hits += top_k;
+    return first;
 }
 
 void Streamer::copy_ids(int layer, const void* ids, size_t stride, int top_k, int tokens) {
@@ -178,7 +184,21 @@ void Streamer::take_route(int layer, int top_k, int tokens, Input input) {
     });
 }
 
+// The GPU waits for uploads by itself. Waiting here too finds a failed one, and times what a miss costs.
 void Streamer::look_ahead() {
+    think_ahead();
+    if (std::exchange(uploading_, false)) wait_for_copies([&] { cache_.flush(); });
+}
+
+template <class Action>
+void Streamer::wait_for_copies(Action action) {
+    const Stopwatch stopwatch(environment_, stats_.remap_ns);
+    const uint64_t before = stats_.copy_wait_ns;
+    if (lease_ != &no_lease_) attempt(action);
+    stats_.wait_ns += stats_.copy_wait_ns - before;
+}
+
+void Streamer::think_ahead() {
     if (std::exchange(looked_ahead_, true)) return;
     const Stopwatch stopwatch(environment_, stats_.remap_ns);
     attempt([&] {
@@ -187,13 +207,13 @@ void Streamer::look_ahead() {
     });
 }
 
-const int32_t* Streamer::pin(int pass, int part) {
+const int32_t* Streamer::pin(int pass, Parts parts) {
     lease_ = &no_lease_;
     attempt([&] {
         const Stopwatch stopwatch(environment_, stats_.remap_ns);
-        if (!batch_.dry) lease_ = &cache_.acquire(pass, part, impatient_);
+        if (!batch_.dry) lease_ = &cache_.acquire(pass, parts, impatient_);
     });
-    if (!settings_.overlap) wait_for_parts(part, supply_.parts(visit_.layer));
+    if (!settings_.overlap) wait_for_parts(parts.first, passes_ == 1 ? supply_.parts(visit_.layer) : parts.end);
     if (lease_ == &no_lease_) std::fill(ids_.begin(), ids_.end(), -1);
     return ids_.data();
 }
@@ -216,7 +236,7 @@ const uint8_t* Streamer::wait(int position, int part) {
 }
 
 void Streamer::wait_for_parts(int part, int parts) {
-    for (int each = passes_ == 1 ? 0 : part; each < (passes_ == 1 ? parts : part + 1); ++each) {
+    for (int each = passes_ == 1 ? 0 : part; each < parts; ++each) {
         for (size_t position = 0; position < lease_->slots.size(); ++position) wait(int(position), each);
     }
 }
@@ -226,17 +246,15 @@ bool Streamer::arrived(int part) const {
                        [&](Slot slot) { return cache_.arrived(slot, part); });
 }
 
-bool Streamer::remap(int pass, int part, int parts, int32_t* slots) {
-    pin(pass, part);
-    if (!arrived(passes_ == 1 ? parts - 1 : part) || visit_.prompt) look_ahead();  // free while we wait
+bool Streamer::remap(int pass, int part, int parts, int32_t* slots, Bus::Ticket* uploads) {
+    pin(pass, {part, parts});
+    if (!arrived(parts - 1) || visit_.prompt) think_ahead();  // free while we wait
     wait_for_parts(part, parts);
+    const bool all_there = arrived(supply_.parts(visit_.layer) - 1);
+    wait_for_copies([&] { uploads ? void(*uploads = cache_.flush_writes()) : cache_.flush(); });
+    uploading_ = uploads && *uploads;
 
     const Stopwatch stopwatch(environment_, stats_.remap_ns);
-    const bool all_there = arrived(supply_.parts(visit_.layer) - 1);
-    const uint64_t copy_wait_before = stats_.copy_wait_ns;
-    if (lease_ != &no_lease_) attempt([&] { cache_.flush(); });
-    stats_.wait_ns += stats_.copy_wait_ns - copy_wait_before;
-
     const int first_slot = layout_.bank(visit_.layer).first_slot;
     for (size_t i = 0; i < lease_->experts.size() && !failed_; ++i)
         slot_of_expert_[lease_->experts[i]] = lease_->slots[i] - first_slot;

@@ -48,6 +48,8 @@ public:
     std::string end_batch();
 
     // If this is not negative, the layer needs no route: its experts lie in order from that slot of their bank.
+    int home(int layer, int tokens);
+    // The same, and if so it counts the route as served.
     int skip_route(int layer, int top_k, int tokens);
     bool wants_input(int layer) const { return !visit_.prompt && !batch_.dry && prefetcher_.wants_input(layer); }
     // `ids` has a row of top_k for each token, `stride` bytes apart.
@@ -63,14 +65,17 @@ public:
     void look_ahead();
 
     // Returns the route's ids, with -1 for those to be left zero.
-    const int32_t* pin(int pass, int part);
+    const int32_t* pin(int pass, Parts parts);
     const Lease& lease() const { return *lease_; }
     // A host slot's part, or zeros after an error. Any number of threads may call it.
     const uint8_t* wait(int position, int part);
-    // Pins, waits for the first `parts` parts, and writes each id's slot within its bank. True if all parts are there.
-    bool remap(int pass, int part, int parts, int32_t* slots);
+    // Pins, waits for the parts before `parts`, and writes each id's slot within its bank. True if all parts are there.
+    // Given `uploads`, it leaves that ticket for the GPU to wait for.
+    bool remap(int pass, int part, int parts, int32_t* slots, Bus::Ticket* uploads = nullptr);
     // Whether this layer has had to wait for a drive lately.
     bool stalls(int layer) const { return settings_.overlap && stalls_[layer] != 0; }
+
+    void fail(const std::string& message);
 
     // Runs the batch's other reads, on its own thread. False if they threw, or if it has failed or is a warm-up.
     bool wait_for(const std::function<void(const Impatience&)>& reads);
@@ -94,7 +99,9 @@ private:
     void enter(Stage stage);
     void copy_ids(int layer, const void* ids, size_t stride, int top_k, int tokens);
     void take_route(int layer, int top_k, int tokens, Input input);
-    void fail(const std::string& message);
+    void think_ahead();
+    template <class Action>
+    void wait_for_copies(Action action);
     void wait_for_parts(int part, int parts);
     bool arrived(int part) const;
     Prefetcher::Observer tracing_observer();
@@ -128,6 +135,7 @@ private:
     const Lease* lease_ = &no_lease_;
     int passes_ = 1;
     bool looked_ahead_ = true, foresaw_ = false;
+    bool uploading_ = false;  // remap() has left the lease's uploads in flight
 
     std::atomic<bool> failed_{false};
     std::mutex error_mutex_;

@@ -34,3 +34,7 @@ ggml_expert_stream* ggml_expert_stream_find(uint32_t handle) {
     ggml_expert_stream* stream = streams[handle % kPlaces];
     return stream && stream->handle == handle ? stream : nullptr;
 }
+
+const char* ggml_expert_stream_contract(void) {
+    return GGML_EXPERT_STREAM_CONTRACT;
+}

@@ -1,5 +1,7 @@
 #include "bind/llama/plan/machines.h"
 
+#include <set>
+
 #include "backends/described.h"
 #include "bind/ggml/devices.h"
 #include "bind/llama/plan/rates.h"
@@ -93,11 +95,17 @@ Machine describe_machine(const std::vector<ggml_backend_dev_t>& gpus, int thread
     return machine;
 }
 
+// As upstream chooses. Of two back ends for one card, it keeps the first.
 std::vector<ggml_backend_dev_t> default_gpus() {
     std::vector<ggml_backend_dev_t> found;
+    std::set<std::string> cards;
     for (const auto type : {GGML_BACKEND_DEVICE_TYPE_GPU, GGML_BACKEND_DEVICE_TYPE_IGPU}) {
         for (size_t i = 0; i < ggml_backend_dev_count(); ++i) {
-            if (ggml_backend_dev_type(ggml_backend_dev_get(i)) == type) found.push_back(ggml_backend_dev_get(i));
+            ggml_backend_dev_t const device = ggml_backend_dev_get(i);
+            if (ggml_backend_dev_type(device) != type) continue;
+            ggml_backend_dev_props properties = {};
+            ggml_backend_dev_get_props(device, &properties);
+            if (!properties.device_id || cards.insert(properties.device_id).second) found.push_back(device);
         }
         if (!found.empty()) break;
     }

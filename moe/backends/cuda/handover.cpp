@@ -1,0 +1,280 @@
+#include "backends/cuda/handover.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <utility>
+
+#include "backends/cuda/table.h"
+
+namespace moe::cuda {
+namespace {
+
+constexpr int64_t kMostCapturedTokens = 32;
+constexpr size_t kAlignment = 256;
+constexpr size_t kOverrun = 512 * sizeof(float);  // the kernels pad a row to 512 weights, and read them
+
+bool is_choice(const ggml_tensor* node) {
+    return node->op == GGML_OP_CUSTOM;
+}
+
+ggml_expert_stream* stream_of(const ggml_tensor* node) {
+    return ggml_expert_stream_of(is_choice(node) ? node : node->src[0]);
+}
+
+bool may_need_passes(const ggml_tensor* node) {
+    return std::min(node->src[0]->ne[2], ggml_nelements(node->src[2])) > stream_of(node)->bank->ne[2];
+}
+
+char* slot_address(const ggml_expert_stream* stream, int32_t slot) {
+    return static_cast<char*>(stream->bank->data) + slot * stream->bank->nb[2];
+}
+
+char* home_of(const ggml_tensor* weights, const ggml_tensor* ids) {
+    ggml_expert_stream* stream = ggml_expert_stream_of(weights);
+    const int32_t first = stream->call->home(stream, ids);
+    return first < 0 ? nullptr : slot_address(stream, first);
+}
+
+char* marked(char* table) {
+    return reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(table) | GGML_CUDA_TABLE_MARK);
+}
+
+// A copy that upstream's code takes for ordinary weights.
+ggml_tensor placed_at(const ggml_tensor* weights, char* data) {
+    ggml_tensor placed = *weights;
+    placed.flags &= ~GGML_TENSOR_FLAG_STREAMED;
+    placed.data = data;
+    return placed;
+}
+
+}  // namespace
+
+bool Handover::may_capture(const ggml_tensor* node) {
+    if (!(is_choice(node) || node->op == GGML_OP_MUL_MAT_ID) || !stream_of(node)) return true;
+    if (is_choice(node)) return node->ne[1] <= kMostCapturedTokens;
+    return node->ne[2] <= kMostCapturedTokens && !may_need_passes(node);
+}
+
+void Handover::begin(const Capture* capture) {
+    capture_ = capture;
+    if (capture) *capture->script = {};
+}
+
+void Handover::end() {
+    capture_ = nullptr;
+    if (ggml_expert_stream* stream = std::exchange(routed_, nullptr)) stream->call->look_ahead(stream);
+}
+
+// Doubling bounds what the outgrown ones waste.
+char* Handover::room(Buffer& buffer, size_t bytes) {
+    if (bytes <= buffer.bytes) return buffer.memory.get();
+    bytes = std::max(bytes, 2 * buffer.bytes);
+    Memory memory = buffer.pinned ? card_->pin(bytes) : card_->allocate(bytes);
+    if (!memory) throw NoRoom();
+    outgrown_.push_back(std::exchange(buffer.memory, std::move(memory)));
+    buffer.bytes = bytes;
+    return buffer.memory.get();
+}
+
+void Handover::give_up(ggml_expert_stream* stream, ggml_tensor* result) {
+    stream->call->fail(stream, "the GPU has no room for the experts' hand-over: lower ONEBIT_MOE_SLOTS");
+    card_->clear(result->data, ggml_nbytes(result));
+    ids_ = nullptr;
+    if (capture_) capture_->script->spoiled = true;
+}
+
+void Handover::choose(ggml_tensor* node) try {
+    Step step{*node, node};
+    post(step, stream_of(node));
+    perform(step, true);
+    card_->copy(node->data, step.chosen, ggml_nbytes(node));
+} catch (const NoRoom&) {
+    give_up(stream_of(node), node);
+}
+
+void Handover::multiply(const ggml_tensor* node, const ggml_tensor* gate, ggml_tensor* result,
+                        const Kernel& kernel) try {
+    ggml_expert_stream* const stream = stream_of(node);
+    Step step{*node, node->src[2]};
+    step.home = home_of(node->src[0], step.ids);
+    if (step.home) {
+        perform(step, false);
+        const ggml_tensor weights = placed_at(node->src[0], step.home);
+        const ggml_tensor gates = gate ? placed_at(gate, home_of(gate, step.ids)) : ggml_tensor();
+        return kernel(&weights, gate ? &gates : nullptr, result);
+    }
+    const bool is_new = stream->call->claim(stream, step.ids);
+    if (!is_new && !ids_) throw NoRoom();
+    make_tables(step, gate);
+    if (is_new) post(step, stream);
+    if (may_need_passes(node)) return run_in_passes(step, result, kernel);
+    // A layer that waits for the drive runs gate and up while down is still landing.
+    perform(step, is_new || stream->call->stalls(stream));
+    run(step, result, kernel);
+} catch (const NoRoom&) {
+    give_up(stream_of(node), result);
+}
+
+// Each part has its own, so one is never rewritten before the next route has shown that the card is past it.
+void Handover::make_tables(Step& step, const ggml_tensor* gate) {
+    const ggml_tensor* weights[] = {step.node.src[0], gate};
+    for (int i = 0; i < 2 && weights[i]; ++i) {
+        const int part = ggml_expert_stream_of(weights[i])->part;
+        const size_t bytes = weights[i]->ne[2] * sizeof(int64_t);
+        step.tables[i] = {weights[i], reinterpret_cast<int64_t*>(room(mail_[part], bytes)), room(tables_[part], bytes)};
+    }
+    step.zeros = room(zeros_, weights[0]->nb[2] + kOverrun);
+}
+
+// Sends a route to the host: the ids, or without them the scores to choose from.
+void Handover::post(Step& step, ggml_expert_stream* stream) {
+    const bool chooses = is_choice(&step.node);
+    const ggml_tensor* sources[] = {chooses ? step.node.src[0] : step.ids, chooses ? step.node.src[1] : nullptr,
+                                    stream->call->input(stream, &step.node)};
+    const size_t route_bytes = ggml_nelements(step.ids) * sizeof(int32_t);
+    size_t offsets[3], bytes = kAlignment + GGML_PAD(route_bytes, kAlignment);
+    for (int i = 0; i < 3; ++i) {
+        offsets[i] = bytes;
+        if (sources[i]) bytes += GGML_PAD(ggml_nelements(sources[i]) * sizeof(uint32_t), kAlignment);
+    }
+    char* const inbox = room(inbox_, bytes);
+    step.arrived = reinterpret_cast<std::atomic<uint32_t>*>(inbox);
+    step.chosen = reinterpret_cast<int32_t*>(inbox + kAlignment);
+
+    Post post{{}, step.arrived};
+    for (int i = 0; i < 3; ++i) {
+        if (!sources[i]) continue;
+        const bool packed = ggml_is_contiguous(sources[i]);
+        post.parcels[i] = {static_cast<const uint32_t*>(sources[i]->data),
+                           reinterpret_cast<uint32_t*>(inbox + offsets[i]), uint32_t(sources[i]->ne[0]),
+                           uint32_t(ggml_nrows(sources[i])),
+                           uint32_t(packed ? sources[i]->ne[0] : sources[i]->nb[1] / sizeof(uint32_t))};
+    }
+    card_->post(post);
+    const auto floats = [&](int i) { return reinterpret_cast<const float*>(post.parcels[i].to); };
+    step.route = {int32_t(step.ids->ne[0]),
+                  int32_t(step.ids->ne[1]),
+                  chooses ? nullptr : post.parcels[0].to,
+                  step.ids->ne[0] * sizeof(int32_t),
+                  floats(0),
+                  floats(1),
+                  floats(2),
+                  0};
+}
+
+// Without a cut, the step is served before the chunk that it lies in.
+void Handover::perform(Step& step, bool cut) {
+    if (!capture_) return serve(step, true);
+    if (cut) capture_->launch();
+    step.chunks_before = capture_->chunks();
+    capture_->script->steps.push_back(step);
+    serve(step, cut);
+    if (cut) capture_->resume();
+}
+
+void Handover::serve(const Step& step, bool may_queue) {
+    ggml_expert_stream* const stream = stream_of(&step.node);
+    const bool is_new = stream->call->claim(stream, step.ids);
+    if (step.home && is_new) stream->call->skip_route(stream, step.ids);
+    if (step.arrived) take_route(step);
+    if (step.zeros) fill(step, 0, may_queue);
+}
+
+void Handover::take_route(const Step& step) {
+    ggml_expert_stream* const stream = stream_of(&step.node);
+    if (ggml_expert_stream* before = std::exchange(routed_, stream)) before->call->look_ahead(before);
+    ggml_expert_route route = step.route;
+    if (!stream->call->input(stream, &step.node)) route.input = nullptr;
+    const auto start = std::chrono::steady_clock::now();
+    card_->wait_for(*step.arrived);
+    route.waited_ns = std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+    step.arrived->store(0, std::memory_order_relaxed);
+    stream->call->route(stream, &route, step.chosen);
+    ids_ = route.ids ? static_cast<const int32_t*>(route.ids) : step.chosen;
+}
+
+// An expert without a slot, in a warm-up, after an error or in another pass, gets zeros for its weights.
+void Handover::fill(const Step& step, int pass, bool may_queue) {
+    ggml_expert_stream* first = ggml_expert_stream_of(step.tables[0].weights);
+    ggml_expert_stream* last = step.tables[1].weights ? ggml_expert_stream_of(step.tables[1].weights) : first;
+    if (last->part < first->part) std::swap(first, last);
+    slots_.resize(ggml_nelements(step.ids));
+    uint64_t uploads = 0;
+    first->call->remap(first, pass, last->part + 1, slots_.data(), may_queue ? &uploads : nullptr);
+    if (uploads) card_->follow(first->copies, uploads);
+
+    for (const Step::Table& table : step.tables) {
+        if (!table.weights) continue;
+        const ggml_expert_stream* stream = ggml_expert_stream_of(table.weights);
+        for (size_t i = 0; i < slots_.size(); ++i) {
+            if (ids_[i] < 0 || ids_[i] >= table.weights->ne[2]) continue;
+            const char* address = slots_[i] < 0 ? step.zeros : slot_address(stream, slots_[i]);
+            table.mail[ids_[i]] = reinterpret_cast<intptr_t>(address) - ids_[i] * int64_t(table.weights->nb[2]) -
+                                  reinterpret_cast<intptr_t>(marked(table.on_card));
+        }
+    }
+}
+
+void Handover::run(const Step& step, ggml_tensor* result, const Kernel& kernel) {
+    ggml_tensor placed[2] = {};
+    for (int i = 0; i < 2 && step.tables[i].weights; ++i) {
+        const Step::Table& table = step.tables[i];
+        card_->copy(table.on_card, table.mail, table.weights->ne[2] * sizeof(int64_t));
+        placed[i] = placed_at(table.weights, marked(table.on_card));
+    }
+    kernel(&placed[0], step.tables[1].weights ? &placed[1] : nullptr, result);
+}
+
+// Each pass is the whole matmul, of which its own rows are kept. A fused result may lie where the input does, so it
+// is written last.
+void Handover::run_in_passes(const Step& step, ggml_tensor* result, const Kernel& kernel) {
+    ggml_expert_stream* const stream = stream_of(&step.node);
+    if (step.arrived) take_route(step);
+    const int passes = stream->call->passes(stream);
+    if (passes == 1) {
+        fill(step, 0, true);
+        return run(step, result, kernel);
+    }
+    const size_t bytes = ggml_nbytes(result), spacing = GGML_PAD(bytes, kAlignment);
+    char* const gathered = room(scratch_, 2 * spacing);
+    auto* const slots = reinterpret_cast<int32_t*>(room(pass_slots_, ggml_nelements(step.ids) * sizeof(int32_t)));
+    ggml_tensor moved = *result;
+    for (int pass = 0; pass < passes; ++pass) {
+        card_->synchronize();  // whatever reads these slots must be done
+        fill(step, pass, true);
+        moved.data = gathered + (pass == 0 ? 0 : spacing);
+        run(step, &moved, kernel);
+        if (pass == 0) continue;
+        std::copy(slots_.begin(), slots_.end(), slots);
+        card_->copy_rows(gathered, moved.data, slots, slots_.size(), result->nb[1]);
+    }
+    card_->copy(result->data, gathered, bytes);
+}
+
+char* Handover::weights_for(char* weights, int expert) const {
+    for (size_t part = 0; part < std::size(tables_); ++part) {
+        if (weights != marked(tables_[part].memory.get())) continue;
+        const int64_t distance = reinterpret_cast<const int64_t*>(mail_[part].memory.get())[expert];
+        return reinterpret_cast<char*>(reinterpret_cast<intptr_t>(weights) + distance);
+    }
+    return weights;
+}
+
+bool Handover::is_outdated(const Script& script) {
+    return script.spoiled || std::any_of(script.steps.begin(), script.steps.end(), [](const Step& step) {
+               ggml_expert_stream* const stream = stream_of(&step.node);
+               if (step.arrived && !step.route.input && stream->call->input(stream, &step.node)) return true;
+               return !is_choice(&step.node) && home_of(step.node.src[0], step.ids) != step.home;
+           });
+}
+
+void Handover::replay(const Script& script, size_t chunks, const std::function<void(size_t)>& launch) {
+    auto step = script.steps.begin();
+    for (size_t chunk = 0; chunk < chunks; ++chunk) {
+        for (; step != script.steps.end() && step->chunks_before == chunk; ++step) serve(*step, true);
+        launch(chunk);
+    }
+}
+
+}  // namespace moe::cuda

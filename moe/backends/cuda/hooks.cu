@@ -1,0 +1,138 @@
+// Joins upstream's graphs and matmuls to the hand-over. Compiled into the CUDA back end.
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "backends/cuda/handover.h"
+#include "backends/cuda/hooks.h"
+#include "backends/cuda/real_card.h"
+#include "backends/cuda/table.h"
+#include "ggml-impl.h"
+#include "graph.cuh"
+
+using moe::cuda::Handover;
+
+namespace {
+
+struct Streaming {
+    explicit Streaming(ggml_backend_cuda_context& context) : handover(moe::cuda::open_card(context)) {}
+
+    // A fusion names the weights, and not their node.
+    const ggml_tensor* node_of(const ggml_tensor* weights, const ggml_tensor* input) {
+        for (int i = 0; i < graph->n_nodes; ++i) {
+            const int index = (last_found + i) % graph->n_nodes;
+            const ggml_tensor* node = graph->nodes[index];
+            if (node->op != GGML_OP_MUL_MAT_ID || node->src[0] != weights || node->src[1] != input) continue;
+            last_found = index;
+            return node;
+        }
+        GGML_ABORT("no node multiplies by %s", weights->name);
+    }
+
+    Handover handover;
+    Handover::Capture capture;
+    const ggml_cgraph* graph = nullptr;
+    int last_found = 0;
+};
+
+// A member of the context would mean a patch to the header that every kernel includes.
+struct Contexts {
+    std::mutex mutex;
+    std::map<const ggml_backend_cuda_context*, Streaming> streaming;
+};
+Contexts& contexts() {
+    static Contexts* const all = new Contexts;  // the runtime may be gone by the time that statics are destroyed
+    return *all;
+}
+
+Streaming& streaming_of(ggml_backend_cuda_context& context) {
+    const std::lock_guard lock(contexts().mutex);
+    return contexts().streaming.try_emplace(&context, context).first->second;
+}
+
+Handover::Script& script_of(const ggml_cuda_graph& graph) {
+    return *static_cast<Handover::Script*>(graph.handover_script.get());
+}
+
+}  // namespace
+
+ggml_cuda_stream_scope::ggml_cuda_stream_scope(ggml_backend_cuda_context& context, const ggml_cgraph* graph,
+                                               ggml_cuda_graph* captured, const size_t& chunks,
+                                               std::function<void()> launch)
+    : context_(context) {
+    Streaming& streaming = streaming_of(context);
+    streaming.graph = graph;
+    if (captured) {
+        captured->handover_script = std::make_shared<Handover::Script>();
+        streaming.capture = {&script_of(*captured), [&chunks] { return chunks; }, std::move(launch), [&context] {
+                                 CUDA_CHECK(cudaStreamBeginCapture(context.stream(), cudaStreamCaptureModeRelaxed));
+                             }};
+    }
+    streaming.handover.begin(captured ? &streaming.capture : nullptr);
+}
+
+ggml_cuda_stream_scope::~ggml_cuda_stream_scope() {
+    streaming_of(context_).handover.end();
+}
+
+void ggml_cuda_stream_scope::replay(const ggml_cuda_graph& graph) {
+    streaming_of(context_).handover.replay(script_of(graph), graph.instances.size(), [&](size_t chunk) {
+        CUDA_CHECK(cudaGraphLaunch(graph.instances[chunk], context_.stream()));
+    });
+}
+
+bool ggml_cuda_stream_may_capture(const ggml_tensor* node) {
+    return Handover::may_capture(node);
+}
+
+bool ggml_cuda_stream_is_outdated(const ggml_cuda_graph& graph) {
+    return Handover::is_outdated(script_of(graph));
+}
+
+bool ggml_cuda_stream_matmul(ggml_cuda_matmul* matmul, ggml_backend_cuda_context& context, const ggml_tensor* weights,
+                             const ggml_tensor* input, const ggml_tensor* ids, ggml_tensor* result,
+                             const ggml_cuda_mm_fusion_args_host* fusion) {
+    if (!ggml_expert_stream_of(weights)) return false;
+    Streaming& streaming = streaming_of(context);
+    streaming.handover.multiply(streaming.node_of(weights, input), fusion ? fusion->gate : nullptr, result,
+                                [&](const ggml_tensor* placed, const ggml_tensor* gate, ggml_tensor* into) {
+                                    auto fused = fusion ? *fusion : ggml_cuda_mm_fusion_args_host();
+                                    fused.gate = gate;
+                                    matmul(context, placed, input, ids, into, fusion ? &fused : nullptr);
+                                });
+    return true;
+}
+
+bool ggml_cuda_stream_mul_mat_id(void (*matmul)(ggml_backend_cuda_context&, ggml_tensor*),
+                                 ggml_backend_cuda_context& context, ggml_tensor* node) {
+    if (!ggml_expert_stream_of(node->src[0])) return false;
+    streaming_of(context).handover.multiply(node, nullptr, node,
+                                            [&](const ggml_tensor* placed, const ggml_tensor*, ggml_tensor* into) {
+                                                ggml_tensor weights = *placed, moved = *into;
+                                                moved.src[0] = &weights;
+                                                matmul(context, &moved);
+                                            });
+    return true;
+}
+
+char* ggml_cuda_stream_weights_for(ggml_backend_cuda_context& context, const ggml_tensor* weights, int expert) {
+    return streaming_of(context).handover.weights_for(static_cast<char*>(weights->data), expert);
+}
+
+bool ggml_cuda_stream_supports(const ggml_tensor* custom) {
+    return ggml_expert_stream_of(custom) != nullptr;
+}
+
+void ggml_cuda_stream_choose(ggml_backend_cuda_context& context, ggml_tensor* node) {
+    streaming_of(context).handover.choose(node);
+}
+
+void ggml_cuda_stream_close(ggml_backend_cuda_context& context) {
+    const std::lock_guard lock(contexts().mutex);
+    contexts().streaming.erase(&context);
+}
+
+void* ggml_cuda_stream_export(const char* name) {
+    if (strcmp(name, GGML_BACKEND_COPY_CALLS) == 0) return const_cast<ggml_copy_calls*>(&moe::cuda::kCopyCalls);
+    return strcmp(name, GGML_BACKEND_DEVICE_TRAITS) == 0 ? reinterpret_cast<void*>(moe::cuda::traits) : nullptr;
+}
