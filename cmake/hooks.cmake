@@ -22,6 +22,7 @@ function(add_inside target)
     if(_UNPARSED_ARGUMENTS MATCHES "\\.cu$")  # as nvcc spells them
         list(TRANSFORM _SYSTEM REPLACE "^-isystem" -isystem=)
         list(TRANSFORM warnings REPLACE "^-Werror$" -Werror=all-warnings)
+        list(APPEND warnings -Xcompiler=-Wno-missing-declarations)  # it gives unnamed namespaces a name
     endif()
     set_source_files_properties(${_UNPARSED_ARGUMENTS} TARGET_DIRECTORY ${target} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                                 INCLUDE_DIRECTORIES ${moe} COMPILE_OPTIONS "${warnings};${_SYSTEM};${_OPTIONS}")

@@ -17,6 +17,7 @@ class Backend:
     title: str
     option: str
     files: tuple[str, ...]
+    extra: str = ""  # that installs it without a build
 
     @property
     def built(self) -> bool:
@@ -24,7 +25,8 @@ class Backend:
 
     @property
     def rebuild(self) -> str:
-        return f"rebuild with pip install -C cmake.define.{self.option}=ON ."
+        install = f'run pip install "pymoe-stream[{self.extra}]", or ' if self.extra else ""
+        return f"{install}rebuild with pip install -C cmake.define.{self.option}=ON ."
 
     def require(self, asked_by: str) -> None:
         if not self.built:
@@ -32,13 +34,18 @@ class Backend:
 
 
 VULKAN = Backend("the Vulkan back end", "PYMOE_VULKAN", ("libggml-vulkan.so",))
+CUDA = Backend("the CUDA back end", "PYMOE_CUDA", ("libggml-cuda.so",), "cuda")
 WORKERS = Backend("support for workers", "PYMOE_WORKERS", ("libggml-rpc.so", "pymoe-worker"))
+
+
+def is_cuda(device: str) -> bool:
+    return device.strip().lower().startswith("cuda")
 
 
 def require_devices(names: Iterable[str | None]) -> None:
     """Each may be a list, with commas."""
     for name in (name.strip() for listed in names for name in (listed or "").split(",")):
-        for prefix, backend in (("vulkan", VULKAN), ("rpc", WORKERS)):
+        for prefix, backend in (("vulkan", VULKAN), ("cuda", CUDA), ("rpc", WORKERS)):
             if name.lower().startswith(prefix):
                 backend.require(f"the device {name}")
 
@@ -56,3 +63,14 @@ def gpus_on_the_bus(root: Path = Path("/")) -> list[str]:
 
 def cannot_use(gpus: Iterable[str]) -> str:
     return f"this build lacks {VULKAN.title}, so it cannot use this machine's GPU ({', '.join(gpus)})"
+
+
+def hints(device_names: Iterable[str]) -> list[str]:
+    """What keeps this machine's GPUs from their best back end, for a server that is about to start."""
+    if any(map(is_cuda, device_names)):
+        return []
+    gpus = gpus_on_the_bus()
+    lines = [f"{cannot_use(gpus)}: {VULKAN.rebuild}"] if gpus and not VULKAN.built else []
+    if any(gpu.startswith("NVIDIA") for gpu in gpus):
+        lines.append("CUDA is not in use, and an NVIDIA card is faster with it: pymoe doctor says what is missing")
+    return lines

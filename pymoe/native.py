@@ -99,6 +99,8 @@ def find_device(name: str) -> str:
     backends.require_devices([name])
     hidden = len(devices()) == 1 and backends.VULKAN.built
     hint = " (a software Vulkan device needs GGML_VK_VISIBLE_DEVICES=0)" if hidden else ""
+    if backends.is_cuda(name):
+        hint = " (pymoe doctor says what CUDA lacks)"
     raise InputError(f"there is no device {name!r}: use {', '.join(devices())}{hint}")
 
 
@@ -122,6 +124,23 @@ def device_memory(name: str) -> tuple[int, int]:
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     lib.ggml_backend_dev_memory(devices()[name], free, total)
     return free.value, total.value
+
+
+def card_of(name: str) -> str:
+    """The same for every back end that drives one card."""
+    properties = lib.struct_ggml_backend_dev_props()
+    lib.ggml_backend_dev_get_props(devices()[name], properties)
+    return text_of(properties.device_id.data) or name
+
+
+def backends_of_card(name: str) -> list[str]:
+    """The devices that are this one's card, in ggml's order."""
+    return [other for other in devices() if other == name or card_of(other) == card_of(name)]
+
+
+def gpus() -> list[str]:
+    """One device for each card: the one that a load takes unless it is told otherwise."""
+    return [name for name in devices() if name != "CPU" and backends_of_card(name)[0] == name]
 
 
 def default_device() -> str:

@@ -17,13 +17,15 @@ import gguf
 import numpy as np
 
 import pymoe
-from pymoe import cli, drives, hub, native
+from pymoe import backends, cli, drives, hub, native
 from pymoe.quality import identical
 from pymoe.samples import synthetic
 
 ROOT = Path(__file__).parents[1]
 TINY = synthetic.GEOMETRIES["tiny"]
-DEVICES = ["CPU", "Vulkan0"]
+HAS_CUDA = backends.CUDA.built and "CUDA0" in native.devices()
+GPUS = ["Vulkan0", *["CUDA0"] * HAS_CUDA]
+DEVICES = ["CPU", *GPUS]
 PROMPT = list(range(300, 340))
 STREAMED = {"ONEBIT_MOE_SLOTS": "25%", "ONEBIT_MOE_WARM": "0"}
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from support import TINY, pymoe_command, pymoe_json
 
-from pymoe import InputError, Stats, Stream, hub
-from pymoe.bench import limit, model
+from pymoe import Error, InputError, Stats, Stream, hub, native
+from pymoe.bench import limit, model, report
 from pymoe.bench.lineup import Lineup
+from pymoe.bench.race import Race
 from pymoe.bench.server import Server
 from pymoe.bench.workload import Workload, check_replay, prompt_tokens, rehearse
 from pymoe.samples import routes, synthetic
@@ -31,6 +32,10 @@ def work(replay):
 
 def choose(work, *names, **given):
     return Lineup(work, "25%", None, None, ["--for-all"], **given).choose(names)
+
+
+def choose_alone(work, name):
+    return Lineup(work, "25%", None, None, []).make(name)
 
 
 def test_stream_spells_drives(tiny):
@@ -76,7 +81,7 @@ def test_a_memory_map_is_left_out_beside_a_paced_drive(work):
         (["pymoe:pace=0"], "(?i)pace|rate"),
         (["pymoe:mirrors=/nowhere"], "/nowhere"),
         (["pymoe:flags='"], "do not parse"),
-        (["resident:pace=3.7"], "only setting is flags"),
+        (["resident:pace=3.7"], "only settings are flags and device"),
         (["pymoe:pace"], "no contender"),
     ],
 )
@@ -150,3 +155,41 @@ def test_generated_routes_follow_their_seed():
     first, again, other = (routes.generate(64, TINY["layers"], 16, 4, seed) for seed in (0, 0, 1))
     assert np.array_equal(first, again) and not np.array_equal(first, other)
     assert (np.diff(np.sort(first)) > 0).all()
+
+
+@pytest.fixture
+def twins(monkeypatch):
+    """The software device stands in for a card that two back ends drive, and the CPU for the other of them."""
+    monkeypatch.setattr(native, "card_of", lambda name: "card" if name in ("CPU", "Vulkan0") else name)
+
+
+@pytest.mark.parametrize(("rates", "best"), [({"Vulkan0": 50, "CPU": 90}, "CPU"), ({"Vulkan0": 50}, "Vulkan0")])
+def test_each_peer_gets_its_fastest_back_end(work, twins, monkeypatch, rates, best):
+    def run_once(_, contender, warm_up):
+        if contender.device not in rates:
+            raise Error("out of memory")
+        return {"prompt_tok_s": 1000, "decode_tok_s": rates[contender.device]}
+
+    monkeypatch.setattr(model, "run_once", run_once)
+    names = ["pymoe", "moe-cache", "moe-cache:device=vulkan0", "resident:flags=-dev Vulkan0"]
+    race = Race(work, choose(work, *names)[0], False, True)
+    race.choose_backends()
+    assert [each.device for each in race.chosen.values()] == [None, best, "Vulkan0", None]
+    assert list(race.trials) == ["moe-cache"] and race.trials["moe-cache"]["Vulkan0"] == 16 / 1000 + 8 / 50
+    assert f"moe-cache ran on {best}" in report.describe_trials(race)[0]
+
+
+def test_a_peer_runs_on_the_back_end_that_it_was_given(work, twins):
+    with model.entered(work, choose_alone(work, "resident:device=cpu")) as entrant:
+        assert entrant.server.process.args[entrant.server.process.args.index("-dev") + 1] == "none"
+
+
+def test_a_peer_cannot_move_to_another_card(work):
+    with pytest.raises(InputError, match="the benchmark's own card: use Vulkan0"):
+        choose_alone(work, "resident:device=cpu")
+
+
+def test_a_card_with_two_back_ends_counts_once(monkeypatch):
+    monkeypatch.setattr(native, "devices", lambda: dict.fromkeys(["CUDA0", "Vulkan0", "Vulkan1", "CPU"]))
+    monkeypatch.setattr(native, "card_of", lambda name: "01:00" if name in ("CUDA0", "Vulkan1") else name)
+    assert native.gpus() == ["CUDA0", "Vulkan0"] and native.backends_of_card("Vulkan1") == ["CUDA0", "Vulkan1"]

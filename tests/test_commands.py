@@ -5,7 +5,7 @@ import sys
 import time
 
 import pytest
-from support import ROOT, TINY, call, call_json, pymoe_command, pymoe_json, server_flags
+from support import DEVICES, ROOT, TINY, call, call_json, pymoe_command, pymoe_json, server_flags
 
 from pymoe import hub, native, programs, samples
 from pymoe.bench.server import Server
@@ -27,7 +27,7 @@ def test_run(granite):
     assert "Paris" in result["text"] and result["stats"]["evictions"] > 0
 
 
-@pytest.mark.parametrize("device", ["CPU", "Vulkan0"])
+@pytest.mark.parametrize("device", DEVICES)
 def test_verify(tiny, device):
     result = call_json("verify", "-m", tiny, "--device", device, "--tokens", 32)
     assert result["exact"] and result["kl"] == 0 and result["top1"] == 1
@@ -164,7 +164,7 @@ def test_bench_model_on_a_model_that_replays_a_trace(tmp_path):
 def test_bench_drive_and_experts(tiny):
     rates = call_json("bench", "drive", tiny, "--chunk-kb", 64, "--depth", 1, 4, "--seconds", 0.05)["results"]
     blocks = call_json("bench", "experts", tiny)["results"]
-    assert len(rates) == 4 and {block["device"] for block in blocks} == {"CPU", "Vulkan0"}
+    assert len(rates) == 4 and {block["device"] for block in blocks} == set(DEVICES)
     assert all(row["bytes_per_s"] > 0 for row in rates + blocks)
 
 

@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 from support import TINY, call, call_json, pymoe_json
 
-from pymoe import hub, native, programs
-from pymoe.doctor import amd, gpu, report, storage, trial
+from pymoe import backends, hub, native, programs
+from pymoe.doctor import amd, cuda, gpu, report, storage, trial
 
 EVERY_CHECK = {"drive", "O_DIRECT", "io_uring", "memory", "memlock", "huge pages", "Vulkan", "heaps"}
 GIB = 1 << 30
@@ -86,6 +86,8 @@ def test_openzfs_is_believed_only_from_2_3(tiny, tmp_path, monkeypatch, version,
 def examine(tmp_path, monkeypatch):
     """The GPU checks of a machine with 128 GiB. `gtt` and `meminfo` are in GiB, and `files` go over the usual ones."""
     monkeypatch.delenv("GGML_VK_VISIBLE_DEVICES")
+    monkeypatch.setattr(cuda, "read_driver", lambda: None)
+    monkeypatch.setattr(cuda, "in_use", list)
 
     def examine(gpus, gtt=64, meminfo=None, files=None, listed=None):
         figures = {"MemTotal": 128, "MemFree": 100, "Cached": 20, "AnonPages": 7} | (meminfo or {})
@@ -177,7 +179,7 @@ def test_a_card_that_mesa_does_not_know(examine):
 
 
 def test_other_machines_hear_nothing_of_amdgpu(examine):
-    assert set(examine([GEFORCE], meminfo={"MemFree": 10})) == {"Vulkan", "heaps", "resizable BAR"}
+    assert set(examine([GEFORCE], meminfo={"MemFree": 10})) == {"CUDA", "Vulkan", "heaps", "resizable BAR"}
 
 
 def test_a_gpu_that_the_build_cannot_use(examine, tmp_path, monkeypatch):
@@ -192,6 +194,49 @@ def test_a_gpu_that_the_build_cannot_use(examine, tmp_path, monkeypatch):
     without = examine([], files=on_the_bus("c", 0x030200, 0x10DE, 0x2786))["Vulkan"]
     assert "cannot use this machine's GPU (geforce)" in with_driver.detail and "(NVIDIA 10de:2786)" in without.detail
     assert with_driver.fix == without.fix == "rebuild with pip install -C cmake.define.PYMOE_VULKAN=ON ."
+
+
+RTX, GTX = cuda.Card("RTX 4070", (8, 9)), cuda.Card("GTX 1080", (6, 1))
+
+
+@pytest.mark.parametrize(
+    ("driver", "library", "detail", "fix"),
+    [
+        (None, None, "no libcuda.so.1", "driver, 580 or later"),
+        (cuda.Driver(12080, [RTX]), None, "CUDA 12.8, not 13", "driver, 580 or later"),
+        (cuda.Driver(13000, [], "no CUDA-capable device"), None, "no CUDA-capable device", "nvidia-smi"),
+        (cuda.Driver(13000, [GTX]), None, "GTX 1080 is older", ""),
+        (cuda.Driver(13000, [RTX, GTX]), None, "GTX 1080 is older", "CUDA_VISIBLE_DEVICES"),
+        (cuda.Driver(13000, [RTX]), None, "lacks the CUDA back end", 'pip install "pymoe-stream[cuda]"'),
+        (cuda.Driver(13000, [RTX]), b"not a library", "does not load: ", "--force-reinstall"),
+    ],
+)
+def test_what_cuda_lacks(examine, tmp_path, monkeypatch, driver, library, detail, fix):
+    monkeypatch.setattr(cuda, "read_driver", lambda: driver)
+    monkeypatch.setattr(programs, "folder", lambda: tmp_path)
+    if library:
+        (tmp_path / "libggml-cuda.so").write_bytes(library)
+    found = examine([GEFORCE])["CUDA"]
+    assert detail in found.detail and fix in found.fix and (found.status == "warn") == bool(fix)
+    assert str(tmp_path) not in found.public
+
+
+def test_a_card_on_cuda_needs_no_vulkan(examine, monkeypatch):
+    assert "CUDA" not in examine([INTEL])
+    monkeypatch.setattr(cuda, "read_driver", lambda: cuda.Driver(13000, [RTX]))
+    monkeypatch.setattr(cuda, "in_use", lambda: ["CUDA0"])
+    for listed in ([], [GEFORCE]):
+        (found,) = examine(listed).values()
+        assert (found.status, found.detail) == ("ok", "RTX 4070 as CUDA0, which is the default")
+    assert "Vulkan" in examine([INTEL, GEFORCE])
+
+
+def test_serve_mentions_cuda_only_to_an_nvidia_card_without_it(monkeypatch):
+    monkeypatch.setattr(backends, "gpus_on_the_bus", lambda: ["NVIDIA 10de:2786"])
+    assert "CUDA is not in use" in backends.hints(["Vulkan0", "CPU"])[0]
+    assert not backends.hints(["CUDA0", "Vulkan0", "CPU"])
+    monkeypatch.setattr(backends, "gpus_on_the_bus", lambda: ["AMD 1002:7550"])
+    assert not backends.hints(["Vulkan0", "CPU"])
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import (
     DEVICES,
+    GPUS,
     PROMPT,
     TINY,
     assert_exact,
@@ -63,9 +64,10 @@ def test_real_model_on_cpu(granite, slots):
     assert check(granite, "CPU", slots, LENGTHS).perplexity < 10  # it is a working model, too
 
 
-def test_real_model_on_vulkan(granite):
+@pytest.mark.parametrize("device", GPUS)
+def test_real_model_on_a_gpu(granite, device):
     """lavapipe would take an hour over every batch, so it gets those in the next test."""
-    check(granite, "Vulkan0", "25%", {1: 3} if is_software("Vulkan0") else LENGTHS)
+    check(granite, device, "25%", {1: 3} if is_software(device) else LENGTHS)
 
 
 def test_real_layers_on_vulkan_in_every_batch(granite, tmp_path):
@@ -150,9 +152,10 @@ def test_slots_keep_the_files_layout(tiny, slots, repack, allowed, caplog):
 
 
 @pytest.mark.parametrize("staging", [False, True])
-def test_ram_tier(tiny, staging):
-    tiered = assert_exact(tiny, pymoe.Stream(slots="25%", ram="3M", staging=staging, warm=False), "Vulkan0")
-    plain = assert_exact(tiny, pymoe.Stream(slots="25%", warm=False), "Vulkan0")
+@pytest.mark.parametrize("device", GPUS)
+def test_ram_tier(tiny, device, staging):
+    tiered = assert_exact(tiny, pymoe.Stream(slots="25%", ram="3M", staging=staging, warm=False), device)
+    plain = assert_exact(tiny, pymoe.Stream(slots="25%", warm=False), device)
     assert tiered.ram_hits > 0 and tiered.bytes_read < plain.bytes_read
 
 
@@ -178,7 +181,7 @@ def test_a_batch_reads_each_expert_at_most_once(tiny, slots):
     assert 0.8 * facts["expert_bytes"] < model.stats.bytes_read <= facts["expert_bytes"] + padding
 
 
-@pytest.mark.parametrize(("device", "rule"), [("CPU", "next"), ("CPU", "light"), ("Vulkan0", "next")])
+@pytest.mark.parametrize(("device", "rule"), [("CPU", "next"), ("CPU", "light"), *((gpu, "next") for gpu in GPUS)])
 def test_substitution_saves_reads_and_says_so(tiny, device, rule, caplog):
     runs = {}
     for ratio in (0, 0.3, 1):
@@ -190,4 +193,4 @@ def test_substitution_saves_reads_and_says_so(tiny, device, rule, caplog):
     assert runs[0.3][1].handovers == runs[0][1].handovers
     assert not identical(runs[0.3][0], runs[0][0])
     assert runs[1][1].substituted == 0  # no runner-up scores as high as a winner
-    np.testing.assert_allclose(runs[1][0], runs[0][0], atol=0.2)  # Vulkan rounds the unfused top-k differently
+    np.testing.assert_allclose(runs[1][0], runs[0][0], atol=0.2)  # a GPU rounds the unfused top-k differently

@@ -84,7 +84,7 @@ def test_a_stalled_read_is_waited_out_or_cancelled(tiny, faults, device):
         abandoned.close()
         wait_until(lambda: "gave up on a read" in server.log(), 10)
         patient = pool.submit(tokens, server)
-        time.sleep(15 if device == "Vulkan0" else 1)
+        time.sleep(1 if device == "CPU" else 15)
         assert not patient.done()
         faults.set("")
         assert patient.result(30) == before

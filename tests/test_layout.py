@@ -4,7 +4,7 @@ import re
 import subprocess
 
 import pytest
-from support import ROOT
+from support import DEVICES, ROOT
 
 from pymoe import programs
 
@@ -64,7 +64,9 @@ def broken_rules(name, line):
 
 
 def test_the_sources_keep_the_layout():
-    sources = [path for path in MOE.rglob("*") if path.suffix in (".h", ".cpp") and MOE / "tests" not in path.parents]
+    sources = [
+        path for path in MOE.rglob("*") if path.suffix in (".h", ".cpp", ".cu") and MOE / "tests" not in path.parents
+    ]
     assert {folder_of(str(path.relative_to(MOE))) for path in sources} == set(MAY_INCLUDE)
     broken = [
         f"{path.relative_to(MOE)}:{number}: {rule}: {line.strip()}"
@@ -98,7 +100,7 @@ def test_each_rule_can_be_broken(name, line, rule):
     assert rule in broken_rules(name, line)
 
 
-@pytest.mark.parametrize("device", ["CPU", "Vulkan0"])
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_bare_ggml_graph_streams_without_libllama(tmp_path, device):
     program = programs.folder() / "stream-without-llama"
     assert "libllama" not in subprocess.check_output(["ldd", program], text=True)

@@ -3,12 +3,13 @@
 import signal
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
 from adapters import add_mtp_head, write_lora
 from projector import IMAGE_TOKENS, image, projector_flags, with_image, write_projector
-from support import TINY, Faults, ask, assert_streamed, letters, light_flags, server_flags, tokens_for, wait_until
+from support import GPUS, TINY, Faults, ask, assert_streamed, letters, light_flags, server_flags, tokens_for, wait_until
 
 import pymoe
 from pymoe import hub
@@ -42,7 +43,7 @@ def test_each_missing_expert_is_read_once(deep):
 
 
 @pytest.mark.parametrize(
-    ("device", "settings"), [("CPU", {}), ("Vulkan0", {"ram": "3M"}), ("Vulkan0", {"device": "cpu"})], ids=str
+    ("device", "settings"), [("CPU", {}), *product(GPUS, ({"ram": "3M"}, {"device": "cpu"}))], ids=str
 )
 def test_two_sequences_and_the_tokens_after(tiny, device, settings):
     sequences, logits = [tokens_for(38, seed=seed) for seed in range(2)], []

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from adapters import write_lora
 from prometheus_client.parser import text_string_to_metric_families
-from support import DEVICES, PROMPT, ROOT, TINY, evict, server_flags
+from support import DEVICES, GPUS, PROMPT, ROOT, TINY, evict, server_flags
 
 import pymoe
 from pymoe import hub, programs, samples
@@ -155,12 +155,11 @@ def test_fit_and_overrides_of_other_tensors(tiny):
     compare([*server_flags(tiny, "Vulkan0"), "-fit", "on", "-ot", "attn_q=CPU"])
 
 
-def test_host_layers_under_a_gpu_match_upstreams_offloaded_prompts(tiny):
-    counters, log = compare([*server_flags(tiny, "Vulkan0"), "-ngl", 3])
-    assert counters["offloaded_prompts"] > 0 and "on CPU,Vulkan0" in log
-    compare(
-        [*server_flags(tiny, "Vulkan0"), "--cpu-moe"], STREAMED | {"ONEBIT_MOE_DEVICE": "cpu"}, ["--moe-cache-mib", 4]
-    )
+@pytest.mark.parametrize("gpu", GPUS)
+def test_host_layers_under_a_gpu_match_upstreams_offloaded_prompts(tiny, gpu):
+    counters, log = compare([*server_flags(tiny, gpu), "-ngl", 3])
+    assert counters["offloaded_prompts"] > 0 and f"on CPU,{gpu}" in log
+    compare([*server_flags(tiny, gpu), "--cpu-moe"], STREAMED | {"ONEBIT_MOE_DEVICE": "cpu"}, ["--moe-cache-mib", 4])
 
 
 def test_two_gpus(tiny):

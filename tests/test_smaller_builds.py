@@ -1,4 +1,4 @@
-"""Every command works, or names what it lacks, in a build without the Vulkan back end and workers."""
+"""Every command works, or names what it lacks, in a build without GPUs' back ends and workers."""
 
 import json
 import os
@@ -14,7 +14,7 @@ import pymoe
 from pymoe import programs
 from pymoe.bench.service import free_port
 
-LEFT_OUT = ("libggml-vulkan*", "libggml-rpc*", "pymoe-worker")
+LEFT_OUT = ("libggml-vulkan*", "libggml-cuda*", "libggml-rpc*", "pymoe-worker")
 WORKING = [
     "serve -m MODEL --dry-run -c 256",
     "run -m MODEL -n 2 --moe-slots 25%",
@@ -36,6 +36,8 @@ REFUSED = {
     "plan MODEL --device Vulkan0": "VULKAN",
     "bench experts MODEL --device Vulkan0": "VULKAN",
     "bench model MODEL --contenders pymoe:device=Vulkan0": "VULKAN",
+    "serve -m MODEL --dry-run -dev CUDA0": "CUDA",
+    "run -m MODEL --device cuda0": "CUDA",
     "serve -m MODEL --dry-run --rpc 127.0.0.1:PORT": "WORKERS",
     "bench model MODEL --contenders pymoe -- --rpc 127.0.0.1:PORT": "WORKERS",
     "worker -m MODEL": "WORKERS",

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 from rpc_peer import Tunnel, listening
-from support import STREAMED, TINY, ask, call, call_json, light_flags, tokens_for, wait_until, write_hollow
+from support import GPUS, STREAMED, TINY, ask, call, call_json, light_flags, tokens_for, wait_until, write_hollow
 
 from pymoe import hub, programs
 from pymoe.bench.server import Server
@@ -80,9 +80,10 @@ def test_three_cpus_equal_one_and_read_a_prompts_experts_once(models, kind):
     assert total["evictions"] > sum(figures["evictions"] for figures in seen.values())  # the server's own
 
 
-def test_a_vulkan_worker_equals_the_same_split_resident(tiny):
+@pytest.mark.parametrize("gpu", GPUS)
+def test_a_gpu_worker_equals_the_same_split_resident(tiny, gpu):
     variables = STREAMED | {"ONEBIT_MOE_SLOTS": "60%", "ONEBIT_MOE_RAM": "1M"}
-    with workers_on([tiny] * 2, ("Vulkan0", "cpu"), variables) as workers:
+    with workers_on([tiny] * 2, (gpu, "cpu"), variables) as workers:
         flags = flags_for(tiny, *rpc(workers, 1, 1))
         with Server(flags) as resident:
             expected = ask(resident, PROMPT[:32])
@@ -91,7 +92,7 @@ def test_a_vulkan_worker_equals_the_same_split_resident(tiny):
             assert ask(server, PROMPT[:32]) == expected
             assert assert_all_streamed(server, workers)[workers[0].address]["ram_slots"] > 0
             assert server.counters()["one_pass_tokens"] == 32
-        assert "in slots on Vulkan0" in workers[0].log()
+        assert f"in slots on {gpu}" in workers[0].log()
 
 
 def test_serve_splits_by_memory_and_only_activations_cross(models):

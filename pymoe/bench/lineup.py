@@ -33,6 +33,7 @@ class Contender:
     own_flags: tuple[str, ...] = ()  # those that its name gave
     vram: int | None = None  # what is left of the card for it; None is all
     plain_variables: dict[str, str] | None = None  # if it is `pymoe serve`: those that it has when nothing is tuned
+    device: str | None = None  # a peer's own back end for the card; None is the workload's
 
     def setting(self, name: str) -> str:
         return self.variables.get(f"ONEBIT_MOE_{name.upper()}", "").strip()
@@ -184,11 +185,13 @@ class Lineup:
         if kind not in known:
             raise InputError(f"there is no contender {name!r} on {self.work.device}: use {', '.join(known)}")
         contender = known[kind]
+        if not contender.streamed and (own_device := settings.pop("device", None)):
+            contender = replace(contender, device=self.same_card(name, own_device))
         if own_vram and contender.resident:
             raise InputError(f"{name}: a resident contender gets the whole card")
         if settings and not contender.streamed:
             besides = "" if contender.resident else ", besides vram"
-            raise InputError(f"{name}: {kind} is upstream, so its only setting is flags{besides}")
+            raise InputError(f"{name}: {kind} is upstream, so its only settings are flags and device{besides}")
         if contender.setting("recall") and not self.work.facts.replay_tokens:
             raise InputError("a recall can be set only for a model that replays routes")
         if missing := [path for path in contender.mirrors if not os.path.exists(path)]:
@@ -196,6 +199,11 @@ class Lineup:
         server_flags.require_backends([*self.flags, *own_flags], contender.setting("device"))
         flags = [*contender.flags, *self.flags, *own_flags]
         return replace(contender, flags=flags, own_flags=tuple(own_flags), vram=None if contender.resident else left)
+
+    def same_card(self, name: str, device: str) -> str:
+        if (found := native.find_device(device)) not in (choices := native.backends_of_card(self.work.device)):
+            raise InputError(f"{name}: a peer runs on the benchmark's own card: use {' or '.join(choices)}")
+        return found
 
     def on_each_card(self, name: str) -> dict[str, Contender]:
         """With several sizes of card, there is one for each, and its name says which."""

@@ -4,6 +4,7 @@ import mmap
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from http.client import HTTPException
 from pathlib import Path
 
@@ -85,6 +86,7 @@ class Entrant:
 
     def __init__(self, work: Workload, contender: Contender, cache: Mapping[str, str] | None = None) -> None:
         """`cache` holds the variables that give it a cache folder of its own."""
+        work = replace(work, device=contender.device or work.device)
         self.work, self.contender = work, contender
         self.plan: Figures = {}
         if contender.serves:

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from pymoe.bench import drive, limit, model, whole
+from pymoe.bench import drive, fastest, limit, model, whole
 from pymoe.bench.lineup import Contender
 from pymoe.bench.workload import Figures, Workload
 from pymoe.errors import Error, InputError
@@ -27,6 +28,7 @@ class Race:
         self.fio_rates: list[float | None] = []
         self.rounds = 0
         self.cards: dict[int | None, Figures] = {}
+        self.trials: dict[str, dict[str, float | None]] = {}  # by peer, its expected seconds on each back end
         self._memory = memory
         self._loaded: dict[str, model.Entrant] = {}
 
@@ -41,6 +43,14 @@ class Race:
             del self.chosen[name], self.runs[name]
             if not self.chosen:
                 raise Error("\n".join(f"{each}: {why}" for each, why in self.failed.items())) from error
+
+    def choose_backends(self) -> None:
+        for name, contender in list(self.chosen.items()):
+            with self._or_drop(name):
+                if seconds := fastest.try_each(self.work, contender):
+                    self.trials[name] = seconds
+                    best = min((time, device) for device, time in seconds.items() if time is not None)[1]
+                    self.chosen[name] = replace(contender, device=best)
 
     @contextmanager
     def keeping_loaded(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from pymoe import redact
+from pymoe import backends, native, redact
 from pymoe.bench import serve
 from pymoe.bench.limit import limits
 from pymoe.bench.race import Race
@@ -126,6 +126,22 @@ def describe_choices(runs: Runs) -> list[str]:
     return [f"{name} chose {'; then '.join(dict.fromkeys(each))}." for name, each in plans.items() if each]
 
 
+def describe_trials(race: Race) -> list[str]:
+    def outcomes(seconds: dict[str, float | None]) -> str:
+        return ", ".join(f"{device} {'failed' if s is None else f'{s:.2f} s'}" for device, s in seconds.items())
+
+    return [
+        f"{name} ran on {race.chosen[name].device}, its fastest back end in a trial: {outcomes(seconds)}."
+        for name, seconds in race.trials.items()
+        if name in race.chosen
+    ]
+
+
+def lacks_cuda(device: str) -> bool:
+    hardware = native.text_of(native.lib.ggml_backend_dev_description(native.devices()[device]))
+    return "NVIDIA" in hardware and not any(map(backends.is_cuda, native.backends_of_card(device)))
+
+
 def describe_card(card: dict[str, Any]) -> str:
     vram = f"{size(card['vram_bytes'])} of VRAM and " if card["vram_bytes"] else ""
     return f"With {vram}{size(card['ram_bytes'])} of RAM, the limit has room for {card['slots']} experts."
@@ -184,6 +200,9 @@ def caveats(race: Race) -> list[str]:
         "it was not paced, and the drive was not measured, so the limit is the resident model's alone": [
             name for name in ours if not race.runs[name][0]["drive_bytes_per_s"]
         ],
+        "upstream is faster on CUDA, which is not in use here, so this peer is handicapped": [
+            name for name, each in race.chosen.items() if not each.streamed and lacks_cuda(race.work.device)
+        ],
         "no read went to a mirror": [
             name
             for name, each in ours.items()
@@ -221,6 +240,9 @@ def summarize(race: Race, left_out: dict[str, str]) -> tuple[dict[str, Any], str
     for result in results:
         contender = race.chosen[result["contender"]]
         result |= {"flags": redact.words(contender.flags), "variables": contender.variables, "vram": contender.vram}
+        result["device"] = contender.device or race.work.device
+        if result["contender"] in race.trials:
+            result["trial_s"] = race.trials[result["contender"]]
         if contender.streamed:
             result["against_best_peer"] = against_best(result["runs"], peers)
 
@@ -243,6 +265,7 @@ def summarize(race: Race, left_out: dict[str, str]) -> tuple[dict[str, Any], str
         tables.append(tabulate_limits(ours))
     tables += [tabulate_decode(ours)] if ours else []
     footer = [f"Medians of {race.rounds} rounds on {race.work.device}, with ranges. {drive}"]
+    footer += describe_trials(race)
     footer += [*describe_choices(race.runs), *(describe_card(each) for each in race.cards.values() if each["slots"])]
     footer += [*notes, *errors]
     data = {

@@ -19,7 +19,7 @@ COMMAND = (sys.executable, "-m", "pymoe", "serve", "--json")
 def plain_flags(work: Workload) -> list[str]:
     """Only the model, unless the benchmark's device or threads are not those that it would take anyway."""
     flags = ["-m", work.facts.shards[0]]
-    if set(native.devices()) != {"CPU", work.device}:
+    if (native.gpus() or ["CPU"]) != [work.device]:
         flags += ["-dev", "none" if work.device == "CPU" else work.device]
     if work.threads != native.default_threads():
         flags += ["-t", str(work.threads)]

@@ -29,7 +29,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="Vulkan0, cpu, ...; default: a GPU if there is one")
+    parser.add_argument("--device", help="CUDA0, Vulkan0, cpu, ...; default: a GPU if there is one")
     parser.add_argument("-t", "--threads", type=number(1, MOST_THREADS), help="default: the physical cores")
 
 

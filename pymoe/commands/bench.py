@@ -195,6 +195,7 @@ def bench_model(args: argparse.Namespace, facts: Facts) -> Result:
     if args.save:
         save(args.save, {})  # so that a wrong path fails now, and not after a round
     race = Race(lineup.work, chosen, args.warm_up, paced=bool(args.drive), memory=lineup.memories[0])
+    race.choose_backends()
     with (
         display.progress("benchmarking", args.rounds * len(chosen)) as advance,
         race.keeping_loaded() if args.keep_loaded else nullcontext(),

@@ -189,8 +189,8 @@ def run(args: argparse.Namespace) -> Result:
         ]
         variables = settings.variables()
 
-    if not backends.VULKAN.built and (gpus := backends.gpus_on_the_bus()):
-        lines.append(f"{backends.cannot_use(gpus)}: {backends.VULKAN.rebuild}")
+    if backends.gpus_on_the_bus():
+        lines += backends.hints(native.devices())
     flags += rest
     shown = redact.words(flags)
     lines.append(shlex.join([*(f"{name}={value}" for name, value in variables.items()), "llama-server", *shown]))

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def choose_device(name: str | None, model_bytes: int) -> str | None:
     """A model too large to be resident is compared on the CPU, where upstream maps it from the drive."""
-    gpus = [gpu for gpu in native.devices() if gpu != "CPU" and (name is None or gpu == native.find_device(name))]
+    gpus = native.gpus() if name is None else [gpu for gpu in [native.find_device(name)] if gpu != "CPU"]
     if not gpus or model_bytes < sum(native.device_memory(gpu)[0] for gpu in gpus):
         return name
     if name:

@@ -12,7 +12,7 @@ import numpy as np
 
 from pymoe import backends
 from pymoe.display import size
-from pymoe.doctor import Check, amd, check
+from pymoe.doctor import Check, amd, check, cuda
 
 INTEGRATED, DISCRETE, SOFTWARE = 1, 2, 4  # VkPhysicalDeviceType
 DEVICE_LOCAL, HOST_VISIBLE = 1, 2
@@ -141,6 +141,13 @@ def check_build(gpus: list[Gpu], root: Path) -> Check:
 def checks(root: Path = Path("/")) -> Iterator[Check]:
     """`root` holds /sys and /proc."""
     gpus, driver, meminfo = list_gpus(), amd.read_driver(root), amd.read_meminfo(root)
+    on_the_bus = any(name.startswith("NVIDIA") for name in backends.gpus_on_the_bus(root))
+    if found := cuda.check(on_the_bus or any(gpu.vendor == cuda.VENDOR for gpu in gpus)):
+        yield found
+    if cuda.in_use():  # then only other makers' GPUs need Vulkan
+        gpus = gpus if any(gpu.vendor != cuda.VENDOR and gpu.kind != SOFTWARE for gpu in gpus) else []
+        if not gpus and not driver.cards:
+            return
     if not backends.VULKAN.built:
         yield check_build(gpus, root)
         return

@@ -28,10 +28,10 @@ public:
 
         // Of the weights and of a fused gate.
         struct Table {
-            const ggml_tensor* weights = nullptr;
-            int64_t* mail = nullptr;
-            char* on_card = nullptr;
-        } tables[2];
+            const ggml_tensor* weights;
+            int64_t* mail;
+            char* on_card;
+        } tables[2] = {};
         char* zeros = nullptr;
     };
     // Goes with the chunks of one captured graph.

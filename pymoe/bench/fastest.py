@@ -1,0 +1,43 @@
+"""Gives a peer the fastest back end for its card, by trying each."""
+
+from dataclasses import replace
+
+from pymoe import native, server_flags
+from pymoe.bench import model
+from pymoe.bench.lineup import Contender
+from pymoe.bench.workload import Workload, shorten
+from pymoe.errors import Error, InputError
+
+TRIAL_DECODE = 48
+
+
+def choices(work: Workload, contender: Contender) -> list[str]:
+    """Empty unless there is a choice, and neither the user nor pymoe itself has made it."""
+    named = contender.device or server_flags.given(contender.flags, "DEVICE", "-dev", "--device") is not None
+    found = [] if contender.streamed or named else native.backends_of_card(work.device)
+    return found if len(found) > 1 else []
+
+
+def expected_seconds(work: Workload, contender: Contender) -> float:
+    """For the whole workload, from the rates in a short one."""
+    short = replace(shorten(work, work.batch), decode=min(work.decode, TRIAL_DECODE), cold=False)
+    run = model.run_once(short, contender, warm_up=False)
+    tokens = {"prompt": work.prompt, "decode": work.turns * work.decode, "turn": (work.turns - 1) * work.turn}
+    return sum(count / run[f"{phase}_tok_s"] for phase, count in tokens.items() if count)
+
+
+def try_each(work: Workload, contender: Contender) -> dict[str, float | None]:
+    """The seconds on each device, or None where it fails. Raises an Error if it does everywhere."""
+    seconds: dict[str, float | None] = {}
+    failures = []
+    for device in choices(work, contender):
+        try:
+            seconds[device] = expected_seconds(work, replace(contender, device=device))
+        except InputError:
+            raise
+        except Error as error:
+            seconds[device] = None
+            failures.append(f"on {device}: {error}")
+    if failures and len(failures) == len(seconds):
+        raise Error("\n".join(failures))
+    return seconds

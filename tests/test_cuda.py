@@ -1,0 +1,111 @@
+"""Every family of CUDA kernels, on every type that experts come in. It needs a card: docs/fork.md has the command."""
+
+import re
+import subprocess
+from functools import partial
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+from support import HAS_CUDA, TINY, assert_streamed, call_json, server_flags, tokens_for
+
+import pymoe
+from pymoe import hub, native, programs
+from pymoe.bench.server import Server
+from pymoe.native import lib
+from pymoe.quality import identical
+from pymoe.samples import synthetic
+
+pytestmark = pytest.mark.skipif(not HAS_CUDA, reason="there is no CUDA device")
+
+SMALL_BLOCKS = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4"]
+LARGE_BLOCKS = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS"]
+LARGE_BLOCKS += ["IQ3_S", "IQ4_XS"]
+SHAPES = {
+    "stream-k": {"experts": 32, "embd": 512},  # too few tiles to fill the card
+    "whole-tiles": {"experts": 128, "ff": 512},  # and so gate and up are one launch
+    "ragged": {"experts": 32, "ff": 288},  # rows that end inside a tile, and columns that the kernels read past
+}
+CASES = [(kind, shape) for kind in SMALL_BLOCKS + LARGE_BLOCKS for shape in SHAPES]
+CASES = [(kind, shape) for kind, shape in CASES if shape != "ragged" or kind in SMALL_BLOCKS]
+# Tokens for each batch size. A graph is captured the second time that it runs, and replayed from the third.
+LENGTHS = {1: 6, 2: 8, 5: 20, 8: 8, 13: 52, 24: 24, 37: 37, 100: 100, 512: 512}
+IN_PASSES = {1: 2, 5: 5, 13: 13, 37: 37, 100: 100}
+
+
+def random_experts(rng, shape, kind):
+    """A few of upstream's own blocks, in random order: quantizing them all would take minutes."""
+    values = rng.standard_normal((16, 256), np.float32) * np.float32(0.04)
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    pool, weights = np.empty((values.size // block, size), np.uint8), np.ones(256, np.float32)
+    floats = [np.ctypeslib.as_ctypes(array.ravel()) for array in (values, weights)]
+    lib.ggml_quantize_chunk(kind, floats[0], pool.ctypes.data, 0, 16, 256, floats[1])
+    run = max(1, 32 // block)
+    pool = pool.reshape(-1, run * size)
+    return pool[rng.integers(len(pool), size=np.prod(shape) // block // run)]
+
+
+def write_model(path, kind, geometry):
+    rng, geometry = np.random.default_rng(0), TINY | {"layers": 2} | geometry
+    tensors = [
+        (name, shape, kind, partial(random_experts, rng, shape, kind)) if len(shape) == 3 else (name, shape, own, make)
+        for name, shape, own, make in synthetic.tensors(geometry, None, rng)
+    ]
+    synthetic.finish(synthetic.start(path, "qwen3moe", geometry, None), tensors)
+
+
+def check(path, vocabulary=TINY["vocab"], lengths=LENGTHS):
+    facts, tokens = hub.inspect(path), tokens_for(512, vocabulary)
+
+    def run(stream, lengths):
+        with pymoe.Model(path, stream, "CUDA0", context=512) as model:
+            return {batch: model.logits(tokens[:length], batch) for batch, length in lengths.items()}, model
+
+    expected = run(None, lengths)[0]
+    assert all(np.isfinite(logits).all() and logits.std() > 0 for logits in expected.values())
+    for slots, ram, sizes in (
+        (len(facts["size_classes"]), None, IN_PASSES),
+        ("30%", f"{facts.expert_bytes // 2}B", lengths),
+        ("60%", None, lengths),
+        ("100%", None, lengths),
+    ):
+        found, model = run(pymoe.Stream(slots, ram=ram, warm=False), sizes)
+        wrong = [batch for batch, logits in found.items() if not identical(logits, expected[batch][: len(logits)])]
+        assert not wrong, f"with {slots} slots"
+        assert_streamed(model.stats, "CUDA0", evictions=slots != "100%")
+        assert (model.stats.ram_hits > 0) == bool(ram)
+
+
+@pytest.mark.parametrize(("kind", "shape"), CASES)
+def test_every_type_and_kernel(tmp_path, kind, shape):
+    write_model(path := tmp_path / "model.gguf", Type[kind], SHAPES[shape])
+    check(path)
+    path.unlink()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("gpt-oss", "mxfp4"), ("gpt-oss", "q8_0"), ("qwen35moe", "q8_0"), ("qwen35moe", "nvfp4"), ("deepseek2", "q4_0")],
+)
+def test_fusions_with_biases_scales_and_shared_experts(architectures, tmp_path, name, kind):
+    path = tmp_path / "model.gguf"
+    command = [programs.path("llama-quantize"), "--tensor-type", f"ffn_.*_(exps|shexp)={kind}"]
+    subprocess.run([*command, architectures / f"{name}-moe.gguf", path, "Q8_0"], check=True, capture_output=True)
+    assert {part["type"] for part in hub.inspect(path)["size_classes"][0]["parts"]} == {kind}
+    check(path, 100, {batch: length for batch, length in LENGTHS.items() if batch <= 100})
+
+
+def test_graphs_are_captured_and_replayed(tiny):
+    variables = {"ONEBIT_MOE_SLOTS": "50%", "GGML_CUDA_GRAPH_DEBUG": "1"}
+    with Server([*server_flags(tiny, "CUDA0"), "-v"], variables) as server:
+        server.complete([300], 16)
+        assert server.counters()["evictions"] > 0
+    assert "warmup complete" in server.log() and len(re.findall(r"CUDA Graph id \d+ reused", server.log())) > 8
+
+
+def test_cuda_is_the_default_and_its_card_counts_once(tiny):
+    assert native.default_device() == "CUDA0"
+    assert not set(native.backends_of_card("CUDA0")[1:]) & set(native.gpus())
+    assert len(native.call("machine", None)["gpus"]) == len(native.gpus())
+    assert call_json("verify", "-m", tiny, "--tokens", 8)["stats"]["device"].startswith("CUDA0")
