@@ -1,6 +1,6 @@
 """After ci/test: the fork, with no variable set, gives unpatched upstream's logits bit for bit.
 
-python ci/check_upstream.py [DEVICE], where DEVICE is CPU or a real GPU such as Vulkan0.
+python ci/check_upstream.py [DEVICE], where DEVICE is CPU or a real GPU such as CUDA0 or Vulkan0.
 """
 
 import os
@@ -26,19 +26,22 @@ def run(*command: object, **variables: str) -> str:
     return subprocess.check_output(list(map(str, command)), text=True, env=clean | variables)
 
 
-def build_upstream(vulkan: bool) -> None:
+def build_upstream(vulkan: bool, cuda: bool) -> None:
     """With the fork's own options, and only the kernels that it has."""
     source = FOLDER / "source"
     source.mkdir(parents=True, exist_ok=True)
     run("git", "-C", ROOT / "vendor/llama.cpp", "archive", "upstream", "-o", FOLDER / "source.tar")
     run("tar", "-xf", FOLDER / "source.tar", "-C", source)
     kept = r"(?m)^((?:GGML_\w+:BOOL|BUILD_SHARED_LIBS:BOOL|Vulkan_\w+:\w*PATH|CMAKE_BUILD_TYPE:STRING)=.*)$"
-    options = [f"-D{line}" for line in re.findall(kept, (BUILD / "wheel/CMakeCache.txt").read_text())]
+    cache = (BUILD / "wheel/CMakeCache.txt").read_text()
+    options = [f"-D{line}" for line in re.findall(kept, cache)]
     options += [f"-DGGML_VULKAN={vulkan}", "-DLLAMA_BUILD_COMMON=OFF", "-DLLAMA_BUILD_APP=OFF", "-DGGML_CCACHE=ON"]
+    options += [f"-DGGML_CUDA={cuda}", "-DCMAKE_CUDA_ARCHITECTURES=native"]
+    options += [f"-D{line}" for line in re.findall(r"(?m)^CMAKE_CUDA_COMPILER:.*$", cache)]
     kernels = [path.stem[3:] for path in programs.folder().glob("libggml-cpu*.so")]
     print("Building upstream's libllama", file=sys.stderr)
     # In two steps, since llama would depend on every set of kernels.
-    for cpu, targets in (("OFF", ["llama", *["ggml-vulkan"] * vulkan]), ("ON", kernels)):
+    for cpu, targets in (("OFF", ["llama", *["ggml-vulkan"] * vulkan, *["ggml-cuda"] * cuda]), ("ON", kernels)):
         step = [f"-DGGML_CPU={cpu}", f"-DGGML_CPU_ALL_VARIANTS={cpu}"]
         run("cmake", "-S", source, "-B", FOLDER / "build", "-G", "Ninja", *options, *step)
         run("cmake", "--build", FOLDER / "build", "--target", *targets)
@@ -80,5 +83,5 @@ def compare(device: str, real_models: list[Path]) -> None:
 
 if __name__ == "__main__":
     chosen = sys.argv[1] if sys.argv[1:] else "CPU"
-    build_upstream(vulkan=chosen != "CPU")
+    build_upstream(vulkan=chosen.startswith("Vulkan"), cuda=chosen.startswith("CUDA"))
     compare(chosen, [granite.fetch()])

@@ -1,38 +1,42 @@
 # Decides whether the CUDA back end is built, and with which toolkit. The hooks need CUDA 13, as do NVIDIA's wheels.
-set(wanted ${PYMOE_CUDA})
 set(GGML_CUDA OFF CACHE BOOL "" FORCE)
-if(NOT wanted)
+if(NOT PYMOE_CUDA)
     return()
 endif()
 
-set(has_card FALSE)
-execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-                OUTPUT_VARIABLE cards RESULT_VARIABLE no_driver ERROR_QUIET)
-string(REPLACE "." "" cards "${cards}")
-string(REGEX MATCHALL "[0-9]+" cards "${cards}")
+execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE cards ERROR_QUIET)
+string(REGEX MATCHALL "[0-9]+\\.[0-9]\n" cards "${cards}")
+list(TRANSFORM cards REPLACE "[.\n]" "")
 list(FILTER cards INCLUDE REGEX "^(75|[89].|1..)$")  # CUDA 13 begins with Turing
-if(NOT no_driver AND cards)
-    set(has_card TRUE)
-elseif(wanted STREQUAL AUTO)
+list(REMOVE_DUPLICATES cards)
+find_program(nvcc nvcc HINTS ${CUDAToolkit_ROOT}/bin $ENV{CUDAToolkit_ROOT}/bin PATHS /usr/local/cuda/bin NO_CACHE)
+if(PYMOE_CUDA STREQUAL AUTO AND NOT (cards AND nvcc))
     return()
 endif()
 
-find_package(CUDAToolkit 13 QUIET)
-if(NOT TARGET CUDA::cublas OR NOT TARGET CUDA::cuda_driver OR NOT CUDAToolkit_NVCC_EXECUTABLE)
-    if(wanted STREQUAL AUTO)
-        message(WARNING "There is an NVIDIA card, but no CUDA 13 toolkit, so CUDA is left out.")
-        return()
+# Apart, because a search that fails leaves its half of a toolkit in the cache.
+execute_process(
+    COMMAND sh -c [[echo '#include <cublas_v2.h>
+#include <nvml.h>
+static_assert(__CUDACC_VER_MAJOR__ == 13);' | "$0" -x cu -c - -o /dev/null]] ${nvcc}
+    RESULT_VARIABLE unsuitable OUTPUT_QUIET ERROR_QUIET)
+if(unsuitable AND PYMOE_CUDA STREQUAL AUTO)
+    message(WARNING "${nvcc} is not CUDA 13 with cuBLAS, so CUDA is left out. PYMOE_CUDA=ON fetches one that is.")
+    return()
+elseif(unsuitable)
+    set(CUDAToolkit_ROOT ${PYMOE_CACHE}/cuda)
+    fetch_tools(${CUDAToolkit_ROOT} "cuda-version=13.0" cuda-nvcc-impl cuda-driver-dev cuda-nvml-dev libcublas-dev)
+    if(NOT EXISTS ${CUDAToolkit_ROOT}/complete)
+        message(FATAL_ERROR "The CUDA back end needs the CUDA 13 toolkit, and conda-forge's could not be fetched.")
     endif()
-    message(FATAL_ERROR "The CUDA back end needs nvcc 13 with cuBLAS. docs/install.md says where to get them.")
+    set(nvcc ${CUDAToolkit_ROOT}/bin/nvcc)
 endif()
 
 set(GGML_CUDA ON CACHE BOOL "" FORCE)
-set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "")
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-    # The RTX 20, 30, 40 and 50 series. Any other card since Turing compiles the nearest of these when it starts.
+set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "")
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND cards AND NOT PYMOE_CUDA_ALONE)
+    set(CMAKE_CUDA_ARCHITECTURES ${cards})
+elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    # The RTX 20, 30, 40 and 50 series. The driver compiles the second entry for any other card since Ampere.
     set(CMAKE_CUDA_ARCHITECTURES 75-real 80-virtual 86-real 89-real 120a-real)
-    if(has_card AND NOT PYMOE_CUDA_ALONE)
-        list(REMOVE_DUPLICATES cards)
-        set(CMAKE_CUDA_ARCHITECTURES ${cards})
-    endif()
 endif()

@@ -74,7 +74,8 @@ if(GGML_CUDA)
     # Where NVIDIA's wheels put the runtime and cuBLAS. A source build may use its toolkit's.
     set_property(TARGET ggml-cuda APPEND PROPERTY INSTALL_RPATH "$ORIGIN/../../nvidia/cu13/lib")
     if(NOT PYMOE_CUDA_ALONE)
-        set_property(TARGET ggml-cuda APPEND PROPERTY INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})
+        cmake_path(GET CUDA_cudart_LIBRARY PARENT_PATH toolkit_libraries)
+        set_property(TARGET ggml-cuda APPEND PROPERTY INSTALL_RPATH ${toolkit_libraries})
     endif()
 endif()
 

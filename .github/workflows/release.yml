@@ -21,9 +21,19 @@ jobs:
         with:
           name: ${{ matrix.runner }}
           path: dist/*.whl
+  cuda:
+    runs-on: ubuntu-22.04  # for its glibc, 2.35
+    timeout-minutes: 360
+    steps:
+      - uses: actions/checkout@v4
+      - run: ci/cuda  # for the RTX 20 to 50 series
+      - uses: actions/upload-artifact@v4
+        with:
+          name: cuda
+          path: dist/*.whl
   draft:
     if: github.ref_type == 'tag'
-    needs: wheel
+    needs: [wheel, cuda]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
