@@ -37,7 +37,8 @@ ggml_backend_dev_t fake_device() {
 }
 
 // Reads each expert as upstream's kernels do. The arithmetic only has to depend on every weight.
-void matmul(const ggml_tensor& weights, const void* gate, const ggml_tensor* input, const ggml_tensor* ids, void* into) {
+void matmul(const ggml_tensor& weights, const void* gate, const ggml_tensor* input, const ggml_tensor* ids,
+            void* into) {
     const auto* const in = static_cast<const float*>(input->data);
     const std::vector<float> copied(in, in + ggml_nelements(input));
     auto* out = static_cast<float*>(into);
@@ -87,6 +88,7 @@ private:
     std::minstd_rand random_;
     const bool fused_ = chance(0.7), chooses_ = chance(0.2);
     const ggml_context_ptr context_{ggml_init({MiB, nullptr, true})};
+    bool refused_ = false;
     std::vector<float> values_;
     std::vector<ggml_tensor*> tensors_;
     std::optional<StreamedWeights> streamed_;
@@ -95,7 +97,8 @@ private:
     Handover handover_{std::unique_ptr<cuda::Card>(card_)};
 };
 
-Run::Run(const std::string& path, int seed) : random_(seed + 1), values_(kLayers * kParts * kExperts * kWidth * kWidth) {
+Run::Run(const std::string& path, int seed)
+    : random_(seed + 1), values_(kLayers * kParts * kExperts * kWidth * kWidth) {
     for (float& value : values_) value = int(random_() % 9) - 4;
     Environment& environment = system_environment();
     environment.replace(path, {reinterpret_cast<const char*>(values_.data()), values_.size() * sizeof(float)});
@@ -157,7 +160,8 @@ void Run::randomize(const Graph& graph) {
                 std::shuffle(rows, rows + kExperts, random_);
             }
         };
-        chooses_ ? shuffle(static_cast<float*>(layer.choice->data)) : shuffle(static_cast<int32_t*>(layer.choice->data));
+        chooses_ ? shuffle(static_cast<float*>(layer.choice->data))
+                 : shuffle(static_cast<int32_t*>(layer.choice->data));
     }
 }
 
@@ -222,13 +226,14 @@ void Run::batch() {
     Graph& graph = graph_for(batch.tokens);
     randomize(graph);
     faults.no_room = chance(0.1);
-    faults.refuse_copies = chance(0.05);
+    faults.refuse_copies = chance(0.01);
     const int follows = card_->follows;
     streamed_->begin_batch(batch);
     compute(graph);
     const int passes = streamed_->streamer()->passes();
     const std::string error = streamed_->end_batch();
-    const bool had_fault = faults.no_room.exchange(false) | faults.refuse_copies.exchange(false);
+    const bool had_no_room = faults.no_room.exchange(false);
+    refused_ |= faults.refuse_copies.exchange(false);
 
     if (error.empty() && !batch.dry) {
         seen["in passes"] += passes > 1;
@@ -236,9 +241,10 @@ void Run::batch() {
         seen["behind uploads"] += card_->follows > follows;
         return compare(graph);
     }
-    // A read that was started beside a fault may report it a batch later.
-    REQUIRE(batch.dry || had_fault || error.find("refused a copy") != std::string::npos);
-    ++seen[error.empty() ? "warm-up" : error.find("no room") != std::string::npos ? "no room" : "failed copy"];
+    if (!error.empty()) fprintf(stderr, "%s\n", error.c_str());
+    const bool no_room = error.find("no room") != std::string::npos;
+    REQUIRE(error.empty() || (no_room ? had_no_room : refused_ && error.find("failed a copy") != std::string::npos));
+    ++seen[error.empty() ? "warm-up" : no_room ? "no room" : "failed copy"];
     const ggml_tensor* last = graph.layers.back().down;
     const auto* const values = static_cast<const float*>(last->data);
     if (error.empty() && batch.tokens > 1)

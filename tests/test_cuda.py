@@ -3,10 +3,12 @@
 import re
 import subprocess
 from functools import partial
+from itertools import product
 
 import gguf
 import numpy as np
 import pytest
+from adapters import drop_scales
 from gguf import GGMLQuantizationType as Type
 from support import HAS_CUDA, TINY, assert_streamed, call_json, server_flags, tokens_for
 
@@ -23,12 +25,14 @@ SMALL_BLOCKS = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "I
 LARGE_BLOCKS = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS"]
 LARGE_BLOCKS += ["IQ3_S", "IQ4_XS"]
 SHAPES = {
-    "stream-k": {"experts": 32, "embd": 512},  # too few tiles to fill the card
-    "whole-tiles": {"experts": 128, "ff": 512},  # and so gate and up are one launch
+    "stream-k": {"experts": 32, "embd": 512},  # too few of down's tiles to fill the card
+    "whole-tiles": {"experts": 128, "ff": 512},  # and rows long enough for few-row MMQ
     "ragged": {"experts": 32, "ff": 288},  # rows that end inside a tile, and columns that the kernels read past
+    "shared": {"shared": True},
 }
-CASES = [(kind, shape) for kind in SMALL_BLOCKS + LARGE_BLOCKS for shape in SHAPES]
-CASES = [(kind, shape) for kind, shape in CASES if shape != "ragged" or kind in SMALL_BLOCKS]
+CASES = [*product(SMALL_BLOCKS + LARGE_BLOCKS, ("stream-k", "whole-tiles")), *product(SMALL_BLOCKS, ["ragged"])]
+CASES += product(("Q4_K", "Q8_0"), ["shared"])
+FUSED = [("gpt-oss", "mxfp4"), ("gpt-oss", "f16"), ("qwen35moe", "q4_0"), ("qwen35moe", "nvfp4")]
 # Tokens for each batch size. A graph is captured the second time that it runs, and replayed from the third.
 LENGTHS = {1: 6, 2: 8, 5: 20, 8: 8, 13: 52, 24: 24, 37: 37, 100: 100, 512: 512}
 IN_PASSES = {1: 2, 5: 5, 13: 13, 37: 37, 100: 100}
@@ -46,13 +50,25 @@ def random_experts(rng, shape, kind):
     return pool[rng.integers(len(pool), size=np.prod(shape) // block // run)]
 
 
+def shared_expert(rng, layer, kind, ff, embd):
+    """As large as a routed one, so that one launch takes both."""
+    yield f"blk.{layer}.ffn_gate_inp_shexp.weight", (embd,), Type.F32, lambda: np.full(embd, 0.01, np.float32)
+    for part, shape in (("gate", (ff, embd)), ("up", (ff, embd)), ("down", (embd, ff))):
+        yield f"blk.{layer}.ffn_{part}_shexp.weight", shape, kind, partial(random_experts, rng, shape, kind)
+
+
 def write_model(path, kind, geometry):
     rng, geometry = np.random.default_rng(0), TINY | {"layers": 2} | geometry
     tensors = [
         (name, shape, kind, partial(random_experts, rng, shape, kind)) if len(shape) == 3 else (name, shape, own, make)
         for name, shape, own, make in synthetic.tensors(geometry, None, rng)
     ]
-    synthetic.finish(synthetic.start(path, "qwen3moe", geometry, None), tensors)
+    writer = synthetic.start(path, "qwen2moe" if "shared" in geometry else "qwen3moe", geometry, None)
+    if "shared" in geometry:
+        writer.add_expert_shared_feed_forward_length(geometry["ff"])
+        tensors = [tensor for tensor in tensors if not re.search("attn_[qk]_norm", tensor[0])]
+        tensors += [t for layer in range(2) for t in shared_expert(rng, layer, kind, geometry["ff"], geometry["embd"])]
+    synthetic.finish(writer, tensors)
 
 
 def check(path, vocabulary=TINY["vocab"], lengths=LENGTHS):
@@ -84,14 +100,17 @@ def test_every_type_and_kernel(tmp_path, kind, shape):
     path.unlink()
 
 
-@pytest.mark.parametrize(
-    ("name", "kind"),
-    [("gpt-oss", "mxfp4"), ("gpt-oss", "q8_0"), ("qwen35moe", "q8_0"), ("qwen35moe", "nvfp4"), ("deepseek2", "q4_0")],
-)
-def test_fusions_with_biases_scales_and_shared_experts(architectures, tmp_path, name, kind):
-    path = tmp_path / "model.gguf"
+def write_fused(architectures, path, name, kind):
+    source = architectures / f"{name}-moe.gguf"
+    if kind != "nvfp4":  # the one type whose scales are fused
+        drop_scales(source, source := path.with_suffix(".plain"))
     command = [programs.path("llama-quantize"), "--tensor-type", f"ffn_.*_(exps|shexp)={kind}"]
-    subprocess.run([*command, architectures / f"{name}-moe.gguf", path, "Q8_0"], check=True, capture_output=True)
+    subprocess.run([*command, source, path, "Q8_0"], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(("name", "kind"), FUSED)
+def test_fusions_with_biases_and_scales(architectures, tmp_path, name, kind):
+    write_fused(architectures, path := tmp_path / "model.gguf", name, kind)
     assert {part["type"] for part in hub.inspect(path)["size_classes"][0]["parts"]} == {kind}
     check(path, 100, {batch: length for batch, length in LENGTHS.items() if batch <= 100})
 

@@ -64,9 +64,9 @@ ggml_cuda_stream_scope::ggml_cuda_stream_scope(ggml_backend_cuda_context& contex
     streaming.graph = graph;
     if (captured) {
         captured->handover_script = std::make_shared<Handover::Script>();
-        streaming.capture = {&script_of(*captured), [&chunks] { return chunks; }, std::move(launch), [&context] {
-                                 CUDA_CHECK(cudaStreamBeginCapture(context.stream(), cudaStreamCaptureModeRelaxed));
-                             }};
+        streaming.capture = {
+            &script_of(*captured), [&chunks] { return chunks; }, std::move(launch),
+            [&context] { CUDA_CHECK(cudaStreamBeginCapture(context.stream(), cudaStreamCaptureModeRelaxed)); }};
     }
     streaming.handover.begin(captured ? &streaming.capture : nullptr);
 }

@@ -68,7 +68,9 @@ public:
                row_bytes / sizeof(uint32_t));
     }
 
-    void clear(void* memory, size_t bytes) override { CUDA_CHECK(cudaMemsetAsync(memory, 0, bytes, context_.stream())); }
+    void clear(void* memory, size_t bytes) override {
+        CUDA_CHECK(cudaMemsetAsync(memory, 0, bytes, context_.stream()));
+    }
 
     // The flag is seen some microseconds before the stream's end is.
     void wait_for(const std::atomic<uint32_t>& arrived) override {

@@ -88,11 +88,17 @@ Bus::Ticket Transfers::submit(const std::vector<ggml_copy>& copies, bool to_devi
 
 Bus::Ticket Transfers::send(const std::vector<ggml_copy>& copies, bool to_device) {
     if (const uint64_t ticket = calls_.submit(queue_, copies.data(), copies.size(), to_device)) return last_ = ticket;
-    throw Error(format("%s refused a copy", ggml_backend_dev_name(device_)));
+    give_up();
 }
 
 void Transfers::wait(Bus::Ticket ticket) {
-    if (!calls_.wait(queue_, ticket)) throw Error(format("%s failed a copy", ggml_backend_dev_name(device_)));
+    if (broken_ || !calls_.wait(queue_, ticket)) give_up();
+}
+
+// The cache may have been halfway through an eviction, so from now on no slot can be trusted.
+void Transfers::give_up() {
+    broken_ = true;
+    throw Error(format("%s has failed a copy of experts: load the model again", ggml_backend_dev_name(device_)));
 }
 
 void Transfers::adopt(const std::vector<std::shared_ptr<Pages>>& sources) {

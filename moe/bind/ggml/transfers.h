@@ -1,6 +1,7 @@
 // One GPU's copy queue, which its banks share. Any thread may call it, and a call that fails throws an Error.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <map>
@@ -43,6 +44,7 @@ public:
     void drain();
 
 private:
+    [[noreturn]] void give_up();
     uint8_t* pin(uint64_t bytes);
     uint8_t* take_piece();
     void send_staged();
@@ -57,6 +59,7 @@ private:
         std::unique_ptr<Pages> pageable;
     };
 
+    std::atomic<bool> broken_{false};
     std::mutex mutex_;
     uint64_t pinnable_;
     std::map<const uint8_t*, Allocation> allocations_;

@@ -75,6 +75,9 @@ void Streamer::begin_batch(Batch batch) noexcept {
         for (const SharedFile& shard : index_.shards) {
             if (!shard->unchanged()) throw Error(describe_change(*shard));
         }
+        for (const BankStore& store : supply_.stores()) {
+            if (store.bus) store.bus->wait(0);  // throws if the device has failed
+        }
         enter(batch_.stage ? batch_.stage->stage : Stage());
         if (trace_) trace_->begin_batch(batch_.tokens, visit_.prompt);
         if (!visit_.prompt && !batch_.dry) prefetcher_.begin_decode_batch(batch_.token_ids, batch_.tokens);
