@@ -7,10 +7,12 @@
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <random>
 #include <utility>
 #include <vector>
 
 #include "backends/cuda/card.h"
+#include "backends/cuda/copy_order.h"
 
 #define REQUIRE(condition) ((condition) ? void() : GGML_ABORT("%s", #condition))
 
@@ -19,17 +21,44 @@ struct Faults {
 };
 inline Faults faults;
 
+// Its lanes run as late as they may, in random turns.
 struct ggml_copy_queue {
-    bool finish(uint64_t ticket) {
+    using Order = moe::cuda::CopyOrder;
+
+    uint64_t submit(const ggml_copy* copies, size_t count, bool to_device) {
         const std::lock_guard lock(mutex);
-        REQUIRE(ticket <= done + pending.size());
-        for (; done < ticket; ++done, pending.pop_front()) pending.front()();
+        const Order::Turn turn = order.add(copies, count, to_device, finished);
+        const uint32_t others = finished[!turn.lane] + lanes[!turn.lane].size();
+        lanes[turn.lane].push_back({{copies, copies + count}, to_device, turn.after_the_other ? others : 0});
+        return turn.ticket;
+    }
+
+    bool wait(uint64_t ticket) {
+        for (const std::lock_guard lock(mutex); !order.is_done(ticket, finished);) {
+            REQUIRE(!lanes[0].empty() || !lanes[1].empty());
+            const int lane = random() % 2;
+            if (lanes[lane].empty() || lanes[lane].front().after > finished[!lane]) continue;
+            const auto& [copies, to_device, after] = lanes[lane].front();
+            for (const ggml_copy& copy : copies) {
+                void* const slot = static_cast<char*>(copy.tensor->data) + copy.offset;
+                memcpy(to_device ? slot : copy.host, to_device ? copy.host : slot, copy.bytes);
+            }
+            lanes[lane].pop_front();
+            ++finished[lane];
+        }
         return true;
     }
 
+    struct Call {
+        std::vector<ggml_copy> copies;
+        bool to_device;
+        uint32_t after;
+    };
     std::mutex mutex;
-    std::deque<std::function<void()>> pending;
-    uint64_t done = 0;
+    std::minstd_rand random;
+    Order order;
+    Order::Finished finished = {};
+    std::deque<Call> lanes[2];
     std::deque<std::vector<char>> pinned;
 };
 
@@ -38,18 +67,10 @@ inline const ggml_copy_calls kFakeCopyCalls = {
     [](const ggml_tensor*) { return new ggml_copy_queue; },
     [](ggml_copy_queue* queue, size_t bytes) -> void* { return queue->pinned.emplace_back(bytes).data(); },
     [](ggml_copy_queue*, void*) {},
-    [](ggml_copy_queue* queue, const ggml_copy* first, size_t count, bool to_device) -> uint64_t {
-        if (faults.refuse_copies) return 0;
-        const std::lock_guard lock(queue->mutex);
-        queue->pending.push_back([copies = std::vector(first, first + count), to_device] {
-            for (const ggml_copy& copy : copies) {
-                void* const slot = static_cast<char*>(copy.tensor->data) + copy.offset;
-                memcpy(to_device ? slot : copy.host, to_device ? copy.host : slot, copy.bytes);
-            }
-        });
-        return queue->done + queue->pending.size();
+    [](ggml_copy_queue* queue, const ggml_copy* copies, size_t count, bool to_device) {
+        return faults.refuse_copies ? 0 : queue->submit(copies, count, to_device);
     },
-    [](ggml_copy_queue* queue, uint64_t ticket) { return queue->finish(ticket); },
+    [](ggml_copy_queue* queue, uint64_t ticket) { return queue->wait(ticket); },
     [](ggml_copy_queue* queue) { delete queue; },
     [](ggml_copy_queue*, void*, size_t) { return true; },
 };
@@ -62,7 +83,6 @@ public:
 
     // With this a launch runs at once, as far as it can: a real card may be either early or late.
     bool eager = false;
-    int follows = 0;
 
     void enqueue(Work work) {
         if (capturing_) return captured_.push_back(std::move(work));
@@ -113,11 +133,6 @@ public:
     void synchronize() override {
         REQUIRE(!capturing_);
         while (!queued_.empty()) run_next();
-    }
-    void follow(ggml_copy_queue* queue, uint64_t ticket) override {
-        REQUIRE(!capturing_);
-        ++follows;
-        enqueue([=] { queue->finish(ticket); });
     }
 
 private:

@@ -227,7 +227,7 @@ void Run::batch() {
     randomize(graph);
     faults.no_room = chance(0.1);
     faults.refuse_copies = chance(0.01);
-    const int follows = card_->follows;
+    const uint64_t uploaded = streamed_->streamer()->stats().uploaded_bytes;
     streamed_->begin_batch(batch);
     compute(graph);
     const int passes = streamed_->streamer()->passes();
@@ -238,7 +238,7 @@ void Run::batch() {
     if (error.empty() && !batch.dry) {
         seen["in passes"] += passes > 1;
         seen["chosen"] += chooses_;
-        seen["behind uploads"] += card_->follows > follows;
+        seen["from the tier"] += streamed_->streamer()->stats().uploaded_bytes > uploaded;
         return compare(graph);
     }
     if (!error.empty()) fprintf(stderr, "%s\n", error.c_str());

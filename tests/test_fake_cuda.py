@@ -4,7 +4,7 @@ import subprocess
 
 from pymoe import programs
 
-PATHS = {"direct", "captured", "captured again", "replayed", "uncut", "in passes", "chosen", "behind uploads"}
+PATHS = {"direct", "captured", "captured again", "replayed", "uncut", "in passes", "chosen", "from the tier"}
 FAULTS = {"warm-up", "no room", "failed copy"}
 
 

@@ -1,9 +1,10 @@
 """The server gives memory back when /proc/meminfo, as it sees that, runs low. ci/check_lending.py takes real memory."""
 
 import threading
+from functools import partial
 
 import pytest
-from support import DEVICES, TINY, ask, is_software, server_flags, tokens_for, wait_until
+from support import DEVICES, GPUS, TINY, ask, is_software, server_flags, tokens_for, wait_until
 
 from pymoe import budget
 from pymoe.bench.server import Server
@@ -13,6 +14,11 @@ from pymoe.stream import Stream
 MIB = 1 << 20
 
 
+def write_meminfo(path, available):
+    path.with_suffix(".new").write_text(f"MemTotal: {1 << 30} kB\nMemAvailable: {available >> 10} kB\n")
+    path.with_suffix(".new").replace(path)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_slots_are_lent_and_taken_back_with_the_same_results(faults, tmp_path, device):
     if device != "CPU" and not is_software(device):
@@ -20,10 +26,7 @@ def test_slots_are_lent_and_taken_back_with_the_same_results(faults, tmp_path, d
     meminfo, model = tmp_path / "meminfo", tmp_path / "model.gguf"
     synthetic.write(model, TINY | {"layers": 12})
 
-    def set_available(size):
-        meminfo.with_suffix(".new").write_text(f"MemTotal: {1 << 30} kB\nMemAvailable: {size >> 10} kB\n")
-        meminfo.with_suffix(".new").replace(meminfo)
-
+    set_available = partial(write_meminfo, meminfo)
     flags = list(map(str, [*server_flags(model, device), "-np", 1, "-b", 128, "-ub", 32, "--cache-ram", 0]))
     variables = Stream(slots="auto", warm=False, device=device).variables() | faults.variables
     variables |= {"FAULT_MEMINFO": str(meminfo)}
@@ -48,3 +51,18 @@ def test_slots_are_lent_and_taken_back_with_the_same_results(faults, tmp_path, d
         wait_until(lambda: server.counters()["lent_bytes"] == 0, 30)
         assert ask(server, prompt, cache_prompt=False) == expected
     assert "gave back" in server.log() and "took back" in server.log()
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_the_tier_is_lent_and_taken_back_with_the_same_results(tiny, faults, tmp_path, device):
+    write_meminfo(meminfo := tmp_path / "meminfo", 4096 * MIB)
+    variables = Stream(slots="25%", ram="4M", warm=False).variables() | faults.variables
+    variables |= {"FAULT_MEMINFO": str(meminfo), "ONEBIT_MOE_ELASTIC": "1", "ONEBIT_MOE_RESERVE": "256M"}
+    with Server(server_flags(tiny, device), variables) as server:
+        expected = ask(server, tokens_for(4), cache_prompt=False)
+        for available, lends in ((100 * MIB, True), (4096 * MIB, False)):
+            write_meminfo(meminfo, available)
+            wait_until(lambda lends=lends: (server.counters()["lent_bytes"] > 2 * MIB) == lends, 30)
+            hits = server.counters()["ram_hits"]
+            assert ask(server, tokens_for(4), cache_prompt=False) == expected
+        assert server.counters()["ram_hits"] > hits

@@ -17,6 +17,7 @@ struct ggml_device_traits {
     uint64_t free_bytes;
     uint64_t carve_out_bytes;  // the part of those that the firmware has set aside, which the system does not count
     uint64_t pinnable_bytes;   // of RAM, for the tier
+    bool duplex;               // its copy queue runs uploads and downloads at once
 
     uint64_t driver_version;
     bool software;  // so its speed is of no interest
@@ -33,7 +34,7 @@ static inline struct ggml_device_traits ggml_usual_device_traits(ggml_backend_de
     size_t free_bytes = 0, total = 0;
     ggml_backend_dev_memory(device, &free_bytes, &total);
     const bool unified = ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_IGPU;
-    const struct ggml_device_traits traits = {UINT64_MAX, UINT64_MAX, 1,          true, false, unified,
-                                              free_bytes, 0,          UINT64_MAX, 0,    false, false};
+    const struct ggml_device_traits traits = {UINT64_MAX, UINT64_MAX, 1,     true, false, unified, free_bytes,
+                                              0,          UINT64_MAX, false, 0,    false, false};
     return traits;
 }

@@ -23,7 +23,6 @@ struct ggml_expert_route {
     uint64_t waited_ns;                   // for a GPU to send these
 };
 
-struct ggml_copy_queue;
 struct ggml_expert_stream;
 
 // No call fails: after an error every id is -1, and the batch's status reports it.
@@ -37,7 +36,7 @@ struct ggml_expert_calls {
     void (*route)(struct ggml_expert_stream*, const struct ggml_expert_route*, int32_t* chosen);
     // More than 1 if the bank is too small for the route. Finish with each pass before taking the next.
     int32_t (*passes)(struct ggml_expert_stream*);
-    // Work that can wait until the matmul is under way: scoring, reading ahead, and seeing its uploads land.
+    // Work that can wait until the matmul is under way: scoring and reading ahead.
     void (*look_ahead)(struct ggml_expert_stream*);
 
     // Host slots. Pins a pass and starts its reads. Returns the ids, [tokens][top_k], with -1 where a row is to be
@@ -54,8 +53,7 @@ struct ggml_expert_calls {
     int32_t (*skip_route)(struct ggml_expert_stream*, const struct ggml_tensor* ids);
     // Pins a pass, waits for its parts before `parts` and writes each id's slot in the bank, or -1. With several
     // passes those start at this tensor's. True if the other parts have arrived too.
-    // Given `uploads`, it does not wait for the copy queue, and writes the ticket that the matmul must follow.
-    bool (*remap)(struct ggml_expert_stream*, int32_t pass, int32_t parts, int32_t* slots, uint64_t* uploads);
+    bool (*remap)(struct ggml_expert_stream*, int32_t pass, int32_t parts, int32_t* slots);
     // Whether this layer has had to wait for a drive lately.
     bool (*stalls)(struct ggml_expert_stream*);
     // Fails the batch, for a cause of the backend's own.
@@ -67,7 +65,6 @@ struct ggml_expert_stream {
     void* owner;
     int32_t layer, part, parts;
     struct ggml_tensor* bank;  // the GPU tensor whose third dimension counts slots, or null
-    struct ggml_copy_queue* copies;  // that fills the bank
     uint32_t handle;           // 0 until it is registered
 };
 

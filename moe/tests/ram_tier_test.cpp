@@ -65,3 +65,18 @@ TEST_CASE("a tier that cannot hold the rest is filled once, and not again for ea
     CHECK((filled > 0 && rig.stats().needed_bytes > needed));
     CHECK(rig.stats().ram_filled == filled);
 }
+
+TEST_CASE("on a duplex bus, scarce RAM writes more back and the drive reads less") {
+    const auto traffic = [](Slots slots) {
+        Simulated simulated(ToyModel(8, 64, 2));
+        const uint64_t ram = simulated.index.total_bytes() * 3 / 4;
+        Rig rig = simulated.start({"SLOTS=64", "PREFETCH=0", format("RAM=%lub", ram)}, slots);
+        std::minstd_rand random(3);
+        for (int token = 0; token < 600; ++token) REQUIRE(rig.run_random(random, token % 100 ? 1 : 12, 1) > 0);
+        return std::pair<uint64_t, uint64_t>(rig.stats().needed_bytes, rig.stats().downloaded_bytes);
+    };
+    const auto [read, written] = traffic(Slots::Gpu);
+    const auto [duplex_read, duplex_written] = traffic(Slots::DuplexGpu);
+    CHECK(duplex_read < 0.9 * read);
+    CHECK(duplex_written > written);
+}

@@ -24,9 +24,9 @@ Rig::Rig(Environment& environment, const ToyModel& toy, Index installed, const S
     };
     Stores stores = make_host_stores(index, layout, UINT64_MAX, false, log);
     for (size_t i = 0; i < stores.size(); ++i) {
-        if (slots == Slots::Gpu) {
+        if (slots != Slots::Host) {
             gpus.push_back(std::make_shared<FakeGpu>(index.layers[layout.banks[i].layers[0]], layout.banks[i].slots));
-            stores[i] = {nullptr, gpus.back(), gpus.back(), true};
+            stores[i] = {nullptr, gpus.back(), gpus.back(), true, slots == Slots::DuplexGpu};
         } else {
             stores[i].host->on_arrival(kRewrittenPart, [this](uint8_t* data) { ++*data, ++rewrites; });
         }

@@ -7,7 +7,7 @@
 
 namespace moe::test {
 
-enum class Slots { Host, Gpu };
+enum class Slots { Host, Gpu, DuplexGpu };
 
 class Rig {
 public:

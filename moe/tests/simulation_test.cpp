@@ -64,7 +64,8 @@ uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals) {
     VirtualMachine machine(seed, 256);
     const Index index = model.install(machine);
     const std::vector<Mirror> mirrors = draw_mirrors(machine, model, index);
-    Rig rig(machine, model, index, draw_settings(machine), seed % 2 ? Slots::Gpu : Slots::Host, mirrors);
+    const Slots slots = seed % 2 == 0 ? Slots::Host : seed % 4 == 1 ? Slots::Gpu : Slots::DuplexGpu;
+    Rig rig(machine, model, index, draw_settings(machine), slots, mirrors);
     rig.describe_routers();
     rig.compute = [&, longest = 1 + machine.draw(200 * kMicrosecond)] { machine.pass(machine.draw(longest)); };
     Faults& faults = machine.faults();

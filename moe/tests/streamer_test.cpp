@@ -190,3 +190,22 @@ TEST_CASE_FIXTURE(Simulated, "a refill leaves alone the pin of a part-read exper
     cache.stage(0, 0);
     CHECK_NOTHROW(cache.route({0, ids + 2, 2, 1, false}, {}));
 }
+
+TEST_CASE_FIXTURE(Simulated, "a refill completes an expert whose guess proves wrong") {
+    const Settings settings = settings_of({"SLOTS=100%", "IO=1"});
+    const Layout layout = lay_out(index, std::vector<Placement>(4), *settings.slots, false);
+    Stats stats(4);
+    Supply supply(machine, index, layout, make_host_stores(index, layout, UINT64_MAX, false, {}), settings, {}, stats,
+                  {});
+    Cache cache(layout.shape(index), make_policy(settings.policy, layout.shape(index)), supply, stats);
+    const int32_t ids[] = {0, 1};
+    cache.prefetch(0, {2, 3}, Cache::Reason::Guess, {});
+    REQUIRE(cache.refill({0, 2, 0}));
+    cache.route({0, ids, 2, 1, false}, {});
+    machine.pass(kSecond);
+    REQUIRE(cache.refill({0, 3, 0}));
+    machine.pass(kSecond);
+    std::vector<Cache::Prospect> prospects;
+    cache.survey(0, prospects);
+    for (const int expert : {2, 3}) CHECK(prospects[expert].whereabouts == Cache::Whereabouts::Slot);
+}

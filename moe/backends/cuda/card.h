@@ -2,9 +2,8 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <memory>
-
-#include "include/copy_queue.h"
 
 namespace moe::cuda {
 
@@ -39,8 +38,6 @@ public:
     // These may not be called during a capture.
     virtual void wait_for(const std::atomic<uint32_t>& arrived) = 0;
     virtual void synchronize() = 0;
-    // What is queued from now on starts after these copies, which have been submitted.
-    virtual void follow(ggml_copy_queue* queue, uint64_t ticket) = 0;
 };
 
 }  // namespace moe::cuda

@@ -1,17 +1,19 @@
-// include/copy_queue.h on a stream of its own. After each call's copies the card writes their ticket to pinned memory,
-// so waiting takes none of the driver's locks, which the thread that launches needs.
+// include/copy_queue.h on two streams, one each way, since the bus carries both at once. A call waits for the other
+// stream only if they share memory. After each call's copies the card writes their ticket to pinned memory, so waiting
+// takes none of the driver's locks, which the thread that launches needs.
 #include <chrono>
 #include <map>
 #include <mutex>
 #include <thread>
 
+#include "backends/cuda/copy_order.h"
 #include "backends/cuda/real_card.h"
 #include "backends/or_nothing.h"
 #include "engine/os/pages.h"
-#include "ggml-cuda.h"
 
 namespace {
 
+constexpr size_t kCacheLine = 64;
 constexpr auto kSpin = std::chrono::milliseconds(1);
 constexpr auto kNap = std::chrono::microseconds(50);
 
@@ -28,25 +30,27 @@ void require(CUresult status) {
     throw std::runtime_error(text);
 }
 
-int device_of(const ggml_tensor* tensor) {
-    int device = 0;
-    while (ggml_backend_cuda_buffer_type(device) != ggml_backend_buffer_get_type(tensor->buffer)) ++device;
-    return device;
-}
-
 }  // namespace
 
 struct ggml_copy_queue {
 public:
     explicit ggml_copy_queue(int device) : device_(device) {
         enter();
-        require(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
-        done_ = static_cast<std::atomic<uint32_t>*>(allocate(sizeof *done_));
+        auto* const words = static_cast<std::atomic<uint32_t>*>(allocate(2 * kCacheLine));
+        require(cudaEventCreateWithFlags(&joint_, cudaEventDisableTiming));
+        for (Lane& lane : lanes_) {
+            require(cudaStreamCreateWithFlags(&lane.stream, cudaStreamNonBlocking));
+            lane.done = words + (&lane - lanes_) * kCacheLine / sizeof *words;
+            require(cudaHostGetDevicePointer(&lane.done_on_card, lane.done, 0));
+        }
     }
 
     ~ggml_copy_queue() {
-        cudaStreamSynchronize(stream_);
-        cudaStreamDestroy(stream_);
+        for (const Lane& lane : lanes_) {
+            cudaStreamSynchronize(lane.stream);
+            cudaStreamDestroy(lane.stream);
+        }
+        cudaEventDestroy(joint_);
         for (const auto& [memory, pages] : pinned_) cudaHostUnregister(memory);
         cudaGetLastError();
     }
@@ -79,6 +83,12 @@ public:
     uint64_t submit(const ggml_copy* copies, size_t count, bool to_device) {
         const std::lock_guard lock(mutex_);
         enter();
+        const Order::Turn turn = order_.add(copies, count, to_device, finished());
+        const Lane &lane = lanes_[turn.lane], &other = lanes_[!turn.lane];
+        if (turn.after_the_other) {
+            require(cudaEventRecord(joint_, other.stream));
+            require(cudaStreamWaitEvent(lane.stream, joint_));
+        }
         targets_.clear();
         sources_.clear();
         sizes_.clear();
@@ -88,62 +98,47 @@ public:
             sources_.push_back(to_device ? copy->host : slot);
             sizes_.push_back(copy->bytes);
         }
-        static const bool singly = getenv("X_SINGLY");
-        if (singly) {
-            for (size_t i = 0; i < count; ++i)
-                require(cudaMemcpyAsync(targets_[i], sources_[i], sizes_[i], cudaMemcpyDefault, stream_));
-        } else {
-            cudaMemcpyAttributes in_order = {};
-            in_order.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
-            size_t from_the_first = 0;
-            require(cudaMemcpyBatchAsync(targets_.data(), sources_.data(), sizes_.data(), count, &in_order,
-                                         &from_the_first, 1, stream_));
-        }
-        const uint64_t ticket = ++submitted_;
-        require(cuStreamWriteValue32(stream_, done_on_card(), uint32_t(ticket), CU_STREAM_WRITE_VALUE_DEFAULT));
-        return ticket;
+        cudaMemcpyAttributes in_order = {};
+        in_order.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
+        size_t from_the_first = 0;
+        require(cudaMemcpyBatchAsync(targets_.data(), sources_.data(), sizes_.data(), count, &in_order, &from_the_first,
+                                     1, lane.stream));
+        require(cuStreamWriteValue32(lane.stream, CUdeviceptr(lane.done_on_card), turn.number, 0));
+        return turn.ticket;
     }
 
     bool wait(uint64_t ticket) {
         const auto deadline = std::chrono::steady_clock::now() + kSpin;
-        while (!is_done(ticket)) {
+        while (!order_.is_done(ticket, finished())) {
             if (std::chrono::steady_clock::now() < deadline) continue;
             enter();
-            if (const cudaError_t status = cudaStreamQuery(stream_); status != cudaErrorNotReady) require(status);
+            for (const Lane& lane : lanes_) {
+                if (const cudaError_t status = cudaStreamQuery(lane.stream); status != cudaErrorNotReady)
+                    require(status);
+            }
             std::this_thread::sleep_for(kNap);
         }
         return true;
     }
 
-    void hold_back(cudaStream_t stream, uint64_t ticket) {
-        static const bool on_host = getenv("X_HOST_WAIT");
-        if (on_host) wait(ticket);
-        if (!is_done(ticket)) CU_CHECK(cuStreamWaitValue32(stream, done_on_card(), ticket, CU_STREAM_WAIT_VALUE_GEQ));
-    }
-
 private:
+    using Order = moe::cuda::CopyOrder;
+    struct Lane {
+        cudaStream_t stream = nullptr;
+        std::atomic<uint32_t>* done = nullptr;
+        void* done_on_card = nullptr;
+    };
+
     // Any thread may come here, and the driver's own calls do not give it a context.
-    void enter() const { require(cudaSetDevice(ggml_cuda_info().devices[device_].physical_device)); }
-
-    CUdeviceptr done_on_card() const {
-        void* address = nullptr;
-        require(cudaHostGetDevicePointer(&address, done_, 0));
-        return reinterpret_cast<CUdeviceptr>(address);
-    }
-
-    // The card counts in 32 bits.
-    bool is_done(uint64_t ticket) const {
-        const uint32_t done = done_->load();
-        const uint64_t submitted = submitted_;
-        return ticket <= submitted - uint32_t(submitted - done);
-    }
+    void enter() const { require(cudaSetDevice(device_)); }
+    Order::Finished finished() const { return {lanes_[0].done->load(), lanes_[1].done->load()}; }
 
     const int device_;
-    cudaStream_t stream_ = nullptr;
-    std::atomic<uint32_t>* done_ = nullptr;
-    std::atomic<uint64_t> submitted_{0};
+    Lane lanes_[2];
+    cudaEvent_t joint_ = nullptr;
 
     std::mutex mutex_;
+    Order order_;
     std::map<void*, std::unique_ptr<moe::Pages>> pinned_;
     std::vector<void*> targets_;
     std::vector<const void*> sources_;
@@ -152,13 +147,11 @@ private:
 
 namespace moe::cuda {
 
-void follow_copies(cudaStream_t stream, ggml_copy_queue* queue, uint64_t ticket) {
-    queue->hold_back(stream, ticket);
-}
-
 const ggml_copy_calls kCopyCalls = {
     [](const ggml_tensor*) -> void* { return nullptr; },
-    [](const ggml_tensor* on) { return or_nothing([&] { return new ggml_copy_queue(device_of(on)); }); },
+    [](const ggml_tensor* on) {
+        return or_nothing([&] { return new ggml_copy_queue(device_of(ggml_backend_buffer_get_type(on->buffer))); });
+    },
     [](ggml_copy_queue* queue, size_t bytes) { return or_nothing([&] { return queue->allocate(bytes); }); },
     [](ggml_copy_queue* queue, void* memory) { or_nothing([&] { return queue->release(memory), true; }); },
     [](ggml_copy_queue* queue, const ggml_copy* copies, size_t count, bool to_device) {

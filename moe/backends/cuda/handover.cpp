@@ -165,20 +165,20 @@ void Handover::post(Step& step, ggml_expert_stream* stream) {
 
 // Without a cut, the step is served before the chunk that it lies in.
 void Handover::perform(Step& step, bool cut) {
-    if (!capture_) return serve(step, true);
+    if (!capture_) return serve(step);
     if (cut) capture_->launch();
     step.chunks_before = capture_->chunks();
     capture_->script->steps.push_back(step);
-    serve(step, cut);
+    serve(step);
     if (cut) capture_->resume();
 }
 
-void Handover::serve(const Step& step, bool may_queue) {
+void Handover::serve(const Step& step) {
     ggml_expert_stream* const stream = stream_of(&step.node);
     const bool is_new = stream->call->claim(stream, step.ids);
     if (step.home && is_new) stream->call->skip_route(stream, step.ids);
     if (step.arrived) take_route(step);
-    if (step.zeros) fill(step, 0, may_queue);
+    if (step.zeros) fill(step, 0);
 }
 
 void Handover::take_route(const Step& step) {
@@ -195,14 +195,12 @@ void Handover::take_route(const Step& step) {
 }
 
 // An expert without a slot, in a warm-up, after an error or in another pass, gets zeros for its weights.
-void Handover::fill(const Step& step, int pass, bool may_queue) {
+void Handover::fill(const Step& step, int pass) {
     ggml_expert_stream* first = ggml_expert_stream_of(step.tables[0].weights);
     ggml_expert_stream* last = step.tables[1].weights ? ggml_expert_stream_of(step.tables[1].weights) : first;
     if (last->part < first->part) std::swap(first, last);
     slots_.resize(ggml_nelements(step.ids));
-    uint64_t uploads = 0;
-    first->call->remap(first, pass, last->part + 1, slots_.data(), may_queue ? &uploads : nullptr);
-    if (uploads) card_->follow(first->copies, uploads);
+    first->call->remap(first, pass, last->part + 1, slots_.data());
 
     for (const Step::Table& table : step.tables) {
         if (!table.weights) continue;
@@ -233,7 +231,7 @@ void Handover::run_in_passes(const Step& step, ggml_tensor* result, const Kernel
     if (step.arrived) take_route(step);
     const int passes = stream->call->passes(stream);
     if (passes == 1) {
-        fill(step, 0, true);
+        fill(step, 0);
         return run(step, result, kernel);
     }
     const size_t bytes = ggml_nbytes(result), spacing = GGML_PAD(bytes, kAlignment);
@@ -242,7 +240,7 @@ void Handover::run_in_passes(const Step& step, ggml_tensor* result, const Kernel
     ggml_tensor moved = *result;
     for (int pass = 0; pass < passes; ++pass) {
         card_->synchronize();  // whatever reads these slots must be done
-        fill(step, pass, true);
+        fill(step, pass);
         moved.data = gathered + (pass == 0 ? 0 : spacing);
         run(step, &moved, kernel);
         if (pass == 0) continue;
@@ -272,7 +270,7 @@ bool Handover::is_outdated(const Script& script) {
 void Handover::replay(const Script& script, size_t chunks, const std::function<void(size_t)>& launch) {
     auto step = script.steps.begin();
     for (size_t chunk = 0; chunk < chunks; ++chunk) {
-        for (; step != script.steps.end() && step->chunks_before == chunk; ++step) serve(*step, true);
+        for (; step != script.steps.end() && step->chunks_before == chunk; ++step) serve(*step);
         launch(chunk);
     }
 }

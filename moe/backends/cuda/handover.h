@@ -80,9 +80,9 @@ private:
     void make_tables(Step& step, const ggml_tensor* gate);
     void post(Step& step, ggml_expert_stream* stream);
     void perform(Step& step, bool cut);
-    void serve(const Step& step, bool may_queue);
+    void serve(const Step& step);
     void take_route(const Step& step);
-    void fill(const Step& step, int pass, bool may_queue);
+    void fill(const Step& step, int pass);
     void run(const Step& step, ggml_tensor* result, const Kernel& kernel);
     void run_in_passes(const Step& step, ggml_tensor* result, const Kernel& kernel);
 

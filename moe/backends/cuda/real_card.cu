@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "backends/cuda/real_card.h"
+#include "ggml-cuda.h"
 
 namespace moe::cuda {
 namespace {
@@ -81,7 +82,6 @@ public:
     }
 
     void synchronize() override { CUDA_CHECK(cudaStreamSynchronize(context_.stream())); }
-    void follow(ggml_copy_queue* queue, uint64_t ticket) override { follow_copies(context_.stream(), queue, ticket); }
 
 private:
     // An error that is left standing would abort upstream's next launch.
@@ -96,6 +96,12 @@ private:
 };
 
 }  // namespace
+
+int device_of(ggml_backend_buffer_type_t type) {
+    int device = 0;
+    while (ggml_backend_cuda_buffer_type(device) != type) ++device;
+    return ggml_cuda_info().devices[device].physical_device;
+}
 
 std::unique_ptr<Card> open_card(ggml_backend_cuda_context& context) {
     return std::make_unique<RealCard>(context);

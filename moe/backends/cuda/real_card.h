@@ -3,15 +3,17 @@
 
 #include "backends/cuda/card.h"
 #include "common.cuh"
+#include "include/copy_queue.h"
 #include "include/device_traits.h"
 
 namespace moe::cuda {
 
+// The runtime's number for the card.
+int device_of(ggml_backend_buffer_type_t type);
+
 std::unique_ptr<Card> open_card(ggml_backend_cuda_context& context);
 
 extern const ggml_copy_calls kCopyCalls;
-// Holds the stream back until the ticket is done.
-void follow_copies(cudaStream_t stream, ggml_copy_queue* queue, uint64_t ticket);
 
 ggml_device_traits traits(ggml_backend_dev_t device);
 

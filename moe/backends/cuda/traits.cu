@@ -36,6 +36,10 @@ int score() {
 ggml_device_traits traits(ggml_backend_dev_t device) {
     ggml_device_traits traits = ggml_usual_device_traits(device);
     traits.reads_past_weights = true;
+    int engines = 0;
+    const int number = device_of(ggml_backend_dev_buffer_type(device));
+    CUDA_CHECK(cudaDeviceGetAttribute(&engines, cudaDevAttrAsyncEngineCount, number));
+    traits.duplex = engines > 1;
     // cuBLAS comes in a wheel of its own, and its kernels shape the bits as a driver's do.
     int driver = 0, major = 0, minor = 0, patch = 0;
     CUDA_CHECK(cudaDriverGetVersion(&driver));

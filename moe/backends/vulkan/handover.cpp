@@ -210,7 +210,7 @@ private:
     }
 
     bool fill(ggml_expert_stream* stream, int which, int pass, int parts) {
-        const bool all_there = stream->call->remap(stream, pass, parts, mail<int32_t>(area(which)), nullptr);
+        const bool all_there = stream->call->remap(stream, pass, parts, mail<int32_t>(area(which)));
         if (auto* mapped = static_cast<uint8_t*>(ggml_vk_memory_of(&slots_)->ptr))
             memcpy(mapped + area(which), mail<void>(area(which)), route_bytes());
         return all_there;

@@ -66,8 +66,8 @@ const ggml_expert_calls kExpertCalls = {
     [](ggml_expert_stream* s, const ggml_tensor* ids) -> int32_t {
         return streamer(s).skip_route(s->layer, int(ids->ne[0]), int(ids->ne[1]));
     },
-    [](ggml_expert_stream* s, int32_t pass, int32_t parts, int32_t* slots, uint64_t* uploads) {
-        return streamer(s).remap(pass, s->part, parts, slots, uploads);
+    [](ggml_expert_stream* s, int32_t pass, int32_t parts, int32_t* slots) {
+        return streamer(s).remap(pass, s->part, parts, slots);
     },
     [](ggml_expert_stream* s) { return streamer(s).stalls(s->layer); },
     [](ggml_expert_stream* s, const char* message) { streamer(s).fail(message); },

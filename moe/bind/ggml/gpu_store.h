@@ -13,7 +13,6 @@ public:
     ~GpuStore() override { transfers_->drain(); }
 
     ggml_tensor* tensor(int part) const { return tensors_[part]; }
-    ggml_copy_queue* copies() const { return transfers_->queue(); }
 
     void write(int slot, int part, uint64_t at, const uint8_t* data, size_t size) override;
     void expect_writes_from(const std::vector<std::shared_ptr<Pages>>& sources) override { transfers_->adopt(sources); }

@@ -83,8 +83,8 @@ Stores StreamedWeights::make_stores(Options& options, Banks& banks) const {
             if (device_of(layout_.banks[i]) != device) continue;
             const auto store =
                 std::make_shared<GpuStore>(index_, layout_.banks[i], transfers, options.settings.staging);
-            stores[i] = {nullptr, store, store, traits.unified};
-            banks[i] = store.get();
+            stores[i] = {nullptr, store, store, traits.unified, traits.duplex};
+            for (int part = 0; part < kMaxParts; ++part) banks[i][part] = store->tensor(part);
         }
     }
     return stores;
@@ -101,10 +101,9 @@ void StreamedWeights::connect(const Placeholders& placeholders, const Banks& ban
     for (int layer = 0; layer < int(index_.layers.size()); ++layer) {
         const auto& parts = index_.layers[layer].parts;
         const Placement& placement = layout_.bank(layer).placement;
-        const GpuStore* const bank = banks[layout_.bank_of_layer[layer]];
         for (int part = 0; part < int(parts.size()); ++part) {
             Stream& stream = streams_.emplace_back(ggml_expert_stream{
-                &kExpertCalls, this, layer, part, int(parts.size()), bank ? bank->tensor(part) : nullptr, bank ? bank->copies() : nullptr, 0});
+                &kExpertCalls, this, layer, part, int(parts.size()), banks[layout_.bank_of_layer[layer]][part], 0});
             if (!ggml_expert_stream_register(&stream)) throw Error("this process streams too many models: close one");
             ggml_tensor* tensor = placeholders.at(parts[part].tensor.name);
             ggml_expert_stream_attach(tensor, &stream);

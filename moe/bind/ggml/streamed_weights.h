@@ -59,7 +59,7 @@ private:
         explicit Stream(const ggml_expert_stream& fields) : ggml_expert_stream(fields) {}
         ~Stream() { ggml_expert_stream_unregister(this); }
     };
-    using Banks = std::vector<const class GpuStore*>;  // null for one in RAM
+    using Banks = std::vector<std::array<ggml_tensor*, kMaxParts>>;
 
     Stores make_stores(Options& options, Banks& banks) const;
     void connect(const Placeholders& placeholders, const Banks& banks, bool dry);

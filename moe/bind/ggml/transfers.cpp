@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <thread>
 #include <utility>
 
 namespace moe {
@@ -102,7 +103,7 @@ void Transfers::give_up() {
 }
 
 void Transfers::adopt(const std::vector<std::shared_ptr<Pages>>& sources) {
-    if (!calls_.pin || getenv("X_NO_ADOPT")) return;
+    if (!calls_.pin) return;
     for (const auto& pages : sources) {
         const bool is_new = std::find(adopted_.begin(), adopted_.end(), pages) == adopted_.end();
         if (is_new && calls_.pin(queue_, pages->data(), pages->size())) adopted_.push_back(pages);
@@ -112,7 +113,7 @@ void Transfers::adopt(const std::vector<std::shared_ptr<Pages>>& sources) {
 void Transfers::stage(const ggml_tensor* tensor, uint64_t offset, const uint8_t* data, size_t size) {
     const auto holds = [&](const auto& pages) { return data >= pages->data() && data < pages->data() + pages->size(); };
     if (std::any_of(adopted_.begin(), adopted_.end(), holds))
-        return wait(submit({{tensor, offset, size, const_cast<uint8_t*>(data)}}, true));
+        return send_and_wait({tensor, offset, size, const_cast<uint8_t*>(data)});
     for (size_t done = 0; done < size; done += kPieceBytes) {
         const ggml_copy copy{tensor, offset + done, std::min(size - done, kPieceBytes), take_piece()};
         memcpy(copy.host, data + done, copy.bytes);
@@ -127,6 +128,29 @@ void Transfers::stage(const ggml_tensor* tensor, uint64_t offset, const uint8_t*
         staged_.push_back(copy);
         if (staged_.size() >= kPiecesAtOnce) send_staged();
     }
+}
+
+// Whoever gets the lock sends for all who have joined. Sleeping on it would take longer than a copy does.
+void Transfers::send_and_wait(const ggml_copy& copy) {
+    std::unique_lock joining(joining_);
+    joined_.push_back(copy);
+    const uint64_t round = rounds_begun_ + 1;
+    joining.unlock();
+    while (rounds_sent_ < round && !broken_) {
+        const std::unique_lock lock(mutex_, std::try_to_lock);
+        if (!lock || rounds_sent_ >= round) {
+            std::this_thread::yield();
+            continue;
+        }
+        joining.lock();
+        const std::vector<ggml_copy> copies = std::exchange(joined_, {});
+        ++rounds_begun_;
+        joining.unlock();
+        send_staged();
+        last_round_ = send(copies, true);
+        ++rounds_sent_;
+    }
+    wait(last_round_);
 }
 
 uint8_t* Transfers::take_piece() {

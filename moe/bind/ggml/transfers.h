@@ -19,7 +19,6 @@ public:
     ~Transfers();
 
     ggml_backend_dev_t device() const { return device_; }
-    ggml_copy_queue* queue() const { return queue_; }
     // Call for each of the banks' tensors whenever it gets memory. Returns the host's view of it, unless it is staged.
     uint8_t* add(const ggml_tensor* tensor, bool force_staging);
     // Pinned, until that would take more than may be. Only pinned memory may be submitted.
@@ -46,6 +45,7 @@ public:
 private:
     [[noreturn]] void give_up();
     uint8_t* pin(uint64_t bytes);
+    void send_and_wait(const ggml_copy& copy);
     uint8_t* take_piece();
     void send_staged();
     Bus::Ticket send(const std::vector<ggml_copy>& copies, bool to_device);
@@ -70,6 +70,12 @@ private:
     std::deque<std::pair<uint8_t*, Bus::Ticket>> pieces_;  // each is free once its ticket is done
     std::vector<ggml_copy> staged_;
     Bus::Ticket last_staged_ = 0, last_ = 0;
+
+    std::mutex joining_;
+    std::vector<ggml_copy> joined_;  // from adopted memory, for the next round
+    uint64_t rounds_begun_ = 0;
+    std::atomic<uint64_t> rounds_sent_{0};
+    std::atomic<Bus::Ticket> last_round_{0};
 };
 
 }  // namespace moe

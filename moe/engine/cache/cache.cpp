@@ -35,7 +35,7 @@ int Cache::route(const Visit& visit, const Impatience& impatient) {
     for (int32_t expert : routed_) is_routed_[expert] = false;
     routed_.clear();
     layer_ = visit.layer;
-    prompt_ = visit.prompt;
+    supply_.set_prompt(prompt_ = visit.prompt);
     routed_at_[layer_] = ++now_;
     directory_.policy().visit(visit);
     // Walked backwards and then reversed, which orders a prompt's experts by their last use.

@@ -51,8 +51,6 @@ public:
     }
     bool arrived(Slot slot, int part) const { return supply_.arrived(slot, part); }
     void flush() { supply_.flush(lease_.slots); }
-    // The same, but for the bus. Returns the ticket that is left to wait for.
-    Bus::Ticket flush_writes() { return supply_.flush_writes(lease_.slots); }
     // Does what can wait until the layer's matmuls are under way. True if write_back() has work.
     bool catch_up();
     // Ends the lease, and with `guesses` those that are not staged.

@@ -41,7 +41,10 @@ bool Cache::prefetch(int layer, const std::vector<int32_t>& experts, Reason reas
             admit(key, reason != Reason::Refill);
             if (reason != Reason::Refill) hold(key, reason);
         } else {
-            for (int part = 0; keys_[key].loading && part < parts_of(key); ++part) fetch(key, part, urgency);  // sooner
+            // A refill asks only once, so it completes what a guess began, and keeps that from being called off.
+            if (reason == Reason::Refill && keys_[key].reason == Reason::Guess) keys_[key].reason = Reason::Kept;
+            const bool asks = keys_[key].loading || reason == Reason::Refill;
+            for (int part = 0; asks && part < parts_of(key); ++part) fetch(key, part, urgency);  // or sooner
             continue;
         }
         keys_[key].long_shot = foresight.long_shot;

@@ -51,6 +51,7 @@ RamTier::RamTier(const Index& index, const Layout& layout, const Stores& stores,
         const size_t bank = pools_.size();
         Pool& pool = pools_.emplace_back(links_);
         pool.bus = stores[bank].bus.get();
+        pool.duplex = stores[bank].duplex;
         pool.like = &index.layers[layout.banks[bank].layers[0]];
         pool.first = places();
         pool.slots = shape_.capacity[bank];
@@ -90,10 +91,17 @@ RamTier::Place* RamTier::take_spare(Key key) {
     return give(place, key);
 }
 
+// On a duplex bus write-backs are free, so only those stay whose uploads may still be under way: a read into such a
+// place would stall the drive. A prompt uploads a whole layer at once.
+int RamTier::duplicates_to_keep(int bank, bool in_use) const {
+    const Pool& pool = pools_[bank];
+    const int usual = can_hold_the_rest(bank) ? 0 : std::min(pool.slots, pool.count / kPlacesForADuplicate);
+    return pool.duplex && !(prompt_ && in_use) ? std::min(usual, 2 * shape_.top_k) : usual;
+}
+
 RamTier::Place* RamTier::take(Key key, const Worth* worth, bool in_use) {
     const Pool& pool = pool_of(key);
-    const int kept =
-        can_hold_the_rest(shape_.bank_of(key)) ? 0 : std::min(pool.slots, pool.count / kPlacesForADuplicate);
+    const int kept = duplicates_to_keep(shape_.bank_of(key), in_use);
     if (!worth || !pool.free.empty() || pool.duplicates.size() > kept) return take_spare(key);
     const float own = (*worth)(key);
     Place* const place = take_from_lesser(key, in_use ? std::max(own, kAboveAnyHeat - 1) : own, *worth);

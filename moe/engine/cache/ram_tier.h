@@ -56,6 +56,8 @@ public:
     bool in_slot(Key key) const { return in_slot_[key]; }
     void set_in_slot(Key key, bool in_slot);
 
+    void set_prompt(bool prompt) { prompt_ = prompt; }
+
     // Each gives a pinned, empty place to an expert that has none, or returns null.
     // This one takes a free place, or else a duplicate's.
     Place* take_spare(Key key);
@@ -81,6 +83,7 @@ private:
         explicit Pool(KeyLinks& links) : duplicates(links) {}
 
         Bus* bus = nullptr;
+        bool duplex = false;
         const Layer* like = nullptr;
         std::vector<Piece> pieces;
         int first = 0, count = 0, hand = 0;
@@ -90,6 +93,7 @@ private:
     };
 
     Pool& pool_of(Key key) { return pools_[shape_.bank_of(key)]; }
+    int duplicates_to_keep(int bank, bool in_use) const;
     Place* take_from_lesser(Key key, float own, const Worth& worth);
     Place* give(Place& place, Key key);
     void clear(Place& place);
@@ -105,6 +109,7 @@ private:
     KeyLinks links_;
     std::deque<Pool> pools_;
     int occupied_ = 0;
+    bool prompt_ = false;
 };
 
 }  // namespace moe

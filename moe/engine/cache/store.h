@@ -79,6 +79,7 @@ struct BankStore {
     std::shared_ptr<DeviceStore> device;
     std::shared_ptr<Bus> bus;
     bool unified = false;  // the device's memory comes out of RAM
+    bool duplex = false;   // a download does not hold the uploads up
 };
 using Stores = std::vector<BankStore>;
 

@@ -23,6 +23,10 @@ public:
     // Whether an eviction from this bank may cost a download.
     bool writes_back(int bank) const;
 
+    void set_prompt(bool prompt) {
+        if (tier_) tier_->set_prompt(prompt);
+    }
+
     // Gives a slot that no read is using to another expert. Either may be kNoKey. With `worth`, the one that leaves
     // may push a lesser one out of the RAM tier. Call commit() before fetch().
     void replace(Slot slot, Key evicted, Key key, const Worth* worth);
@@ -55,7 +59,6 @@ public:
     bool arrived(Slot slot, int part) const { return read_of(slot, part).state == Read::State::Ready; }
     // Returns once what was Ready of these slots, which share a GPU bank, has landed.
     void flush(const std::vector<Slot>& slots);
-    Bus::Ticket flush_writes(const std::vector<Slot>& slots);
     uint64_t backlog(Priority priority) const { return reader_->backlog(priority); }
     const char* engine() const { return reader_->engine(); }
     const Stores& stores() const { return stores_; }

@@ -108,19 +108,14 @@ void Supply::upload(Traffic& traffic, Bus& bus) {
     traffic.up.erase(std::remove_if(traffic.up.begin(), traffic.up.end(), served), traffic.up.end());
 }
 
-Bus::Ticket Supply::flush_writes(const std::vector<Slot>& slots) {
+void Supply::flush(const std::vector<Slot>& slots) {
     Bus::Ticket last = 0;
     for (const Slot slot : slots) last = std::max<Bus::Ticket>(last, slots_[slot].last_move);
-    const Stopwatch stopwatch(*environment_, stats_.copy_wait_ns);
-    if (!slots.empty()) stores_[slots_[slots[0]].bank].device->flush();
-    return last;
-}
-
-void Supply::flush(const std::vector<Slot>& slots) {
     if (slots.empty()) return;
-    const Bus::Ticket last = flush_writes(slots);
     const Stopwatch stopwatch(*environment_, stats_.copy_wait_ns);
-    stores_[slots_[slots[0]].bank].bus->wait(last);
+    const BankStore& store = stores_[slots_[slots[0]].bank];
+    store.device->flush();
+    store.bus->wait(last);
 }
 
 uint64_t Supply::lend_tier(uint64_t bytes, const Policy& policy) {

@@ -94,7 +94,6 @@ std::string Streamer::end_batch() {
     const std::lock_guard turn(turn_, std::adopt_lock);
     lease_ = &no_lease_;
     looked_ahead_ = true;
-    uploading_ = false;
     if (failed_) enter({});
     cache_.release(failed_ || visit_.prompt);
     if (std::exchange(foresaw_, false) && settings_.overlap) attempt([&] { sweep_.read_named(); });
@@ -187,21 +186,7 @@ void Streamer::take_route(int layer, int top_k, int tokens, Input input) {
     });
 }
 
-// The GPU waits for uploads by itself. Waiting here too finds a failed one, and times what a miss costs.
 void Streamer::look_ahead() {
-    think_ahead();
-    if (std::exchange(uploading_, false)) wait_for_copies([&] { cache_.flush(); });
-}
-
-template <class Action>
-void Streamer::wait_for_copies(Action action) {
-    const Stopwatch stopwatch(environment_, stats_.remap_ns);
-    const uint64_t before = stats_.copy_wait_ns;
-    if (lease_ != &no_lease_) attempt(action);
-    stats_.wait_ns += stats_.copy_wait_ns - before;
-}
-
-void Streamer::think_ahead() {
     if (std::exchange(looked_ahead_, true)) return;
     const Stopwatch stopwatch(environment_, stats_.remap_ns);
     attempt([&] {
@@ -249,15 +234,17 @@ bool Streamer::arrived(int part) const {
                        [&](Slot slot) { return cache_.arrived(slot, part); });
 }
 
-bool Streamer::remap(int pass, int part, int parts, int32_t* slots, Bus::Ticket* uploads) {
+bool Streamer::remap(int pass, int part, int parts, int32_t* slots) {
     pin(pass, {part, parts});
-    if (!arrived(parts - 1) || visit_.prompt) think_ahead();  // free while we wait
+    if (!arrived(parts - 1) || visit_.prompt) look_ahead();  // free while we wait
     wait_for_parts(part, parts);
-    const bool all_there = arrived(supply_.parts(visit_.layer) - 1);
-    wait_for_copies([&] { uploads ? void(*uploads = cache_.flush_writes()) : cache_.flush(); });
-    uploading_ = uploads && *uploads;
 
     const Stopwatch stopwatch(environment_, stats_.remap_ns);
+    const bool all_there = arrived(supply_.parts(visit_.layer) - 1);
+    const uint64_t copy_wait_before = stats_.copy_wait_ns;
+    if (lease_ != &no_lease_) attempt([&] { cache_.flush(); });
+    stats_.wait_ns += stats_.copy_wait_ns - copy_wait_before;
+
     const int first_slot = layout_.bank(visit_.layer).first_slot;
     for (size_t i = 0; i < lease_->experts.size() && !failed_; ++i)
         slot_of_expert_[lease_->experts[i]] = lease_->slots[i] - first_slot;

@@ -70,8 +70,7 @@ public:
     // A host slot's part, or zeros after an error. Any number of threads may call it.
     const uint8_t* wait(int position, int part);
     // Pins, waits for the parts before `parts`, and writes each id's slot within its bank. True if all parts are there.
-    // Given `uploads`, it leaves that ticket for the GPU to wait for.
-    bool remap(int pass, int part, int parts, int32_t* slots, Bus::Ticket* uploads = nullptr);
+    bool remap(int pass, int part, int parts, int32_t* slots);
     // Whether this layer has had to wait for a drive lately.
     bool stalls(int layer) const { return settings_.overlap && stalls_[layer] != 0; }
 
@@ -99,9 +98,6 @@ private:
     void enter(Stage stage);
     void copy_ids(int layer, const void* ids, size_t stride, int top_k, int tokens);
     void take_route(int layer, int top_k, int tokens, Input input);
-    void think_ahead();
-    template <class Action>
-    void wait_for_copies(Action action);
     void wait_for_parts(int part, int parts);
     bool arrived(int part) const;
     Prefetcher::Observer tracing_observer();
@@ -135,7 +131,6 @@ private:
     const Lease* lease_ = &no_lease_;
     int passes_ = 1;
     bool looked_ahead_ = true, foresaw_ = false;
-    bool uploading_ = false;  // remap() has left the lease's uploads in flight
 
     std::atomic<bool> failed_{false};
     std::mutex error_mutex_;

@@ -1,0 +1,82 @@
+// Lets uploads and downloads run in two lanes, and look to the caller as if each call came after the one before.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <map>
+
+#include "include/copy_queue.h"
+
+namespace moe::cuda {
+
+class CopyOrder {
+public:
+    // The number of each lane's last finished call, which wraps.
+    using Finished = std::array<uint32_t, 2>;
+    struct Turn {
+        uint64_t ticket;
+        int lane;
+        uint32_t number;
+        bool after_the_other;  // it shares memory with a call in the other lane, and must wait for all of those
+    };
+
+    // One thread at a time.
+    Turn add(const ggml_copy* copies, size_t count, bool to_device, Finished finished) {
+        const int lane = to_device;
+        Lane &own = lanes_[lane], &other = lanes_[!lane];
+        for (int i = 0; i < 2; ++i) {
+            if (finished[i] == lanes_[i].calls) lanes_[i].in_use.clear();
+        }
+        bool shares = false;
+        for (const ggml_copy* copy = copies; copy != copies + count; ++copy) {
+            for (const uintptr_t start : {uintptr_t(copy->tensor->data) + copy->offset, uintptr_t(copy->host)}) {
+                shares = shares || other.uses(start, start + copy->bytes);
+                own.use(start, start + copy->bytes);
+            }
+        }
+        if (shares) other.in_use.clear();
+        ++own.calls;
+        const uint64_t ticket = ++last_;
+        calls_until_[ticket % kRemembered] = uint64_t(lanes_[1].calls) << 32 | lanes_[0].calls;
+        return {ticket, lane, own.calls, shares};
+    }
+
+    // Whether that call and all before it are. From any thread.
+    bool is_done(uint64_t ticket, Finished finished) {
+        if (ticket <= known_done_) return true;
+        const uint64_t calls = calls_until_[ticket % kRemembered];  // a later ticket's, if this one is very old
+        if (int32_t(finished[0] - uint32_t(calls)) < 0 || int32_t(finished[1] - uint32_t(calls >> 32)) < 0)
+            return false;
+        known_done_ = ticket;  // a race can only lower it
+        return true;
+    }
+
+private:
+    static constexpr size_t kRemembered = 1 << 14;
+
+    struct Lane {
+        // By start. Ranges that meet are joined, so only one can reach across an address.
+        std::map<uintptr_t, uintptr_t> in_use;
+        uint32_t calls = 0;
+
+        bool uses(uintptr_t start, uintptr_t end) const {
+            const auto after = in_use.lower_bound(end);
+            return after != in_use.begin() && std::prev(after)->second > start;
+        }
+        void use(uintptr_t start, uintptr_t end) {
+            while (uses(start, end)) {
+                const auto met = std::prev(in_use.lower_bound(end));
+                start = std::min(start, met->first);
+                end = std::max(end, met->second);
+                in_use.erase(met);
+            }
+            in_use[start] = end;
+        }
+    };
+
+    Lane lanes_[2];
+    uint64_t last_ = 0;
+    std::atomic<uint64_t> known_done_{0}, calls_until_[kRemembered] = {};
+};
+
+}  // namespace moe::cuda
