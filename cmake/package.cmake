@@ -3,6 +3,8 @@ set(native pymoe/_native)
 if(PYMOE_CUDA_ALONE)
     add_custom_target(package-files ALL DEPENDS ggml-cuda)
     install(PROGRAMS $<TARGET_FILE:ggml-cuda> DESTINATION ${native})
+    install(FILES ${PROJECT_SOURCE_DIR}/LICENSE DESTINATION ${SKBUILD_METADATA_DIR}/licenses)
+    install(FILES ${PYMOE_LLAMA_DIR}/LICENSE DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME LICENSE-llama.cpp)
     return()
 endif()
 

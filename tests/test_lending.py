@@ -57,7 +57,7 @@ def test_slots_are_lent_and_taken_back_with_the_same_results(faults, tmp_path, d
 def test_the_tier_is_lent_and_taken_back_with_the_same_results(tiny, faults, tmp_path, device):
     write_meminfo(meminfo := tmp_path / "meminfo", 4096 * MIB)
     variables = Stream(slots="25%", ram="4M", warm=False).variables() | faults.variables
-    variables |= {"FAULT_MEMINFO": str(meminfo), "ONEBIT_MOE_ELASTIC": "1", "ONEBIT_MOE_RESERVE": "256M"}
+    variables |= {"FAULT_MEMINFO": str(meminfo), "ONEBIT_MOE_ELASTIC": "1"}
     with Server(server_flags(tiny, device), variables) as server:
         expected = ask(server, tokens_for(4), cache_prompt=False)
         for available, lends in ((100 * MIB, True), (4096 * MIB, False)):

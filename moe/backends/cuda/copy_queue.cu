@@ -4,18 +4,18 @@
 #include <chrono>
 #include <map>
 #include <mutex>
-#include <thread>
 
 #include "backends/cuda/copy_order.h"
 #include "backends/cuda/real_card.h"
 #include "backends/or_nothing.h"
 #include "engine/os/pages.h"
+#include "platform/platform.h"
 
 namespace {
 
 constexpr size_t kCacheLine = 64;
 constexpr auto kSpin = std::chrono::milliseconds(1);
-constexpr auto kNap = std::chrono::microseconds(50);
+constexpr uint64_t kNapNs = 50 * moe::kMicrosecond;
 
 void require(cudaError_t status) {
     if (status == cudaSuccess) return;
@@ -116,7 +116,7 @@ public:
                 if (const cudaError_t status = cudaStreamQuery(lane.stream); status != cudaErrorNotReady)
                     require(status);
             }
-            std::this_thread::sleep_for(kNap);
+            moe::system_environment().sleep_until(moe::system_environment().now_ns() + kNapNs);
         }
         return true;
     }
