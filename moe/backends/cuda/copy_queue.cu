@@ -55,7 +55,7 @@ public:
         cudaGetLastError();
     }
 
-    // Huge pages are pinned several times faster than the runtime's own.
+    // Ours are huge pages, and stay out of child processes and core dumps.
     void* allocate(size_t bytes) {
         auto pages = std::make_unique<moe::Pages>(bytes);
         pages->populate(0, bytes);
