@@ -14,8 +14,8 @@ from pymoe.stream import Stream
 MIB = 1 << 20
 
 
-def write_meminfo(path, available):
-    path.with_suffix(".new").write_text(f"MemTotal: {1 << 30} kB\nMemAvailable: {available >> 10} kB\n")
+def write_meminfo(path, available, total=1 << 40):
+    path.with_suffix(".new").write_text(f"MemTotal: {total >> 10} kB\nMemAvailable: {available >> 10} kB\n")
     path.with_suffix(".new").replace(path)
 
 
@@ -55,13 +55,15 @@ def test_slots_are_lent_and_taken_back_with_the_same_results(faults, tmp_path, d
 
 @pytest.mark.parametrize("device", GPUS)
 def test_the_tier_is_lent_and_taken_back_with_the_same_results(tiny, faults, tmp_path, device):
-    write_meminfo(meminfo := tmp_path / "meminfo", 4096 * MIB)
+    meminfo = tmp_path / "meminfo"
+    set_available = partial(write_meminfo, meminfo, total=8192 * MIB)  # or a container's limit would set the reserve
+    set_available(4096 * MIB)
     variables = Stream(slots="25%", ram="4M", warm=False).variables() | faults.variables
     variables |= {"FAULT_MEMINFO": str(meminfo), "ONEBIT_MOE_ELASTIC": "1"}
     with Server(server_flags(tiny, device), variables) as server:
         expected = ask(server, tokens_for(4), cache_prompt=False)
         for available, lends in ((100 * MIB, True), (4096 * MIB, False)):
-            write_meminfo(meminfo, available)
+            set_available(available)
             wait_until(lambda lends=lends: (server.counters()["lent_bytes"] > 2 * MIB) == lends, 30)
             hits = server.counters()["ram_hits"]
             assert ask(server, tokens_for(4), cache_prompt=False) == expected

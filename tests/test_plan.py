@@ -141,6 +141,14 @@ def test_a_plan_for_a_small_vulkan_card_loads(tiny, tmp_path, flags):
     assert plan.memory.slots * (1 - 2 / TINY["experts"]) <= held <= plan.memory.slots
 
 
+def test_a_large_micro_batch_is_charged_for_the_back_ends_scratch(tmp_path):
+    """The graph's buffers only double with it, but the card's margin covers 128 MiB of the scratch just once."""
+    write_hollow(path := tmp_path / "m.gguf", GEOMETRIES["flash-next"] | {"layers": 16})
+    plans = (planned(path, "nvidia-12-32", "-c", 8192, "-b", size, "-ub", size) for size in (2048, 4096))
+    half, whole = (plan.memory.compute for plan in plans)
+    assert whole - 2 * half == pytest.approx(128 << 20, rel=0.1)
+
+
 def test_a_dry_run_refuses_what_the_server_would(tiny):
     for flags, cause in ((["--bogus"], "--bogus"), (["-ctk", "q3"], "q3"), (["-md", "absent.gguf"], "absent.gguf")):
         done = call("serve", "-m", tiny, "--dry-run", "-dev", "none", *flags)

@@ -67,7 +67,8 @@ public:
     void pin(void* memory, size_t bytes, std::unique_ptr<moe::Pages> owned) {
         enter();
         const cudaError_t status = cudaHostRegister(memory, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped);
-        if (status == cudaErrorHostMemoryAlreadyRegistered) return void(cudaGetLastError());  // by another card's queue
+        const bool by_another_card = !owned && status == cudaErrorHostMemoryAlreadyRegistered;
+        if (by_another_card) return void(cudaGetLastError());
         require(status);
         const std::lock_guard lock(mutex_);
         pinned_[memory] = std::move(owned);

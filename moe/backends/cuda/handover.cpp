@@ -36,6 +36,11 @@ char* home_of(const ggml_tensor* weights, const ggml_tensor* ids) {
     return first < 0 ? nullptr : slot_address(stream, first);
 }
 
+bool overlap(const ggml_tensor* a, const ggml_tensor* b) {
+    const auto start = [](const ggml_tensor* tensor) { return reinterpret_cast<uintptr_t>(tensor->data); };
+    return start(a) < start(b) + ggml_nbytes(b) && start(b) < start(a) + ggml_nbytes(a);
+}
+
 char* marked(char* table) {
     return reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(table) | GGML_CUDA_TABLE_MARK);
 }
@@ -75,6 +80,14 @@ char* Handover::room(Buffer& buffer, size_t bytes) {
     outgrown_.push_back(std::exchange(buffer.memory, std::move(memory)));
     buffer.bytes = bytes;
     return buffer.memory.get();
+}
+
+// It is large, and no captured graph names it, so the old goes before the new comes.
+char* Handover::scratch(size_t bytes) {
+    if (bytes <= scratch_.bytes) return scratch_.memory.get();
+    card_->synchronize();
+    scratch_ = {false};
+    return room(scratch_, bytes);
 }
 
 void Handover::give_up(ggml_expert_stream* stream, ggml_tensor* result) {
@@ -224,8 +237,8 @@ void Handover::run(const Step& step, ggml_tensor* result, const Kernel& kernel) 
     kernel(&placed[0], step.tables[1].weights ? &placed[1] : nullptr, result);
 }
 
-// Each pass is the whole matmul, of which its own rows are kept. A fused result may lie where the input does, so it
-// is written last.
+// Each pass is the whole matmul, so later ones go to scratch and their own rows are copied over. A fused result may lie
+// where a source does, and then it is written last.
 void Handover::run_in_passes(const Step& step, ggml_tensor* result, const Kernel& kernel) {
     ggml_expert_stream* const stream = stream_of(&step.node);
     if (step.arrived) take_route(step);
@@ -235,19 +248,21 @@ void Handover::run_in_passes(const Step& step, ggml_tensor* result, const Kernel
         return run(step, result, kernel);
     }
     const size_t bytes = ggml_nbytes(result), spacing = GGML_PAD(bytes, kAlignment);
-    char* const gathered = room(scratch_, 2 * spacing);
+    const bool in_place = !overlap(result, step.node.src[1]) && !overlap(result, step.ids);
+    char* const later = scratch(in_place ? spacing : 2 * spacing);
+    char* const gathered = in_place ? static_cast<char*>(result->data) : later + spacing;
     auto* const slots = reinterpret_cast<int32_t*>(room(pass_slots_, ggml_nelements(step.ids) * sizeof(int32_t)));
     ggml_tensor moved = *result;
     for (int pass = 0; pass < passes; ++pass) {
         card_->synchronize();  // whatever reads these slots must be done
         fill(step, pass);
-        moved.data = gathered + (pass == 0 ? 0 : spacing);
+        moved.data = pass == 0 ? gathered : later;
         run(step, &moved, kernel);
         if (pass == 0) continue;
         std::copy(slots_.begin(), slots_.end(), slots);
         card_->copy_rows(gathered, moved.data, slots, slots_.size(), result->nb[1]);
     }
-    card_->copy(result->data, gathered, bytes);
+    if (!in_place) card_->copy(result->data, gathered, bytes);
 }
 
 char* Handover::weights_for(char* weights, int expert) const {

@@ -76,6 +76,7 @@ private:
     struct NoRoom {};
 
     char* room(Buffer& buffer, size_t bytes);
+    char* scratch(size_t bytes);
     void give_up(ggml_expert_stream* stream, ggml_tensor* result);
     void make_tables(Step& step, const ggml_tensor* gate);
     void post(Step& step, ggml_expert_stream* stream);
