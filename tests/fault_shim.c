@@ -131,3 +131,8 @@ FILE* fopen64(const char* path, const char* mode) {
     const char* stand_in = getenv("FAULT_MEMINFO");
     return real(stand_in && !strcmp(path, "/proc/meminfo") ? stand_in : path, mode);
 }
+
+// Which libstdc++ calls from version 14.
+FILE* fopen(const char* path, const char* mode) {
+    return fopen64(path, mode);
+}
