@@ -1,5 +1,5 @@
 // include/copy_queue.h on two streams, one each way, since the bus carries both at once. A call waits for the other
-// stream only if they share memory. After each call's copies the card writes their ticket to pinned memory, so waiting
+// stream only if they share memory. After each call's copies the card writes their number to pinned memory, so waiting
 // takes none of the driver's locks, which the thread that launches needs.
 #include <chrono>
 #include <map>

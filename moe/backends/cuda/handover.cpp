@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstring>
 #include <utility>
 
 #include "backends/cuda/table.h"
+#include "backends/passes.h"
 
 namespace moe::cuda {
 namespace {
@@ -20,10 +20,6 @@ bool is_choice(const ggml_tensor* node) {
 
 ggml_expert_stream* stream_of(const ggml_tensor* node) {
     return ggml_expert_stream_of(is_choice(node) ? node : node->src[0]);
-}
-
-bool may_need_passes(const ggml_tensor* node) {
-    return std::min(node->src[0]->ne[2], ggml_nelements(node->src[2])) > stream_of(node)->bank->ne[2];
 }
 
 char* slot_address(const ggml_expert_stream* stream, int32_t slot) {
@@ -58,7 +54,7 @@ ggml_tensor placed_at(const ggml_tensor* weights, char* data) {
 bool Handover::may_capture(const ggml_tensor* node) {
     if (!(is_choice(node) || node->op == GGML_OP_MUL_MAT_ID) || !stream_of(node)) return true;
     if (is_choice(node)) return node->ne[1] <= kMostCapturedTokens;
-    return node->ne[2] <= kMostCapturedTokens && !may_need_passes(node);
+    return node->ne[2] <= kMostCapturedTokens && !may_need_passes(node, stream_of(node));
 }
 
 void Handover::begin(const Capture* capture) {
@@ -121,7 +117,7 @@ void Handover::multiply(const ggml_tensor* node, const ggml_tensor* gate, ggml_t
     if (!is_new && !ids_) throw NoRoom();
     make_tables(step, gate);
     if (is_new) post(step, stream);
-    if (may_need_passes(node)) return run_in_passes(step, result, kernel);
+    if (may_need_passes(node, stream)) return run_in_passes(step, result, kernel);
     // A layer that waits for the drive runs gate and up while down is still landing.
     perform(step, is_new || stream->call->stalls(stream));
     run(step, result, kernel);

@@ -40,7 +40,7 @@ ggml_device_traits traits(ggml_backend_dev_t device) {
     const int number = device_of(ggml_backend_dev_buffer_type(device));
     CUDA_CHECK(cudaDeviceGetAttribute(&engines, cudaDevAttrAsyncEngineCount, number));
     traits.duplex = engines > 1;
-    // cuBLAS comes in a wheel of its own, and its kernels shape the bits as a driver's do.
+    // cuBLAS comes in a wheel of its own, and a new one changes the rates as a new driver does.
     int driver = 0, major = 0, minor = 0, patch = 0;
     CUDA_CHECK(cudaDriverGetVersion(&driver));
     CUBLAS_CHECK(cublasGetProperty(MAJOR_VERSION, &major));

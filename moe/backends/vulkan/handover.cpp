@@ -6,19 +6,18 @@
 // waits for the host, so a stalled read leaves the GPU idle and cannot trip the driver's watchdog.
 #include <utility>
 
+#include "backends/passes.h"
 #include "backends/vulkan/hooks.h"
 #include "backends/vulkan/limits.h"
 #include "ggml-cpp.h"
+
+using moe::may_need_passes;
 
 namespace {
 
 constexpr int kMostDecodeTokens = 8;  // upstream's limit for its matrix-vector kernels
 constexpr size_t kAlignment = moe::vulkan::kBindingAlignment;
 constexpr auto kSpin = std::chrono::milliseconds(2);
-
-bool may_need_passes(const ggml_tensor* node, const ggml_expert_stream* stream) {
-    return std::min(node->src[0]->ne[2], ggml_nelements(node->src[2])) > stream->bank->ne[2];
-}
 
 class Handover {
 public:

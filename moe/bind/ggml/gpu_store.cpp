@@ -23,6 +23,7 @@ GpuStore::GpuStore(const Index& index, const Bank& bank, std::shared_ptr<Transfe
 // Each tensor stays the same object, which the streams point to.
 void GpuStore::give_memory(int slots) {
     ggml_backend_buffer_type_t type = ggml_backend_dev_buffer_type(transfers_->device());
+    const bool needs_zeros = traits_of(transfers_->device()).reads_past_weights;
     std::vector<ggml_tensor> tensors;
     std::vector<ggml_backend_buffer_ptr> buffers;
     for (size_t part = 0; part < buffers_.size(); ++part) {
@@ -37,7 +38,7 @@ void GpuStore::give_memory(int slots) {
             throw Error(format("%s has no room for the slots: lower ONEBIT_MOE_SLOTS, or use auto",
                                ggml_backend_dev_name(transfers_->device())));
         ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
-        if (traits_of(transfers_->device()).reads_past_weights) ggml_backend_buffer_clear(buffer.get(), 0);
+        if (needs_zeros) ggml_backend_buffer_clear(buffer.get(), 0);
         ggml_backend_tensor_alloc(buffer.get(), &next, ggml_backend_buffer_get_base(buffer.get()));
     }
     buffers_ = std::move(buffers);
