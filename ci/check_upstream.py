@@ -32,12 +32,11 @@ def build_upstream(vulkan: bool, cuda: bool) -> None:
     source.mkdir(parents=True, exist_ok=True)
     run("git", "-C", ROOT / "vendor/llama.cpp", "archive", "upstream", "-o", FOLDER / "source.tar")
     run("tar", "-xf", FOLDER / "source.tar", "-C", source)
-    kept = r"(?m)^((?:GGML_\w+:BOOL|BUILD_SHARED_LIBS:BOOL|Vulkan_\w+:\w*PATH|CMAKE_BUILD_TYPE:STRING)=.*)$"
-    cache = (BUILD / "wheel/CMakeCache.txt").read_text()
-    options = [f"-D{line}" for line in re.findall(kept, cache)]
+    names = r"GGML_\w+:BOOL|BUILD_SHARED_LIBS:BOOL|Vulkan_\w+:\w*PATH|CMAKE_BUILD_TYPE:STRING|CMAKE_CUDA_COMPILER:\w+"
+    kept = rf"(?m)^((?:{names})=.*)$"
+    options = [f"-D{line}" for line in re.findall(kept, (BUILD / "wheel/CMakeCache.txt").read_text())]
     options += [f"-DGGML_VULKAN={vulkan}", "-DLLAMA_BUILD_COMMON=OFF", "-DLLAMA_BUILD_APP=OFF", "-DGGML_CCACHE=ON"]
     options += [f"-DGGML_CUDA={cuda}", "-DCMAKE_CUDA_ARCHITECTURES=native"]
-    options += [f"-D{line}" for line in re.findall(r"(?m)^CMAKE_CUDA_COMPILER:.*$", cache)]
     kernels = [path.stem[3:] for path in programs.folder().glob("libggml-cpu*.so")]
     print("Building upstream's libllama", file=sys.stderr)
     # In two steps, since llama would depend on every set of kernels.

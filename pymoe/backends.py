@@ -1,6 +1,6 @@
 """The back ends that a build may leave out, and what to tell whoever needs one."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,12 +65,11 @@ def cannot_use(gpus: Iterable[str]) -> str:
     return f"this build lacks {VULKAN.title}, so it cannot use this machine's GPU ({', '.join(gpus)})"
 
 
-def hints(device_names: Iterable[str]) -> list[str]:
-    """What keeps this machine's GPUs from their best back end, for a server that is about to start."""
-    if any(map(is_cuda, device_names)):
-        return []
+def hints(cuda_devices: Callable[[], list[str]]) -> list[str]:
+    """What keeps this machine's GPUs from their best back end. Listing the devices starts every driver, so it is done
+    only if there is something to say."""
     gpus = gpus_on_the_bus()
     lines = [f"{cannot_use(gpus)}: {VULKAN.rebuild}"] if gpus and not VULKAN.built else []
     if any(gpu.startswith("NVIDIA") for gpu in gpus):
         lines.append("CUDA is not in use, and an NVIDIA card is faster with it: pymoe doctor says what is missing")
-    return lines
+    return [] if lines and cuda_devices() else lines

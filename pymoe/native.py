@@ -126,6 +126,14 @@ def device_memory(name: str) -> tuple[int, int]:
     return free.value, total.value
 
 
+def describe_device(name: str) -> str:
+    return text_of(lib.ggml_backend_dev_description(devices()[name]))
+
+
+def cuda_devices() -> list[str]:
+    return list(filter(backends.is_cuda, devices())) if backends.CUDA.built else []
+
+
 def card_of(name: str) -> str:
     """The same for every back end that drives one card."""
     properties = lib.struct_ggml_backend_dev_props()

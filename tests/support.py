@@ -17,13 +17,13 @@ import gguf
 import numpy as np
 
 import pymoe
-from pymoe import backends, cli, drives, hub, native
+from pymoe import cli, drives, hub, native
 from pymoe.quality import identical
 from pymoe.samples import synthetic
 
 ROOT = Path(__file__).parents[1]
 TINY = synthetic.GEOMETRIES["tiny"]
-HAS_CUDA = backends.CUDA.built and "CUDA0" in native.devices()
+HAS_CUDA = "CUDA0" in native.cuda_devices()
 GPUS = ["Vulkan0", *["CUDA0"] * HAS_CUDA]
 DEVICES = ["CPU", *GPUS]
 PROMPT = list(range(300, 340))
@@ -31,7 +31,7 @@ STREAMED = {"ONEBIT_MOE_SLOTS": "25%", "ONEBIT_MOE_WARM": "0"}
 
 
 def is_software(device):
-    return "llvmpipe" in native.text_of(native.lib.ggml_backend_dev_description(native.devices()[device]))
+    return "llvmpipe" in native.describe_device(device)
 
 
 def tokens_for(count, vocabulary=TINY["vocab"], seed=0):

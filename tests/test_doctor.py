@@ -87,7 +87,7 @@ def examine(tmp_path, monkeypatch):
     """The GPU checks of a machine with 128 GiB. `gtt` and `meminfo` are in GiB, and `files` go over the usual ones."""
     monkeypatch.delenv("GGML_VK_VISIBLE_DEVICES")
     monkeypatch.setattr(cuda, "read_driver", lambda: None)
-    monkeypatch.setattr(cuda, "in_use", list)
+    monkeypatch.setattr(native, "cuda_devices", list)
 
     def examine(gpus, gtt=64, meminfo=None, files=None, listed=None):
         figures = {"MemTotal": 128, "MemFree": 100, "Cached": 20, "AnonPages": 7} | (meminfo or {})
@@ -224,7 +224,7 @@ def test_what_cuda_lacks(examine, tmp_path, monkeypatch, driver, library, detail
 def test_a_card_on_cuda_needs_no_vulkan(examine, monkeypatch):
     assert "CUDA" not in examine([INTEL])
     monkeypatch.setattr(cuda, "read_driver", lambda: cuda.Driver(13000, [RTX]))
-    monkeypatch.setattr(cuda, "in_use", lambda: ["CUDA0"])
+    monkeypatch.setattr(native, "cuda_devices", lambda: ["CUDA0"])
     for listed in ([], [GEFORCE]):
         (found,) = examine(listed).values()
         assert (found.status, found.detail) == ("ok", "RTX 4070 as CUDA0, which is the default")
@@ -233,10 +233,10 @@ def test_a_card_on_cuda_needs_no_vulkan(examine, monkeypatch):
 
 def test_serve_mentions_cuda_only_to_an_nvidia_card_without_it(monkeypatch):
     monkeypatch.setattr(backends, "gpus_on_the_bus", lambda: ["NVIDIA 10de:2786"])
-    assert "CUDA is not in use" in backends.hints(["Vulkan0", "CPU"])[0]
-    assert not backends.hints(["CUDA0", "Vulkan0", "CPU"])
+    assert "CUDA is not in use" in backends.hints(lambda: [])[0]
+    assert not backends.hints(lambda: ["CUDA0"])
     monkeypatch.setattr(backends, "gpus_on_the_bus", lambda: ["AMD 1002:7550"])
-    assert not backends.hints(["Vulkan0", "CPU"])
+    assert not backends.hints(lambda: pytest.fail("the drivers were started"))
 
 
 @pytest.fixture

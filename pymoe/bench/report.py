@@ -138,7 +138,7 @@ def describe_trials(race: Race) -> list[str]:
 
 
 def lacks_cuda(device: str) -> bool:
-    hardware = native.text_of(native.lib.ggml_backend_dev_description(native.devices()[device]))
+    hardware = native.describe_device(device)
     return "NVIDIA" in hardware and not any(map(backends.is_cuda, native.backends_of_card(device)))
 
 

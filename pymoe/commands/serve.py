@@ -189,8 +189,7 @@ def run(args: argparse.Namespace) -> Result:
         ]
         variables = settings.variables()
 
-    if backends.gpus_on_the_bus():
-        lines += backends.hints(native.devices())
+    lines += backends.hints(native.cuda_devices)
     flags += rest
     shown = redact.words(flags)
     lines.append(shlex.join([*(f"{name}={value}" for name, value in variables.items()), "llama-server", *shown]))

@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def choose_device(name: str | None, model_bytes: int) -> str | None:
     """A model too large to be resident is compared on the CPU, where upstream maps it from the drive."""
-    gpus = native.gpus() if name is None else [gpu for gpu in [native.find_device(name)] if gpu != "CPU"]
-    if not gpus or model_bytes < sum(native.device_memory(gpu)[0] for gpu in gpus):
+    gpus = native.gpus() if name is None else [native.find_device(name)]
+    if gpus in ([], ["CPU"]) or model_bytes < sum(native.device_memory(gpu)[0] for gpu in gpus):
         return name
     if name:
         raise InputError(

@@ -59,10 +59,6 @@ def load_error() -> str:
     return ""
 
 
-def in_use() -> list[str]:
-    return list(filter(backends.is_cuda, native.devices())) if backends.CUDA.built else []
-
-
 def lack(driver: Driver | None) -> tuple[str, str]:
     """The first thing that is missing, and its fix."""
     install_driver = f"install NVIDIA's own driver, {LEAST_DRIVER} or later"
@@ -85,7 +81,7 @@ def lack(driver: Driver | None) -> tuple[str, str]:
 def check(has_card: bool) -> Check | None:
     """None on a machine without an NVIDIA card. `has_card` is whether the bus or Vulkan shows one."""
     driver = read_driver()
-    if devices := in_use():
+    if devices := native.cuda_devices():
         names = ", ".join(card.name for card in driver.cards) if driver else ""
         return Check("CUDA", "ok", f"{names} as {', '.join(devices)}, which is the default")
     if not has_card and not (driver and driver.cards):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pymoe import backends
+from pymoe import backends, native
 from pymoe.display import size
 from pymoe.doctor import Check, amd, check, cuda
 
@@ -144,10 +144,11 @@ def checks(root: Path = Path("/")) -> Iterator[Check]:
     on_the_bus = any(name.startswith("NVIDIA") for name in backends.gpus_on_the_bus(root))
     if found := cuda.check(on_the_bus or any(gpu.vendor == cuda.VENDOR for gpu in gpus)):
         yield found
-    if cuda.in_use():  # then only other makers' GPUs need Vulkan
-        gpus = gpus if any(gpu.vendor != cuda.VENDOR and gpu.kind != SOFTWARE for gpu in gpus) else []
-        if not gpus and not driver.cards:
+    # Beside CUDA, only other makers' GPUs need Vulkan.
+    if native.cuda_devices() and all(gpu.vendor == cuda.VENDOR or gpu.kind == SOFTWARE for gpu in gpus):
+        if not driver.cards:
             return
+        gpus = []
     if not backends.VULKAN.built:
         yield check_build(gpus, root)
         return

@@ -57,7 +57,7 @@ def compare(path: str, device: str, prompt: int, decode: int) -> Trial:
         raise Error("the resident model's logits are constant or not finite")
     with Model(path, Stream(slots=SLOTS, warm=False), device, context=prompt) as model:
         logits, streamed = measure(model, prompt, decode)
-    hardware = native.text_of(native.lib.ggml_backend_dev_description(native.devices()[device])).strip()
+    hardware = native.describe_device(device).strip()
     return Trial(device, quality.identical(logits, expected), "", hardware, resident, streamed, asdict(model.stats))
 
 
