@@ -20,7 +20,7 @@ def choices(work: Workload, contender: Contender) -> list[str]:
 
 def expected_seconds(work: Workload, contender: Contender) -> float:
     """For the whole workload, from the rates in a short one."""
-    short = replace(shorten(work, work.batch), decode=min(work.decode, TRIAL_DECODE), cold=False)
+    short = replace(shorten(work, work.batch), decode=min(work.decode, TRIAL_DECODE), cold=False, crowd=False)
     run = model.run_once(short, contender, warm_up=False)
     tokens = {"prompt": work.prompt, "decode": work.turns * work.decode, "turn": (work.turns - 1) * work.turn}
     return sum(count / run[f"{phase}_tok_s"] for phase, count in tokens.items() if count)

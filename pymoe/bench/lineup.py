@@ -230,6 +230,8 @@ class Lineup:
     def usual_names(self) -> list[str]:
         if self.work.cold:
             return ["serve", "resident"]
+        if self.work.crowd:
+            return ["pymoe", "pymoe:schedule=batch"]
         if self.work.device == "CPU":
             return ["pymoe", "resident", "resident-repack", "mmap", "prior-art"]
         unpinned = ["moe-cache-mmap"] if self.lack([self.make("moe-cache")]) or any(self.memories) else []

@@ -16,7 +16,7 @@ from pymoe.bench.lineup import HUGE_PAGES as HUGE_PAGES
 from pymoe.bench.lineup import Contender
 from pymoe.bench.lineup import contenders as contenders
 from pymoe.bench.server import Server
-from pymoe.bench.workload import Figures, Workload, add_up, converse, rehearse, shorten, whole_text
+from pymoe.bench.workload import CLIENTS, Figures, Workload, add_up, converse, rehearse, shorten, whole_text
 from pymoe.bench.workload import prompt_tokens as prompt_tokens
 from pymoe.errors import Error, InputError
 from pymoe.server_flags import given_number
@@ -48,7 +48,11 @@ def evict(work: Workload) -> None:
 def server_flags(work: Workload) -> list[object]:
     batch = work.batch or max(512, work.prompt)
     flags: list[object] = ["-m", work.facts.shards[0], "-c", work.length + 64, "-t", work.threads]
-    flags += ["-np", 1, "-b", batch, "-ub", batch, "--cache-ram", 0, "-fit", "off"]
+    if work.crowd:  # as under serve, the seats share the context, and the long prompt is one batch
+        flags += ["-np", CLIENTS, "--kv-unified", "-b", max(batch, work.length)]
+    else:
+        flags += ["-np", 1, "-b", batch]
+    flags += ["-ub", batch, "--cache-ram", 0, "-fit", "off"]
     return [*flags, "-dev", "none" if work.device == "CPU" else work.device]
 
 
@@ -94,13 +98,13 @@ class Entrant:
         else:
             self.server = Server([*server_flags(work), *contender.flags], {**contender.variables, **(cache or {})})
         self.fill_s = 0.0
-        with self._watched():
+        with self.watched():
             # A model that fits is loaded whole, and then has no counters.
             self.streams = contender.streamed and "bytes_read" in self.server.counters()
             self.load_bytes = self.server.proc("io", "read_bytes")
 
     @contextmanager
-    def _watched(self) -> Iterator[None]:
+    def watched(self) -> Iterator[None]:
         """Whatever goes wrong ends the server, and a failed request comes with the end of its log."""
         try:
             yield
@@ -117,12 +121,12 @@ class Entrant:
 
     def rest(self) -> None:
         if self.streams and (self.contender.has("ram") or self.contender.has("warm") or self.plan.get("tier_bytes")):
-            with self._watched():
+            with self.watched():
                 self.fill_s = settle(self.server)
 
     def prepare(self, warm_up: int | None) -> None:
         """`warm_up` is where in the text an untimed conversation starts."""
-        with self._watched():
+        with self.watched():
             if self.work.device != "CPU":
                 rehearse(self.server, self.work, self.micro_batch)
         if warm_up is not None:
@@ -131,12 +135,12 @@ class Entrant:
 
     def practise(self, work: Workload, start: int = 0) -> None:
         """An untimed conversation."""
-        with self._watched():
+        with self.watched():
             converse(self.server, work, whole_text(self.server, work, start), streamed=False)
 
     def time(self, start: int) -> Figures:
         """One conversation, from that place in the text."""
-        with self._watched():
+        with self.watched():
             text = whole_text(self.server, self.work, start)
             steps, tokens = converse(self.server, self.work, text, self.streams)
             counters = self.server.counters() if self.streams else {}

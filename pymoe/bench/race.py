@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from pymoe.bench import drive, fastest, limit, model, whole
+from pymoe.bench import crowd, drive, fastest, limit, model, whole
 from pymoe.bench.lineup import Contender
 from pymoe.bench.workload import Figures, Workload
 from pymoe.errors import Error, InputError
@@ -71,6 +71,8 @@ class Race:
             yield
 
     def _run(self, name: str) -> Figures:
+        if self.work.crowd:
+            return crowd.run_once(self.work, self.chosen[name])
         if name not in self._loaded:
             return model.run_once(self.work, self.chosen[name], self.warm_up)
         # Each round has tokens of its own: a repeat would find its experts cached and its routes remembered.
@@ -91,7 +93,7 @@ class Race:
         """With the first contender that cannot rehearse on its own server."""
         if name := next((name for name, each in self.chosen.items() if not each.resident), None):
             with self._or_drop(name):
-                model.warm_up_machine(self.work, self.chosen[name])
+                (crowd.run_once if self.work.crowd else model.warm_up_machine)(self.work, self.chosen[name])
 
     def _against_limit(self, name: str) -> dict[str, Figures]:
         run, contender = self.runs[name][-1], self.chosen[name]
@@ -102,7 +104,7 @@ class Race:
 
     def round(self) -> Iterator[str]:
         """Yields each contender's name after its turn."""
-        if self.work.cold and self.warm_up and not self.rounds:
+        if self.work.long_rounds and self.warm_up and not self.rounds:
             self._warm_up_machine()
         measured = self._measure_drives()
         for name in list(self.chosen)[:: -1 if self.rounds % 2 else 1]:
@@ -110,7 +112,7 @@ class Race:
                 rate = limit.drive_rate(self.work, self.chosen[name], measured)
                 self.runs[name].append(self._run(name) | {"drive_bytes_per_s": rate})
             yield name
-        ours = {name: each for name, each in self.chosen.items() if each.streamed}
+        ours = {name: each for name, each in self.chosen.items() if each.streamed and not self.work.crowd}
         if self.work.cold and ours and not self.cards:
             sizes, runs = [each.vram for each in ours.values()], [self.runs[name][-1] for name in ours]
             self.cards = whole.cards(self.work, sizes, self._memory, runs)

@@ -168,10 +168,15 @@ def tabulate_decode(ours: list[dict[str, Any]]) -> str:
     )
 
 
+def read_a_mirror(run: dict[str, Any]) -> bool:
+    return any(part["stats"].get("mirror_bytes") for part in run.get("requests") or [run["apart"], run["together"]])
+
+
 def caveats(race: Race) -> list[str]:
     """What a reader must know before quoting a figure."""
     replays = bool(race.work.facts.replay_tokens)
     ours = {name: each for name, each in race.chosen.items() if each.streamed}
+    limited = [] if race.work.crowd else list(ours)
     unmatched = not any(each.resident for each in race.chosen.values())
     concerned = {
         "prediction is perfect on a model that replays routes, so this is an upper bound": [
@@ -189,25 +194,22 @@ def caveats(race: Race) -> list[str]:
             name for name in ours if race.work.cold and not replays
         ],
         "without --warm-up, the first round may include compiling shaders": [
-            name for name in ours if race.work.cold and race.work.device != "CPU" and not race.warm_up
+            name for name in ours if race.work.long_rounds and race.work.device != "CPU" and not race.warm_up
         ],
         "the drafts that synthetic acceptance rejects are right here, and read ahead, so this is an upper bound": [
             name for name, each in ours.items() if replays and any("--spec-synth" in flag for flag in each.flags)
         ],
         "no resident contender ran, so the limit is the drive's alone, and the true share may be higher": [
-            name for name in ours if unmatched
+            name for name in limited if unmatched
         ],
         "it was not paced, and the drive was not measured, so the limit is the resident model's alone": [
-            name for name in ours if not race.runs[name][0]["drive_bytes_per_s"]
+            name for name in limited if not race.runs[name][0]["drive_bytes_per_s"]
         ],
         "upstream is faster on CUDA, which is not in use here, so this peer is handicapped": [
             name for name, each in race.chosen.items() if not each.streamed and lacks_cuda(race.work.device)
         ],
         "no read went to a mirror": [
-            name
-            for name, each in ours.items()
-            if each.mirrors
-            and not any(step["stats"].get("mirror_bytes") for run in race.runs[name] for step in run["requests"])
+            name for name, each in ours.items() if each.mirrors and not any(map(read_a_mirror, race.runs[name]))
         ],
         "the answers left the replayed routes": [
             name for name, runs in race.runs.items() if replays and not all(run["followed"] for run in runs)
@@ -218,7 +220,7 @@ def caveats(race: Race) -> list[str]:
 
 def describe_drive(rates: list[float], limit: dict[str, float | None], fio_ratios: list[float]) -> str:
     text = f"The drive gave {spread([rate / 1e9 for rate in rates])} GB/s"
-    if ceilings := [f"{limit[key]:.1f} tok/s in {phase}" for phase in PHASES if limit[key := f"{phase}_tok_s"]]:
+    if ceilings := [f"{limit[key]:.1f} tok/s in {phase}" for phase in PHASES if limit.get(key := f"{phase}_tok_s")]:
         text += f", which would allow {', '.join(ceilings)}"
     if fio_ratios:
         text += f". Decode's reads came in at {spread(fio_ratios)} of fio's best rate"
@@ -233,17 +235,43 @@ def plot_speed(path: Path, runs: Runs, title: str) -> None:
     plot(path, series, "peak RSS, GiB", "decode tok/s", title)
 
 
+def settings_of(race: Race, name: str) -> dict[str, Any]:
+    contender = race.chosen[name]
+    return {
+        "flags": redact.words(contender.flags),
+        "variables": contender.variables,
+        "vram": contender.vram,
+        "device": contender.device or race.work.device,
+    } | ({"trial_s": race.trials[name]} if name in race.trials else {})
+
+
+def assemble(
+    race: Race, left_out: dict[str, str], figures: dict[str, Any], tables: list[str], drive: str
+) -> tuple[dict[str, Any], str]:
+    """A workload's own figures and tables, with what every report says."""
+    notes = [*caveats(race), *(f"{name} is left out: {why}." for name, why in left_out.items())]
+    errors = [f"{name} dropped out: {why}" for name, why in race.failed.items()]
+    footer = [f"Medians of {race.rounds} rounds on {race.work.device}, with ranges. {drive}"]
+    footer += describe_trials(race)
+    footer += [*describe_choices(race.runs), *(describe_card(each) for each in race.cards.values() if each["slots"])]
+    footer += [*notes, *errors]
+    data = {
+        "device": race.work.device,
+        "workload": {key: value for key, value in vars(race.work).items() if key not in ("facts", "device")},
+        "rounds": race.rounds,
+        **figures,
+        "notes": notes,
+    }
+    return data | ({"error": "\n".join(errors)} if errors else {}), "\n\n".join([*tables, "\n".join(footer)])
+
+
 def summarize(race: Race, left_out: dict[str, str]) -> tuple[dict[str, Any], str]:
     """The rounds so far, as JSON and as text."""
     results = compare(race.runs)
     peers = {name: race.runs[name] for name, each in race.chosen.items() if not each.streamed and not each.resident}
     for result in results:
-        contender = race.chosen[result["contender"]]
-        result |= {"flags": redact.words(contender.flags), "variables": contender.variables, "vram": contender.vram}
-        result["device"] = contender.device or race.work.device
-        if result["contender"] in race.trials:
-            result["trial_s"] = race.trials[result["contender"]]
-        if contender.streamed:
+        result |= settings_of(race, result["contender"])
+        if race.chosen[result["contender"]].streamed:
             result["against_best_peer"] = against_best(result["runs"], peers)
 
     first = results[0]["runs"]
@@ -254,8 +282,6 @@ def summarize(race: Race, left_out: dict[str, str]) -> tuple[dict[str, Any], str
         drive = describe_drive(known_rates, limit, fio_ratios)
     else:
         drive, fio_ratios = "Reads were paced.", []
-    notes = [*caveats(race), *(f"{name} is left out: {why}." for name, why in left_out.items())]
-    errors = [f"{name} dropped out: {why}" for name, why in race.failed.items()]
 
     ours = [result for result in results if "against_best_peer" in result]
     tables = [tabulate(results)]
@@ -264,18 +290,10 @@ def summarize(race: Race, left_out: dict[str, str]) -> tuple[dict[str, Any], str
     elif ours:
         tables.append(tabulate_limits(ours))
     tables += [tabulate_decode(ours)] if ours else []
-    footer = [f"Medians of {race.rounds} rounds on {race.work.device}, with ranges. {drive}"]
-    footer += describe_trials(race)
-    footer += [*describe_choices(race.runs), *(describe_card(each) for each in race.cards.values() if each["slots"])]
-    footer += [*notes, *errors]
-    data = {
-        "device": race.work.device,
-        "workload": {key: value for key, value in vars(race.work).items() if key not in ("facts", "device")},
-        "rounds": race.rounds,
+    figures = {
         "results": results,
         "limit": limit,
         "cards": list(race.cards.values()),
         "read_rate_against_fio": fio_ratios,
-        "notes": notes,
     }
-    return data | ({"error": "\n".join(errors)} if errors else {}), "\n\n".join([*tables, "\n".join(footer)])
+    return assemble(race, left_out, figures, tables, drive)

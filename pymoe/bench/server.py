@@ -3,12 +3,15 @@
 import json
 import re
 import urllib.request
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pymoe import programs, proxies
 from pymoe.bench.service import Service, free_port
+from pymoe.errors import Error
+
+GREEDY = {"temperature": 0, "top_k": 1, "ignore_eos": True, "return_tokens": True}
 
 
 class Server(Service):
@@ -32,17 +35,32 @@ class Server(Service):
         with proxies.urlopen(self.url + route, timeout=30) as reply:
             return reply.read().decode()
 
-    def post(self, route: str, timeout: float | None = None, **body: object) -> Any:
+    def _open(self, route: str, body: Mapping[str, object], timeout: float | None = None) -> Any:
         request = urllib.request.Request(
             self.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"}
         )
-        with proxies.urlopen(request, timeout=timeout) as reply:
+        return proxies.urlopen(request, timeout=timeout)
+
+    def post(self, route: str, timeout: float | None = None, **body: object) -> Any:
+        with self._open(route, body, timeout) as reply:
             return json.load(reply)
 
     def complete(self, prompt: object, count: int, **options: Any) -> Any:
         """Greedy, and never stopping early."""
-        defaults = {"temperature": 0, "top_k": 1, "ignore_eos": True, "return_tokens": True}
-        return self.post("/completion", prompt=prompt, n_predict=count, **defaults | options)
+        options = GREEDY | options
+        return self.post("/completion", prompt=prompt, n_predict=count, **options)
+
+    def stream(self, prompt: object, count: int, **options: Any) -> Iterator[Any]:
+        """The same as events, with the prompt's progress. Dropping the iterator hangs up."""
+        body = {"prompt": prompt, "n_predict": count, "stream": True, "return_progress": True}
+        with self._open("/completion", GREEDY | body | options) as reply:
+            for event in (json.loads(line[5:]) for line in reply if line.startswith(b"data:")):
+                if "error" in event:
+                    raise Error(f"llama-server failed: {event['error']['message']}")
+                yield event
+                if event.get("stop"):
+                    return
+        raise ConnectionError("an answer broke off")
 
     def counters(self) -> dict[str, int]:
         """The streamer's, from /metrics."""

@@ -19,6 +19,8 @@ REHEARSED_TOKENS = 12
 REHEARSED_PROMPT = 4096  # attention picks other shaders as the context grows, but not beyond this
 CYCLE = 600  # the steps of a replay that a conversation's prompt goes round
 PIECE = 4096  # characters
+CLIENTS = 4  # in a crowd
+LEAST_LONG_REPLY = 2048
 
 Figures = dict[str, Any]
 
@@ -36,9 +38,22 @@ class Workload:
     turns: int = 1
     batch: int | None = None  # None holds the whole prompt
     cold: bool = False  # a whole conversation: nothing precedes it on its server, and its times are the client's
+    crowd: bool = False  # several clients: answers of `decode` tokens, and a long prompt beside a reply
+
+    @property
+    def long_rounds(self) -> bool:
+        """They take minutes, so only the machine is warmed up, and not each contender."""
+        return self.cold or self.crowd
+
+    @property
+    def longest_reply(self) -> int:
+        """The room for a crowd's reply that has to outlast the prompt."""
+        return max(self.prompt, LEAST_LONG_REPLY, CLIENTS * self.decode)
 
     @property
     def length(self) -> int:
+        if self.crowd:
+            return self.prompt + self.longest_reply + 256
         return self.prompt + self.turns * (1 + self.decode) + (self.turns - 1) * self.turn
 
 

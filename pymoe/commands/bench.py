@@ -8,7 +8,7 @@ from typing import Any
 
 from pymoe import display, expert_timing, hub, native
 from pymoe.arguments import Parser, two_models
-from pymoe.bench import drive, report
+from pymoe.bench import crowd, crowd_report, drive, report
 from pymoe.bench.lineup import Contender, Lineup
 from pymoe.bench.race import Race
 from pymoe.bench.workload import Workload, check_replay
@@ -22,6 +22,7 @@ AGENT_PROMPT, AGENT_TURN, AGENT_TURNS, AGENT_BATCH = 8192, 200, 3, 4096
 DECODE = 128
 CONVERSATION = {"prompt": 28000, "decode": 96, "turn": 400, "turns": 3, "batch": 2048}
 CONVERSATION_RECALL = 0.75
+CROWD = {"prompt": 8192, "decode": 200, "batch": 512}
 
 
 class PassingParser(Parser):
@@ -58,9 +59,10 @@ def add_model_arguments(whole: argparse.ArgumentParser) -> None:
     )
     whole.add_argument(
         "--workload",
-        choices=("single", "agent", "conversation"),
+        choices=("single", "agent", "conversation", "crowd"),
         default="single",
-        help="one answer; answers with tools' results between them; or those from a cold start, as a client sees them",
+        help="one answer; answers with tools' results between them; those from a cold start, as a client sees them; "
+        "or several clients at once",
     )
     for name, least, meaning in (
         ("prompt", 1, f"tokens; default: 256, {AGENT_PROMPT} for an agent"),
@@ -69,7 +71,9 @@ def add_model_arguments(whole: argparse.ArgumentParser) -> None:
         ("turns", 2, f"answers; default: {AGENT_TURNS} for an agent"),
         ("batch", 1, f"tokens, for all but serve; default: the prompt, to {AGENT_BATCH} for an agent"),
     ):
-        whole.add_argument(f"--{name}", type=number(least), help=f"{meaning}, {CONVERSATION[name]} for a conversation")
+        meaning += f", {CONVERSATION[name]} for a conversation"
+        meaning += f", {CROWD[name]} for a crowd" if name in CROWD else ""
+        whole.add_argument(f"--{name}", type=number(least), help=meaning)
     whole.add_argument("--rounds", type=number(1), default=5)
     whole.add_argument(
         "--keep-loaded", action="store_true", help="start each server once, and use new tokens each round"
@@ -78,7 +82,7 @@ def add_model_arguments(whole: argparse.ArgumentParser) -> None:
         "--warm-up",
         action="store_true",
         help="an untimed round first: the same tokens, or others with --keep-loaded; "
-        "for a conversation, a short one on a further server",
+        "for a conversation, a short one on a further server; for a crowd, the first contender's",
     )
     whole.add_argument("--plot", type=Path, metavar="FILE", help="decode speed against peak memory, as .svg or .png")
     whole.add_argument("--save", type=Path, metavar="FILE", help="write the JSON here after every round")
@@ -143,7 +147,7 @@ def choose_workload(args: argparse.Namespace, facts: Facts) -> Workload:
     if args.workload == "conversation":
         if args.keep_loaded:
             raise InputError("a conversation starts cold in every round: drop --keep-loaded")
-        sizes = {name: getattr(args, name) or usual for name, usual in CONVERSATION.items()}
+        sizes: dict[str, Any] = {name: getattr(args, name) or usual for name, usual in CONVERSATION.items()}
         work = Workload(facts, device, threads, cold=True, **sizes)
     elif args.workload == "agent":
         prompt, turn, turns = args.prompt or AGENT_PROMPT, args.turn or AGENT_TURN, args.turns or AGENT_TURNS
@@ -151,6 +155,15 @@ def choose_workload(args: argparse.Namespace, facts: Facts) -> Workload:
         work = Workload(facts, device, threads, prompt, decode, turn, turns, batch)
     elif args.turn or args.turns:
         raise InputError("--turn and --turns need --workload agent or conversation")
+    elif args.workload == "crowd":
+        if args.keep_loaded:
+            raise InputError("a crowd needs new servers in every round: drop --keep-loaded")
+        if args.plot:
+            raise InputError("a crowd has no plot: drop --plot")
+        sizes = {name: getattr(args, name) or usual for name, usual in CROWD.items()}
+        work = Workload(facts, device, threads, crowd=True, **sizes)
+        crowd.check_replay(work)
+        return work
     else:
         work = Workload(facts, device, threads, args.prompt or 256, decode, batch=args.batch)
     check_replay(work, args.rounds + args.warm_up if args.keep_loaded else 1)
@@ -196,16 +209,17 @@ def bench_model(args: argparse.Namespace, facts: Facts) -> Result:
         save(args.save, {})  # so that a wrong path fails now, and not after a round
     race = Race(lineup.work, chosen, args.warm_up, paced=bool(args.drive), memory=lineup.memories[0])
     race.choose_backends()
+    reporter = crowd_report if race.work.crowd else report
     with (
         display.progress("benchmarking", args.rounds * len(chosen)) as advance,
         race.keeping_loaded() if args.keep_loaded else nullcontext(),
     ):
         for _ in range(args.rounds):
             for name in race.round():
-                if race.work.cold and name in race.runs:  # a round takes minutes
-                    print(printable(report.describe_run(name, race.runs[name][-1])), file=sys.stderr, flush=True)
+                if race.work.long_rounds and name in race.runs:
+                    print(printable(reporter.describe_run(name, race.runs[name][-1])), file=sys.stderr, flush=True)
                 advance(1)
-            data, text = report.summarize(race, left_out)
+            data, text = reporter.summarize(race, left_out)
             if args.save:
                 save(args.save, data)
 
