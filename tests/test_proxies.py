@@ -64,7 +64,7 @@ def test_this_machines_server_is_asked_directly(server, proxy, monkeypatch, vari
 
 def test_another_machines_is_asked_through_the_proxy(proxy):
     assert "502" in call("top", ELSEWHERE, env={"http_proxy": proxy.url}).stderr
-    assert proxy.asked == [f"http://{ELSEWHERE}/metrics"]
+    assert proxy.asked == [f"http://{ELSEWHERE}/props"]
     assert ELSEWHERE not in AGENTS["codex"].settings(Endpoint(f"http://{ELSEWHERE}", "m", 1)).variables["NO_PROXY"]
 
 
