@@ -1,0 +1,96 @@
+"""Codex's record of a model that it does not know. It takes one only from a file, which goes in pymoe's cache."""
+
+import hashlib
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from pymoe import files, folders
+from pymoe.endpoints import Endpoint
+from pymoe.errors import Error
+
+VERSION = 1
+
+
+def overrides(config: dict[str, Any]) -> list[str]:
+    # JSON's strings and numbers are TOML's too, but for its surrogate pairs.
+    pairs = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in config.items())
+    return [word for pair in pairs for word in ("-c", pair)]
+
+
+def run_codex(home: str, config: dict[str, Any], *arguments: str) -> int:
+    """Away from the user's settings and sessions, and without the two features that go online as it starts."""
+    command = ["codex", *overrides(config | {"features.plugins": False, "analytics.enabled": False}), *arguments]
+    variables = os.environ | {"CODEX_HOME": home, "CODEX_SQLITE_HOME": home}
+    try:
+        return subprocess.run(command, cwd=home, env=variables, input=b"", capture_output=True, timeout=30).returncode
+    except OSError as error:
+        raise Error(f"codex did not start: {error.strerror}") from error
+    except subprocess.TimeoutExpired as error:
+        raise Error(f"codex did not answer in {error.timeout:.0f} s") from error
+
+
+def default_instructions(home: str) -> str:
+    """The system prompt that Codex has for unknown models. A record must bring one, and no command prints it.
+
+    Codex notes it as a session starts. This one stops before its first request, for want of a key.
+    """
+    config = {
+        "model": "unknown",
+        "model_provider": "none",
+        "model_providers.none.name": "none",
+        "model_providers.none.base_url": "http://127.0.0.1",
+        "model_providers.none.env_key": "PYMOE_NO_SUCH_KEY",
+    }
+    run_codex(home, config, "exec", "--skip-git-repo-check", "nothing")
+    try:
+        session = next(Path(home).glob("sessions/**/*.jsonl")).read_bytes()
+        return str(json.loads(session.splitlines()[0])["payload"]["base_instructions"]["text"])
+    except (StopIteration, ValueError, LookupError, TypeError) as error:
+        raise Error("this version of Codex did not show its instructions") from error
+
+
+def record(model: Endpoint, rank: int, instructions: str) -> dict[str, Any]:
+    """What Codex would assume, but for the context and the images."""
+    return {
+        "slug": model.model,
+        "display_name": model.model,
+        "description": "Served by pymoe" + (", for small tasks" if rank else ""),
+        "priority": rank,
+        "visibility": "list",
+        "supported_in_api": True,
+        "base_instructions": instructions,
+        "context_window": model.context,
+        "max_context_window": model.context,
+        "auto_compact_token_limit": model.context - model.reply_tokens,
+        "input_modalities": ["text", "image"] if model.vision else ["text"],
+        "shell_type": "unified_exec",
+        "truncation_policy": {"mode": "bytes", "limit": 10_000},
+        "supported_reasoning_levels": [],
+        "support_verbosity": False,
+        "experimental_supported_tools": [],
+    }
+
+
+def store(server: Endpoint, instructions: str) -> Path:
+    """Named by its contents, so that sessions on other models keep theirs."""
+    catalog = json.dumps({"models": [record(model, rank, instructions) for rank, model in enumerate(server.models)]})
+    digest = hashlib.sha256(catalog.encode()).hexdigest()[:16]
+    path = folders.cache_folder().absolute() / "codex" / f"models-v{VERSION}-{digest}.json"
+    with files.writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with files.drafting(path) as draft:
+        draft.write_text(catalog, encoding="utf-8")
+    return path
+
+
+def write(server: Endpoint) -> Path:
+    with files.writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="pymoe-") as home:
+        path = store(server, default_instructions(home))
+        # Its versions differ over the fields, and it would not start with a file that it cannot read.
+        if run_codex(home, {"model_catalog_json": str(path)}, "features", "list"):
+            raise Error(f"this version of Codex does not take {path}")
+    return path
