@@ -15,6 +15,7 @@ json event(const std::string& type, json data) {
 AgentReply::AgentReply(task_response_type api, const json& request, std::string id, std::string model)
     : api_(api),
       tools_(request),
+      codex_(request),
       streaming_(json_value(request, "stream", false)),
       id_(std::move(id)),
       model_(std::move(model)) {}
@@ -25,6 +26,7 @@ bool AgentReply::for_agents() const {
 }
 
 bool AgentReply::refuse(const server_task& task, int context, server_http_res& response) {
+    context -= codex_.room_for_summary(context);
     if (!for_agents() || task.n_tokens() < context) return false;
     // Clients know this error by its words: upstream's, Anthropic's and OpenAI's.
     server_task_result_error error;
@@ -37,12 +39,21 @@ bool AgentReply::refuse(const server_task& task, int context, server_http_res& r
         (api_ == TASK_RESPONSE_TYPE_ANTHROPIC
              ? string_format(" (prompt is too long: %d tokens > %d maximum)", task.n_tokens(), context - 1)
              : " (context_length_exceeded)");
-    const bool in_stream = streaming_ && api_ == TASK_RESPONSE_TYPE_OAI_RESP;
-    response.status = in_stream ? 200 : 400;
-    if (in_stream) response.content_type = "text/event-stream";
-    response.data =
-        in_stream ? format_oai_resp_sse(response_event("response.created", "in_progress")) + *failure(error.to_json())
-                  : safe_json_to_str({{"error", error.to_json()}});
+    if (!streaming_ || api_ != TASK_RESPONSE_TYPE_OAI_RESP) {
+        response.status = 400;
+        response.data = safe_json_to_str({{"error", error.to_json()}});
+        return true;
+    }
+    response.status = 200;
+    response.content_type = "text/event-stream";
+    response.data = format_oai_resp_sse(response_event("response.created", "in_progress"));
+    if (codex_.can_ask()) {
+        json completed = response_event("response.completed", "completed");
+        codex_.ask(completed["data"]["response"]);
+        response.data += format_oai_resp_sse(completed);
+    } else {
+        response.data += *failure(error.to_json());
+    }
     return true;
 }
 
@@ -107,6 +118,7 @@ json AgentReply::translate(json result) {
         if (each.contains("output")) {
             for (json& item : each.at("output")) tools_.restore_item(item);
         }
+        codex_.go_on_after_full_context(each);
         const bool is_event = streaming_ && api_ == TASK_RESPONSE_TYPE_OAI_RESP && !tools_.empty();
         is_event ? translate_response_event(std::move(each), events) : events.push_back(std::move(each));
     }

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "bind/server/agent_tools.h"
+#include "bind/server/codex_compaction.h"
+#include "bind/server/media.h"
 #include "server-http.h"
 #include "server-queue.h"
 
@@ -33,6 +35,7 @@ private:
 
     const task_response_type api_;
     const AgentTools tools_;
+    const CodexCompaction codex_;
     const bool streaming_;
     std::string id_;
     const std::string model_;

@@ -1,21 +1,11 @@
 #include "bind/server/agent_tools.h"
 
-#include <vector>
+#include "bind/server/json_fields.h"
 
 namespace moe {
 namespace {
 
-using Json = common_json;
 constexpr const char* kChangedTools = "pymoe_changed_tools";
-
-std::string text(const Json& object, const char* key) {
-    return object.is_object() && object.contains(key) && object.at(key).is_string() ? object.at(key).get<std::string>()
-                                                                                    : "";
-}
-
-Json list(const Json& object, const char* key) {
-    return object.is_object() && object.contains(key) && object.at(key).is_array() ? object.at(key) : Json::array();
-}
 
 // A chat completion's tool has its fields in an object named after its type.
 Json fields_of(const Json& tool) {
@@ -84,38 +74,25 @@ void flatten_tools(Json& request, bool nested) {
     request[kChangedTools] = changed;
 }
 
-// False if nothing of it is left.
-bool make_item_plain(Json& item, const Json& changed) {
-    if (!item.is_object()) return true;
-    const std::string type = text(item, "type");
-    if (type.empty() && item.contains("role")) item["type"] = "message";
-    if (type == "custom_tool_call_output") item["type"] = "function_call_output";
-    if (type == "custom_tool_call") {
-        item["type"] = "function_call";
-        item["arguments"] = arguments_of(text(item, "input"));
-    }
-    if (const std::string name = text(item, "namespace") + "__" + text(item, "name"); changed.contains(name))
-        item["name"] = name;
-    if (type == "reasoning" && list(item, "content").empty()) item["content"] = list(item, "summary");
-    if (type == "reasoning") item["summary"] = list(item, "summary");
-    return type != "reasoning" || !item.at("content").empty();
-}
-
 }  // namespace
 
-Json plain_responses_request(Json request) {
+void flatten_responses_tools(Json& request) {
     flatten_tools(request, false);
-    if (list(request, "input").empty()) return request;
     const Json changed = request.value(kChangedTools, Json::object());
-    Json items = Json::array();
-    for (Json& item : request.at("input")) {
-        if (make_item_plain(item, changed)) items.push_back(std::move(item));
+    for (Json* each : members(request, "input")) {
+        Json& item = *each;
+        const std::string type = text(item, "type");
+        if (type == "custom_tool_call_output") item["type"] = "function_call_output";
+        if (type == "custom_tool_call") {
+            item["type"] = "function_call";
+            item["arguments"] = arguments_of(text(item, "input"));
+        }
+        if (const std::string name = text(item, "namespace") + "__" + text(item, "name"); changed.contains(name))
+            item["name"] = name;
     }
-    request["input"] = std::move(items);
-    return request;
 }
 
-void make_chat_request_plain(Json& request) {
+void flatten_chat_tools(Json& request) {
     flatten_tools(request, true);
     if (!request.contains("messages") || !request.at("messages").is_array()) return;
     for (Json& message : request.at("messages")) {

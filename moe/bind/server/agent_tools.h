@@ -20,8 +20,8 @@ private:
     const common_json tools_;
 };
 
-// Each gives a request that upstream accepts, and leaves one that it already does alone.
-common_json plain_responses_request(common_json request);
-void make_chat_request_plain(common_json& request);
+// Each changes a request's tools, and the calls of them in its history.
+void flatten_responses_tools(common_json& request);
+void flatten_chat_tools(common_json& request);
 
 }  // namespace moe

@@ -1,6 +1,7 @@
-#include "bind/server/system_messages.h"
-
 #include <algorithm>
+
+#include "bind/server/request_hooks.h"
+#include "bind/server/template_trial.h"
 
 namespace moe {
 namespace {
@@ -11,13 +12,6 @@ bool is_system(const common_chat_msg& message) {
 
 bool is_input(const common_chat_msg& message) {
     return message.role == "user" || message.role == "tool";
-}
-
-common_chat_msg message_of(std::string role, std::string content) {
-    common_chat_msg message;
-    message.role = std::move(role);
-    message.content = std::move(content);
-    return message;
 }
 
 // Agents send the same message now as a string and now as a list.
@@ -39,19 +33,15 @@ void prepend(common_chat_msg& message, const std::string& text) {
     (parts.empty() ? message.content : parts[0].text).insert(0, text + "\n\n");
 }
 
-bool renders_all(const std::vector<std::string>& roles, bool use_jinja, const common_chat_templates* templates,
-                 const llama_vocab* vocabulary) try {
-    common_chat_templates_inputs trial;
-    trial.use_jinja = use_jinja;
+bool renders_all(const std::vector<std::string>& roles, bool use_jinja, const common_chat_templates* templates) {
+    std::vector<common_chat_msg> messages;
     for (const std::string& role : roles)
-        trial.messages.push_back(message_of(role, "probe-" + std::to_string(trial.messages.size())));
-    const std::string prompt = common_chat_session(templates, vocabulary, trial).prompt().str();
+        messages.push_back(message_of(role, "probe-" + std::to_string(messages.size())));
+    const std::string prompt = prompt_for(messages, use_jinja, templates);
     size_t at = 0;  // one that moves them all to the front would spoil the prefix
-    return std::all_of(trial.messages.begin(), trial.messages.end(), [&](const common_chat_msg& message) {
+    return std::all_of(messages.begin(), messages.end(), [&](const common_chat_msg& message) {
         return (at = prompt.find(message.content, at)) != prompt.npos;
     });
-} catch (const std::exception&) {
-    return false;
 }
 
 std::string quoted(const common_chat_msg& message) {
@@ -77,11 +67,10 @@ void fold_late(std::vector<common_chat_msg>& messages, size_t first) {
 
 }  // namespace
 
-void fit_system_messages(common_chat_templates_inputs& inputs, const common_chat_templates* templates,
-                         const llama_vocab* vocabulary) {
+void fit_system_messages(common_chat_templates_inputs& inputs, const common_chat_templates* templates) {
     std::vector<common_chat_msg>& messages = inputs.messages;
     const auto renders = [&](const std::vector<std::string>& roles) {
-        return renders_all(roles, inputs.use_jinja, templates, vocabulary);
+        return renders_all(roles, inputs.use_jinja, templates);
     };
     const size_t leading = std::find_if_not(messages.begin(), messages.end(), is_system) - messages.begin();
     if (std::any_of(messages.begin() + leading, messages.end(), is_system) &&
