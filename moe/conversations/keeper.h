@@ -13,6 +13,7 @@ struct StoreOptions {
     uint64_t bound;
     Log log;                          // from any thread, and for as long as the process lives
     uint64_t queue_bytes = 32 * MiB;  // that may wait in memory to be written
+    NotedModel model = {};
 };
 
 class Keeper {

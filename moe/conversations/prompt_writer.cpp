@@ -21,11 +21,12 @@ uint64_t time_of(const PromptFile& file, uint64_t date_ns) {
 }  // namespace
 
 PromptWriter::PromptWriter(Environment& environment, const std::string& root, uint64_t bound,
-                           std::shared_ptr<Progress> progress, Log log)
+                           std::shared_ptr<Progress> progress, Log log, NotedModel model)
     : environment_(environment),
       log_(std::move(log)),
       work_(environment, std::move(progress)),
-      bound_(environment, root, bound) {
+      bound_(environment, root, bound),
+      notes_(environment, root, std::move(model), log_) {
     worker_ = environment.start_worker("moe-prompts", [this] { return step(); });
 }
 
@@ -150,6 +151,7 @@ bool PromptWriter::end_file(const Job& job) try {
     environment_.set_modified(temporary_, time_of(*job.file, job.date_ns));
     environment_.rename(temporary_, job.file->path());
     temporary_.clear();
+    notes_.note(job.file->folder);
     written_bytes_ += job.file->bytes();
     failures_ = 0;
     failing_ = false;

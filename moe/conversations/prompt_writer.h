@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "conversations/drive_work.h"
+#include "conversations/model_notes.h"
 #include "conversations/store_bound.h"
 
 namespace moe {
@@ -25,7 +26,7 @@ public:
     using Payload = std::shared_ptr<const std::string>;
 
     PromptWriter(Environment& environment, const std::string& root, uint64_t bound, std::shared_ptr<Progress> progress,
-                 Log log);
+                 Log log, NotedModel model = {});
     ~PromptWriter();
 
     // `parent` is null for a root.
@@ -85,6 +86,7 @@ private:
 
     // The thread's own.
     StoreBound bound_;
+    ModelNotes notes_;
     std::unique_ptr<Output> output_;
     std::string temporary_;
     uint64_t done_ = 0;  // of the payload

@@ -42,6 +42,12 @@ bool has_window(const llama_context* context) {
 
 }  // namespace
 
+NotedModel noted_model(const common_params& params) {
+    Environment& environment = system_environment();
+    return {environment.cache_folder() + "/prompt-models",
+            params.model_alias.empty() ? "" : *params.model_alias.begin(), environment.absolute(params.model.path)};
+}
+
 PromptKey::PromptKey(const common_params& params, const llama_context& target, const llama_context* draft)
     : has_window_(has_window(&target) || has_window(draft)) {
     common_ = format("%s\n", llama_build_info()) + describe_model(params.model) + describe_computation(target) +

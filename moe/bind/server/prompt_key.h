@@ -2,8 +2,12 @@
 #pragma once
 
 #include "common.h"
+#include "conversations/model_notes.h"
 
 namespace moe {
+
+// Whose prompts a server with these parameters stores.
+NotedModel noted_model(const common_params& params);
 
 class PromptKey {
 public:
