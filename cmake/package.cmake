@@ -17,7 +17,7 @@ set(libraries llama ggml ggml-base llama-common mtmd llama-server-impl llama-cli
 
 set(include ${PYMOE_LLAMA_DIR}/ggml/include)
 set(headers ${PYMOE_LLAMA_DIR}/include/llama.h ${include}/ggml.h ${include}/ggml-alloc.h ${include}/ggml-backend.h
-    ${PROJECT_SOURCE_DIR}/moe/include/pymoe.h)
+    ${include}/gguf.h ${PROJECT_SOURCE_DIR}/moe/include/pymoe.h)
 add_custom_command(
     OUTPUT bindings.py
     COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/generate_bindings.py bindings.py

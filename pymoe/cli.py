@@ -20,7 +20,7 @@ COMMANDS = {
     "launch": "start a coding agent against the server",
     "pull": "download a model",
     "list": "the models and stored prompts on this machine",
-    "rm": "remove a downloaded model, or the stored prompts",
+    "rm": "remove a downloaded model, or stored prompts",
     "run": "generate, then print rates and hits",
     "verify": "compare streamed with resident",
     "inspect": "layers, experts, size classes, bytes per token",
@@ -66,12 +66,19 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def show_commands(as_json: bool) -> None:
+    print(json.dumps({"commands": COMMANDS}) if as_json else make_parser([]).format_help().rstrip(), flush=True)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="surrogateescape")  # a file's name need not be UTF-8
     argv, as_json = sys.argv[1:] if argv is None else argv, False
     try:
+        if set(argv) <= {"--json"}:
+            show_commands(bool(argv))
+            return 0
         args = parse(argv)
         as_json = args.json
         result = args.module.run(args)

@@ -41,10 +41,10 @@ def files_under(folder: Path) -> list[Path]:
 
 
 def bytes_of(paths: Iterable[Path], follow: bool = True) -> int:
-    """A file with several names counts once, and one that has just gone not at all."""
+    """A file with several names counts once, and one that has just gone, or is out of reach, not at all."""
     sizes = {}
     for path in paths:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             status = os.stat(path, follow_symlinks=follow)
             sizes[status.st_dev, status.st_ino] = status.st_size if stat.S_ISREG(status.st_mode) else 0
     return sum(sizes.values())
@@ -101,6 +101,10 @@ def models(repo: str) -> Iterator[Download]:
     loose = [path for path in unused if path.suffix == downloader.PARTIAL or is_gguf(path)]
     if loose := loose + sorted(repo_folder(repo).rglob("*.gguf.*.part")):
         yield Download(repo, UNFINISHED, loose[0].parent, loose)
+
+
+def every_model() -> list[Download]:
+    return [model for repo in repositories() for model in models(repo)]
 
 
 def require_idle(download: Download) -> None:

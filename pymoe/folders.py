@@ -12,6 +12,10 @@ def prompts_folder() -> Path:
     return cache_folder() / "prompts"
 
 
+def prompt_notes_folder() -> Path:
+    return cache_folder() / "prompt-models"
+
+
 def hub_folder() -> Path:
     """Hugging Face's cache, by upstream's order of variables."""
     for name, below in (("LLAMA_CACHE", ""), ("HF_HUB_CACHE", ""), ("HUGGINGFACE_HUB_CACHE", ""), ("HF_HOME", "hub")):

@@ -1,4 +1,4 @@
-"""From a MODEL argument to local files: a path, or `repo:quant` on Hugging Face."""
+"""From a MODEL argument to local files: a path, `repo:quant` on Hugging Face, or LM Studio's or Ollama's name."""
 
 import os
 import re
@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pymoe import downloaded, native, remote, snapshots
+from pymoe import downloaded, installed, native, remote, snapshots
+from pymoe.display import printable
 from pymoe.errors import Error, InputError
 from pymoe.facts import Facts
 from pymoe.fetch import fetch_start
@@ -27,6 +28,8 @@ class Fetched:
     path: Path  # the first shard
     projector: Path | None = None
     mtp: Path | None = None
+    name: str | None = None  # LM Studio's or Ollama's, if it was asked for by one
+    adapters: tuple[Path, ...] = ()
 
 
 def inspect(path: str | os.PathLike[str]) -> Facts:
@@ -47,14 +50,53 @@ def parse(model: str | os.PathLike[str]) -> tuple[str, str | None] | None:
 
 def fetch(model: str | os.PathLike[str], file: str | None = None) -> Fetched:
     """A model's files, with the headers checked. One that is here needs no network. `file` is upstream's -hff."""
+    if here := find_here(model, file):
+        return here
     if named := parse(model):
-        return find(*named, file) or pull(*named, file)
-    return Fetched(Path(inspect(os.path.expanduser(model)).shards[0]))
+        return pull(*named, file)
+    try:
+        return Fetched(Path(inspect(os.path.expanduser(model)).shards[0]))
+    except InputError as error:
+        if not may_be_name(model) or str(model).lower().endswith(".gguf"):
+            raise
+        raise InputError(f"{error}. Nor has LM Studio or Ollama a model of that name: see pymoe list") from None
+
+
+def may_be_name(model: str | os.PathLike[str]) -> bool:
+    """A file always wins over a name. A folder does not, since it is no model."""
+    if not isinstance(model, str) or model.startswith(("/", "./", "../", "~")):
+        return False
+    return os.path.isdir(model) or not os.path.lexists(model)
+
+
+def find_here(model: str | os.PathLike[str], file: str | None = None) -> Fetched | None:
+    """What a name stands for on this machine: in our own cache first, and then in LM Studio's or Ollama's folders."""
+    if not may_be_name(model):
+        return None
+    named = parse(model)
+    if named and (cached := find(*named, file)):
+        return cached
+    library = installed.Library()
+    if named and (copy := next(library.copies(*named, file), None)):
+        return borrow(copy, None)
+    if not (named and file) and (own := library.find(str(model))):
+        return borrow(own, own.name)
+    library.log_problems()
+    return None
+
+
+def borrow(model: installed.Installed, name: str | None) -> Fetched:
+    unused = f", without its {', '.join(model.unused)}" if model.unused else ""
+    installed.logger.warning("pymoe: %s", printable(f"using {model.program}'s {model.name} in {model.folder}{unused}"))
+    return Fetched(Path(inspect(model.path).shards[0]), model.projector, model.mtp, name, model.adapters)
 
 
 def resolve(model: str | os.PathLike[str]) -> Path:
     """The first shard's path, after downloading it if need be and checking the headers."""
-    return fetch(model).path
+    fetched = fetch(model)
+    if fetched.adapters:
+        installed.logger.warning("pymoe: only serve applies the adapters of %s", printable(fetched.name))
+    return fetched.path
 
 
 def download(repo: str, wanted: str | None) -> Path:
@@ -117,14 +159,23 @@ def download_headers(repo: str, files: Files, folder: Path, revision: str = "mai
     raise failure
 
 
+def variants_of(model: str) -> list[installed.Installed]:
+    """LM Studio's and Ollama's models that answer to a name."""
+    matches = installed.Library().matches(model) if may_be_name(model) else []
+    return [each for each in matches if not each.trouble] or matches[:1]
+
+
 def headers(model: str, scratch: Path, every_quant: bool) -> Iterator[tuple[str, Path]]:
-    """Names and first shards, without downloading any weights. A repository without a quant may give them all."""
+    """Names and first shards, without downloading any weights. A name without a quant may give them all."""
+    if every_quant and len(variants := variants_of(model)) > 1:
+        yield from ((each.name, borrow(each, None).path) for each in variants)
+        return
     if not (named := parse(model)):
         yield model, resolve(model)
         return
     repo, wanted = named
     every_quant = every_quant and not wanted
-    if not every_quant and (here := find(repo, wanted)):
+    if (not every_quant or variants_of(model)) and (here := find_here(model)):
         yield model, here.path
         return
     files = remote.list_files(repo)

@@ -7,7 +7,7 @@ import time
 import pytest
 from support import DEVICES, ROOT, TINY, call, call_json, pymoe_command, pymoe_json, server_flags
 
-from pymoe import hub, native, programs, samples
+from pymoe import cli, hub, native, programs, samples
 from pymoe.bench.server import Server
 from pymoe.commands.sweep import best_pick
 
@@ -242,3 +242,9 @@ def test_what_is_overridden_or_ignored_is_named(tiny, tmp_path):
     done = call("serve", *flags, "--dry-run", "-c", 256, "-ub", 8, "-dev", "none")
     assert "ONEBIT_MOE_SLOTS=16" in done.stdout
     assert [line.split()[1] for line in done.stderr.splitlines()] == ["--moe-slots", "--hf-file", "--models-dir"]
+
+
+def test_the_bare_command_lists_the_commands():
+    done = pymoe_command()
+    assert done.returncode == 0 and all(re.search(rf"(?m)^ +{name}\b", done.stdout) for name in cli.COMMANDS)
+    assert call_json() == {"commands": cli.COMMANDS}

@@ -19,6 +19,7 @@ import pytest
 from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 from mock_hub import TOKEN, oid, serving
+from other_programs import put, use_home
 from support import PROMPT, call, call_json, full_disk, light_flags, pymoe_command, server_flags, wait_until
 
 from pymoe import Error, downloader, fetch, hub, hub_client, programs, quants, remote
@@ -30,6 +31,11 @@ from pymoe.folders import hub_folder, hub_repo_folder, prompts_folder, repo_fold
 Q8, XL = "org/moe:Q8_0", "org/moe:UD-Q4_K_XL"
 SIDECARS = {"mmproj-F16.gguf": b"GGUF projector", "mtp-moe-Q8_0.gguf": b"GGUF head"}
 SIDECAR_BYTES = sum(map(len, SIDECARS.values()))
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path, monkeypatch):
+    use_home(tmp_path / "user", monkeypatch)
 
 
 @pytest.fixture
@@ -57,12 +63,6 @@ def fails(status, *arguments):
 
 def listed():
     return [model["model"] for model in call_json("list")["models"]]
-
-
-def put(path, data):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
-    return path
 
 
 def split_bytes(site):

@@ -9,7 +9,7 @@ from typing import Any
 from pymoe.files import read_text as read_text
 from pymoe.limits import MOST_THREADS
 
-MODEL_HELP = "a GGUF file (any shard), or repo:quant on Hugging Face"
+MODEL_HELP = "a GGUF file (any shard), repo:quant on Hugging Face, or a name that pymoe list shows"
 SLOTS_HELP = "a count, a share (25%%), a size (24G) or auto"
 
 

@@ -35,7 +35,7 @@ def check_download_drive() -> list[Check]:
 
 
 def check_machine(model: str | None) -> list[Check]:
-    if model and not hub.parse(model):
+    if model and (not hub.parse(model) or hub.variants_of(model)):
         facts = hub.inspect(hub.resolve(model))
         return [*storage.checks(Path(facts.shards[-1]), storage.expert_places(facts)), *gpu.checks()]
     return [*check_download_drive(), *gpu.checks()]

@@ -1,6 +1,6 @@
 import argparse
 
-from pymoe import downloaded
+from pymoe import downloaded, installed, stored_prompts
 from pymoe.commands import Result
 from pymoe.display import printable, size, table
 from pymoe.folders import hub_folder, prompts_folder
@@ -18,6 +18,20 @@ def describe(model: downloaded.Download) -> dict[str, object]:
         "path": str(model.shards[0]),
         "projector": model.projector and str(model.projector),
         "mtp": model.mtp and str(model.mtp),
+        "source": "Hugging Face",
+    }
+
+
+def describe_installed(model: installed.Installed) -> dict[str, object]:
+    return {
+        "model": model.name,
+        "bytes": downloaded.bytes_of(model.files),
+        "complete": not model.trouble,
+        "path": str(model.path if model.shards else model.folder),
+        "projector": model.projector and str(model.projector),
+        "mtp": model.mtp and str(model.mtp),
+        "source": model.program,
+        "trouble": model.trouble or None,
     }
 
 
@@ -26,12 +40,30 @@ def row(model: downloaded.Download) -> tuple[object, ...]:
     return model.name, size(downloaded.bytes_of(model.files)), ", ".join(filter(notes.get, notes)), model.folder
 
 
+def installed_row(model: installed.Installed) -> tuple[object, ...]:
+    notes = {"unusable": model.trouble, "projector": model.projector, "MTP": model.mtp, "LoRA": model.adapters}
+    said = ", ".join([model.program, *filter(notes.get, notes)])
+    return model.name, size(downloaded.bytes_of(model.files)), said, model.folder
+
+
 def run(args: argparse.Namespace) -> Result:
-    models = [model for repo in downloaded.repositories() for model in downloaded.models(repo)]
-    prompts = downloaded.bytes_of(downloaded.files_under(prompts_folder()), follow=False)
-    listing = table(("model", "size", "notes", "folder"), map(row, models))
-    return Result(
-        {"models": [describe(model) for model in models], "prompts": {"bytes": prompts, "path": str(prompts_folder())}},
-        (listing if models else f"no models in {printable(hub_folder())}")
-        + f"\n\nstored prompts: {size(prompts)} in {printable(prompts_folder())}",
-    )
+    models, library = downloaded.every_model(), installed.Library()
+    rows = [*map(row, models), *map(installed_row, library.models)]
+    problems = [*library.problems, *(installed.complaint(model) for model in library.models if model.trouble)]
+    total = downloaded.bytes_of(downloaded.files_under(prompts_folder()), follow=False)
+    groups = stored_prompts.by_model(stored_prompts.known_models(models, library))
+    prompt_rows = [(group.label, size(group.bytes), group.path or "not known") for group in groups]
+    nowhere = f"no models in {printable(hub_folder())}, nor in LM Studio's or Ollama's folders"
+    parts = [
+        table(("model", "size", "notes", "folder"), rows) if rows else nowhere,
+        "\n".join(problems),
+        f"stored prompts: {size(total)} in {printable(prompts_folder())}",
+        table(("prompts of", "size", "model's file"), prompt_rows) if groups else "",
+    ]
+    stored = [{"model": each.label, "bytes": each.bytes, "path": each.path, "keys": each.keys} for each in groups]
+    data = {
+        "models": [*map(describe, models), *map(describe_installed, library.models)],
+        "prompts": {"bytes": total, "path": str(prompts_folder()), "models": stored},
+        "problems": problems,
+    }
+    return Result(data, "\n\n".join(filter(None, parts)))

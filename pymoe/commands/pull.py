@@ -1,5 +1,4 @@
 import argparse
-from dataclasses import asdict
 
 from pymoe import hub
 from pymoe.commands import Result
@@ -14,5 +13,6 @@ def run(args: argparse.Namespace) -> Result:
     if not (named := hub.parse(args.model)):
         raise InputError(f"{args.model} is a path, or no repository's name: give owner/repo or owner/repo:quant")
     fetched = hub.pull(*named)
-    paths = {kind: path and str(path) for kind, path in asdict(fetched).items()}
+    files = {"path": fetched.path, "projector": fetched.projector, "mtp": fetched.mtp}
+    paths = {kind: path and str(path) for kind, path in files.items()}
     return Result({"model": args.model} | paths, str(fetched.path))

@@ -1,15 +1,27 @@
 import argparse
+import os
+from pathlib import Path
 
-from pymoe import downloaded, hub
+from pymoe import downloaded, hub, installed, stored_prompts
 from pymoe.commands import Result
 from pymoe.display import printable, size
 from pymoe.errors import InputError
-from pymoe.folders import prompts_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", help="repo:quant, as pymoe list shows it")
-    parser.add_argument("--prompts", action="store_true", help="remove the stored prompts")
+    parser.add_argument("--prompts", action="store_true", help="remove the stored prompts of every model")
+    parser.add_argument("--prompts-of", metavar="MODEL", help="remove one model's stored prompts, and keep the model")
+
+
+def refuse_borrowed(model: str) -> None:
+    library, named = installed.Library(), hub.parse(model)
+    for theirs in library.matches(model) or (library.copies(*named) if named else ()):
+        how = f"ollama rm {theirs.name}" if theirs.program == installed.ollama.PROGRAM else theirs.program
+        raise InputError(
+            printable(f"{model} is {theirs.program}'s, and pymoe only reads it: remove it with {how}. ")
+            + "For its stored prompts alone, use --prompts-of"
+        )
 
 
 def remove_model(model: str) -> tuple[str, int]:
@@ -17,10 +29,13 @@ def remove_model(model: str) -> tuple[str, int]:
     named = hub.REPO.fullmatch(model)
     here = list(downloaded.models(named["repo"])) if named else []
     if not named or not here:
+        refuse_borrowed(model)
         raise InputError(f"{model} is not a downloaded model: pymoe list shows them")
     names = sorted({each.name for each in here})
     matches = [name for name in names if not named["quant"] or name.lower() == model.lower()]
     matches = [model] if model in names else matches
+    if not matches:
+        refuse_borrowed(model)
     if len(matches) != 1:
         raise InputError(printable(f"nothing was removed: name one of {', '.join(names)}"))
     doomed = [each for each in here if each.name == matches[0]]
@@ -28,18 +43,32 @@ def remove_model(model: str) -> tuple[str, int]:
 
 
 def remove_prompts() -> tuple[str, int]:
-    """The folders stay, for a server that is writing to them."""
-    files = downloaded.files_under(prompts_folder())
-    freed = downloaded.bytes_of(files, follow=False)
-    for path in files:
-        path.unlink(missing_ok=True)
-    return "prompts", freed
+    return "prompts", stored_prompts.remove_all()
+
+
+def find_prompts(model: str) -> stored_prompts.StoredPrompts:
+    """By the name that `list` shows, or else by any name or path of the model, which need not exist any more."""
+    library = installed.Library()
+    known = stored_prompts.known_models(downloaded.every_model(), library)
+    groups = stored_prompts.by_model(known)
+    paths = [path for name, path in known if name.lower() == model.lower()]
+    paths += [each.path for each in library.matches(model) if each.shards]
+    paths += [Path(os.path.expanduser(model))] if model else []
+    matches = [each for each in groups if model == each.label or model in each.keys]
+    matches = matches or [each for each in groups if model in each.names or any(map(each.is_of, paths))]
+    if len(matches) == 1:
+        return matches[0]
+    choices = ", ".join(each.label for each in matches or groups)
+    cause = f"{model} could be several models" if matches else f"no prompts of {model} are stored"
+    raise InputError(printable(cause + (f": name one of {choices}" if choices else "")))
 
 
 def run(args: argparse.Namespace) -> Result:
-    if args.model is None and not args.prompts:
-        raise InputError("name a model to remove, or give --prompts")
+    if args.model is None and not args.prompts and args.prompts_of is None:
+        raise InputError("name a model to remove, or give --prompts or --prompts-of MODEL")
+    chosen = None if args.prompts_of is None else find_prompts(args.prompts_of)
     removed = [] if args.model is None else [remove_model(args.model)]
+    removed += [(f"prompts of {chosen.label}", stored_prompts.remove(chosen.keys))] if chosen else []
     removed += [remove_prompts()] if args.prompts else []
     return Result(
         {"removed": [name for name, _ in removed], "freed_bytes": sum(freed for _, freed in removed)},

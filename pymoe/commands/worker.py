@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> Result:
     except (OSError, UnicodeError) as error:
         raise InputError(f"--host {args.host!r} is no IPv4 address, nor the name of one: {error}") from error
     # Not hub.resolve for a file: its other shards may be absent.
-    model = hub.resolve(args.model) if hub.parse(args.model) else Path(args.model).expanduser()
+    model = hub.resolve(args.model) if hub.may_be_name(args.model) else Path(args.model).expanduser()
     if not model.is_file():
         raise InputError(f"there is no file {model}")
     named = args.device or settings.device
