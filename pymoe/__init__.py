@@ -8,16 +8,18 @@ from pymoe.errors import Error, InputError
 
 if TYPE_CHECKING:
     from pymoe.model import Model
+    from pymoe.reply import Reply, ToolCall
     from pymoe.stream import Stats, Stream
 
 # Run from the checkout, this source shadows the installed package, which has the native build.
 __path__ = extend_path(__path__, __name__)
 
-__all__ = ["Error", "InputError", "Model", "Stats", "Stream"]
+__all__ = ["Error", "InputError", "Model", "Reply", "Stats", "Stream", "ToolCall"]
+_HOMES = {"Model": "model", "Reply": "reply", "ToolCall": "reply"}
 
 
 # On first use, so that the llama-server launcher does not wait for numpy.
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'pymoe' has no attribute {name!r}")
-    return getattr(import_module("pymoe.model" if name == "Model" else "pymoe.stream"), name)
+    return getattr(import_module(f"pymoe.{_HOMES.get(name, 'stream')}"), name)

@@ -5,7 +5,7 @@ import json
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import takewhile
 from numbers import Integral
@@ -15,10 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pymoe import backends, hub, limits, native, processes
+from pymoe.chat_request import chat_body, has_wordless_call, require_messages
 from pymoe.chat_template import ChatTemplate, Messages
 from pymoe.errors import Error, InputError
 from pymoe.native import lib
-from pymoe.sampling import Sampler, stop_strings, text_until
+from pymoe.native_reply import ChatFormat, NativeReply
+from pymoe.reply import Ending, Reply
+from pymoe.sampling import Sampler, sampling_body, stop_strings, text_until
 from pymoe.stream import Stats, Stream
 
 
@@ -43,8 +46,9 @@ def _as_stream(stream: object) -> Stream | None:
 class Model:
     """A GGUF model, resident or streamed. Close it, or use it in a `with` block.
 
-    `path` is any shard, or `repo:quant` on Hugging Face. `stream` is a Stream, or only its slots, such as "25%";
-    None is resident. `device` is a ggml name such as "Vulkan0" or "cpu"; None prefers GPUs.
+    `path` is any shard, `repo:quant` on Hugging Face, or a name that `pymoe list` shows.
+    `stream` is a Stream, or only its slots, such as "25%"; None is resident.
+    `device` is a ggml name such as "Vulkan0" or "cpu"; None prefers GPUs.
     `context` and `batch` count tokens, and the context is shared by `sequences`.
     `repack` allows upstream's repacked CPU kernels. They round differently, so a streamed model then equals
     the resident one only if its slots are repacked too (`Stream.repack`).
@@ -109,6 +113,7 @@ class Model:
             self._free = weakref.finalize(self, _free_in, self._process, cleanup.pop_all())
         self._vocabulary = lib.llama_model_get_vocab(self._model)
         self._template = ChatTemplate(self._model)
+        self._format: ChatFormat | None = None
         self._sequences = sequences
         self.vocabulary_size: int = lib.llama_vocab_n_tokens(self._vocabulary)
         self.context_size: int = lib.llama_n_ctx(self._context)
@@ -165,10 +170,13 @@ class Model:
         data = text.encode(errors="replace")
         tokens = (lib.llama_token * (3 * len(data) + 8))()
         with self._open():
-            if lib.llama_vocab_type(self._vocabulary) == lib.LLAMA_VOCAB_TYPE_NONE:
-                raise InputError(f"{self.path} has no tokenizer")
+            self._require_tokenizer()
             count = lib.llama_tokenize(self._vocabulary, data, len(data), tokens, len(tokens), True, True)
         return tokens[:count]
+
+    def _require_tokenizer(self) -> None:
+        if lib.llama_vocab_type(self._vocabulary) == lib.LLAMA_VOCAB_TYPE_NONE:
+            raise InputError(f"{self.path} has no tokenizer")
 
     def chat_prompt(self, messages: Messages) -> str:
         """Messages with a "role" and a "content", in the model's chat format, up to where its reply starts."""
@@ -215,12 +223,102 @@ class Model:
         *,
         stop: str | Sequence[str] | None = None,
         top_p: float = 1,
+        **samplers: Any,
     ) -> Iterator[str]:
         """Yields one piece of text for each token, and ends before the first `stop` string. Greedy at temperature 0.
 
         With `reuse`, what the prompt shares with the previous generation is not run again, as in a chat.
+        `samplers` are llama-server's, such as `top_k`, `min_p` and `repeat_penalty`.
         """
-        sampler, stops = Sampler(temperature, top_p, seed), stop_strings(stop)
+        return self._text(prompt, max_tokens, Ending(), temperature, seed, reuse, stop=stop, top_p=top_p, **samplers)
+
+    def chat(
+        self,
+        messages: Messages,
+        max_tokens: int | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Reply:
+        """Yields the reply, by default until it ends or the context is full. The options are `generate`'s.
+
+        The named arguments are OpenAI's, as llama-server takes them. With any of them, the reply is parsed as the
+        server parses it, and its reasoning and its tool calls are kept out of the text.
+        """
+        named = {
+            "tools": tools,
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
+            "response_format": response_format,
+            "reasoning_effort": reasoning_effort,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        named = {name: value for name, value in named.items() if value is not None}
+        most, ending = self.context_size if max_tokens is None else max_tokens, Ending()
+        if named or has_wordless_call(messages):
+            return Reply(self._parsed_text(chat_body(messages, named), most, ending, **options), ending)
+        prompt = self.chat_prompt(messages)
+        require_messages(messages)
+        return Reply(self._text(prompt, most, ending, **options), ending)
+
+    def _text(
+        self,
+        prompt: str | Sequence[int],
+        most: int,
+        ending: Ending,
+        temperature: float = 0,
+        seed: int | None = 0,
+        reuse: bool = False,
+        stop: str | Sequence[str] | None = None,
+        top_p: float = 1,
+        **samplers: Any,
+    ) -> Generator[str, None, None]:
+        body, stops = sampling_body(self.vocabulary_size, temperature, top_p, seed, **samplers), stop_strings(stop)
+        with self._open():
+            sampler = NativeReply(self._model, body) if samplers else Sampler(temperature, top_p, seed)
+        return text_until(stops, map(self._piece, self._start(prompt, most, ending, sampler, reuse)))
+
+    def _parsed_text(
+        self,
+        body: dict[str, Any],
+        most: int,
+        ending: Ending,
+        reuse: bool = False,
+        stop: str | Sequence[str] | None = None,
+        **samplers: Any,
+    ) -> Generator[str, None, None]:
+        body |= sampling_body(self.vocabulary_size, **samplers) | {"stop": stop_strings(stop)}
+        with self._open():
+            self._require_tokenizer()
+            self._format = self._format or ChatFormat(self._model)
+            if body.get("tools"):
+                self._format.require_tools()
+            reply = NativeReply(self._model, body, self._format)
+        return self._parse(reply, self._start(reply.prompt, most, ending, reply, reuse), ending)
+
+    def _parse(self, reply: NativeReply, tokens: Iterator[int], ending: Ending) -> Generator[str, None, None]:
+        said = 0
+        for token in tokens:
+            with self._open():
+                message = reply.add(token)
+            if not message["goes_on"]:
+                break
+            if fresh := message["content"][said:]:
+                said += len(fresh)
+                yield fresh
+        ending.take(message := reply.finish())
+        if fresh := message["content"][said:]:
+            yield fresh
+
+    def _start(
+        self, prompt: str | Sequence[int], most: int, ending: Ending, sampler: Sampler | NativeReply, reuse: bool
+    ) -> Iterator[int]:
+        """Refuses a bad prompt at once, and decodes only when tokens are asked for."""
         tokens = self.tokenize(prompt) if isinstance(prompt, str) else list(prompt)
         if not tokens:
             raise InputError("the prompt is empty")
@@ -228,18 +326,14 @@ class Model:
             pairs = zip(self._generated if reuse else [], tokens[:-1], strict=False)
             shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
             turn = self._reset(tokens, shared)
-        count = min(max_tokens, self.context_size - len(tokens) + 1)
-        return text_until(stops, self._generate(tokens[len(self._generated) :], count, sampler, turn))
+            if isinstance(sampler, NativeReply):
+                sampler.accept_prompt(tokens)
+        count = min(most, self.context_size - len(tokens) + 1)
+        return self._generate(tokens[len(self._generated) :], count, sampler, turn, ending)
 
-    def chat(self, messages: Messages, max_tokens: int | None = None, **options: Any) -> Iterator[str]:
-        """Yields the reply, by default until it ends or the context is full. The options are `generate`'s."""
-        prompt = self.chat_prompt(messages)
-        if not messages:
-            raise InputError("there are no messages")
-        return self.generate(prompt, self.context_size if max_tokens is None else max_tokens, **options)
-
-    def _generate(self, pending: list[int], count: int, sampler: Sampler, turn: int) -> Iterator[bytes]:
-        piece = ctypes.create_string_buffer(1024)
+    def _generate(
+        self, pending: list[int], count: int, sampler: Sampler | NativeReply, turn: int, ending: Ending
+    ) -> Iterator[int]:
         for _ in range(count):
             with self._open():
                 if turn != self._resets:
@@ -253,9 +347,15 @@ class Model:
                 token = sampler.pick(self._context)
                 if lib.llama_vocab_is_eog(self._vocabulary, token):
                     return
-                size = lib.llama_token_to_piece(self._vocabulary, token, piece, len(piece), 0, False)
             pending = [token]
-            yield piece.raw[: max(size, 0)]
+            yield token
+        ending.reason = "length"
+
+    def _piece(self, token: int) -> bytes:
+        piece = ctypes.create_string_buffer(1024)
+        with self._open():
+            size = lib.llama_token_to_piece(self._vocabulary, token, piece, len(piece), 0, False)
+        return piece.raw[: max(size, 0)]
 
     def _reset(self, tokens: Sequence[int], keep: int = 0) -> int:
         if len(tokens) > self.context_size:

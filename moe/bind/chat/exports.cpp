@@ -1,0 +1,71 @@
+#include "bind/chat/exports.h"
+
+#include "bind/api/guarded.h"
+
+using namespace moe;
+
+namespace {
+
+std::string text_of(const common_chat_msg& message, bool goes_on) {
+    json calls = json::array();
+    for (const common_chat_tool_call& call : message.tool_calls)
+        calls.push_back(json{{"id", call.id}, {"name", call.name}, {"arguments", call.arguments}});
+    return safe_json_to_str(json{{"content", message.content},
+                                 {"reasoning", message.reasoning_content},
+                                 {"calls", calls},
+                                 {"goes_on", goes_on}});
+}
+
+}  // namespace
+
+const char* pymoe_reply_error() {
+    return last_error.c_str();
+}
+
+const char* pymoe_chat_format_open(const llama_model* model, server_chat_params** format) {
+    return guarded([&] {
+        *format = new server_chat_params(chat_format_of(*model));
+        return common_chat_templates_get_caps((*format)->tmpls.get()).dump();
+    });
+}
+
+void pymoe_chat_format_free(server_chat_params* format) {
+    delete format;
+}
+
+const char* pymoe_reply_open(const llama_model* model, const server_chat_params* format, const char* request,
+                             Reply** reply) {
+    return guarded([&] {
+        *reply = new Reply(*model, format, json::parse(request));
+        return safe_json_to_str(json{{"prompt", (*reply)->prompt()}});
+    });
+}
+
+void pymoe_reply_free(Reply* reply) {
+    delete reply;
+}
+
+const char* pymoe_reply_accept_prompt(Reply* reply, const char* tokens) {
+    return guarded([&] {
+        reply->accept_prompt(json::parse(tokens).get<llama_tokens>());
+        return "{}";
+    });
+}
+
+const char* pymoe_reply_sample(Reply* reply, llama_context* context) {
+    return guarded([&] { return json{{"token", reply->sample(*context)}}.dump(); });
+}
+
+const char* pymoe_reply_add(Reply* reply, llama_token token) {
+    return guarded([&] {
+        const bool goes_on = reply->add(token);
+        return text_of(reply->message(), goes_on);
+    });
+}
+
+const char* pymoe_reply_finish(Reply* reply) {
+    return guarded([&] {
+        reply->finish();
+        return text_of(reply->message(), false);
+    });
+}
