@@ -1,6 +1,6 @@
 // The planner's properties, on models that are formulas. tests/test_plan.py puts real headers to it.
 #include "cluster/split.h"
-#include "engine/plan/plan.h"
+#include "engine/plan/needs.h"
 #include "tests/support.h"
 
 using namespace moe;
@@ -33,14 +33,19 @@ struct Model {
         return footprint;
     }
 
-    Plan plan(const Machine& machine, std::optional<uint32_t> context = {},
-              std::optional<uint32_t> micro_batch = {}) const {
+    static Wishes open_wishes() {
         Wishes wishes;
-        wishes.context = context;
-        wishes.micro_batch = micro_batch;
         wishes.longest_context = 262144;
         wishes.may_move_layers = wishes.may_move_experts = wishes.prompt_store = true;
         wishes.most_tier_bytes = UINT64_MAX;
+        return wishes;
+    }
+
+    Plan plan(const Machine& machine, std::optional<uint32_t> context = {},
+              std::optional<uint32_t> micro_batch = {}) const {
+        Wishes wishes = open_wishes();
+        wishes.context = context;
+        wishes.micro_batch = micro_batch;
         return make_plan(machine, wishes, [&](const Trial& trial) { return measure(machine, trial); });
     }
 };
@@ -146,6 +151,63 @@ TEST_CASE("a gaming PC may have any size, within reason") {
     for (const char* other : {"intel-8-32", "nvidia-8", "nvidia-8-x", "nvidia--32"}) CHECK(!named_machine(other));
     for (const char* wrong : {"nvidia-0-32", "amd-8-3", "amd-8-99999999999999999999"})
         CHECK_THROWS(named_machine(wrong));
+}
+
+TEST_CASE("a big model and a helper both fit their shares of every built-in machine") {
+    const Model big = kModels[1], small = {24, 32, 1 * GB, GB / 4, 12 << 10};
+    for (const auto& entry : built_in_machines()) {
+        INFO(entry.first);
+        const Machine& machine = entry.second;
+        std::vector<std::string> devices = {"RAM", "card"};
+        devices.resize(1 + machine.gpus.size());
+        const auto tenant = [&](const Model& model) {
+            const Measure measure = [&](const Trial& trial) { return model.measure(machine, trial); };
+            return Tenant{needs_of(machine, devices, Model::open_wishes(), measure), true};
+        };
+        const PoolBytes budget = room_of(machine, devices);
+        const auto shares = divide_memory(budget, {{"big", tenant(big)}, {"small", tenant(small)}}, 4);
+        CHECK(shares.at("big").beside == std::vector<std::string>{"small"});
+        for (const auto& pool : budget)
+            CHECK(shares.at("big").bytes.at(pool.first) + shares.at("small").bytes.at(pool.first) <= pool.second);
+        const Plan coder = big.plan(with_room(machine, devices, shares.at("big").bytes)),
+                   helper = small.plan(with_room(machine, devices, shares.at("small").bytes));
+        CHECK(coder.fit == Plan::Fit::Yes);
+        CHECK(helper.fit == Plan::Fit::Yes);
+        CHECK(helper.resident);
+        CHECK(helper.footprint.sequence_context >= kAgentContext);
+    }
+}
+
+TEST_CASE("who leaves room for whom") {
+    using Names = std::vector<std::string>;
+    const auto model = [](uint64_t least, uint64_t most, bool expected = true) {
+        return Tenant{{{{"RAM", least}}, {{"RAM", most}}, {{"RAM", most}}, most}, expected};
+    };
+    const PoolBytes budget = {{"RAM", 100}};
+    std::map<std::string, Tenant> all = {{"a", model(20, 300)}, {"b", model(20, 200)}, {"helper", model(5, 10)}};
+    const auto bytes = [&](const char* name, size_t together = 4) {
+        return divide_memory(budget, all, together).at(name).bytes.at("RAM");
+    };
+    CHECK(std::vector{bytes("a"), bytes("b"), bytes("helper")} == std::vector<uint64_t>{90, 90, 10});
+    SUBCASE("peers divide it once they insist, as far as the limit lets them run") {
+        for (auto& each : all) each.second.insists = true;
+        CHECK(std::vector{bytes("a"), bytes("b"), bytes("helper")} == std::vector<uint64_t>{45, 45, 10});
+        CHECK(bytes("a", 2) == 90);
+    }
+    SUBCASE("one that is not expected changes no other's share") {
+        all["visitor"] = model(88, 500, false);
+        all["guest"] = model(1, 30, false);
+        CHECK(std::vector{bytes("a"), bytes("helper"), bytes("guest")} == std::vector<uint64_t>{90, 10, 30});
+    }
+    SUBCASE("given slots are left room for, if they fit") {
+        all["b"] = model(60, 60);
+        all["b"].needs.weight_bytes = 300;
+        all["b"].needs.sized = true;
+        CHECK(std::vector{bytes("a"), bytes("b")} == std::vector<uint64_t>{30, 60});
+        all["a"] = model(50, 300);
+        CHECK(divide_memory(budget, all, 4).at("a").crowded_out == Names{"b"});
+        CHECK(bytes("a") == 90);
+    }
 }
 
 TEST_CASE("layers go where there is memory, then where the drive is fast, in turns") {

@@ -10,7 +10,11 @@ namespace moe {
 
 // A *pool* is the RAM, which is number 0, or a GPU's memory, in the machine's order.
 constexpr int kHostPool = 0;
-constexpr uint32_t kShortContext = 32768;
+// Claude Code fails with 33,500 tokens, and needs room beyond its first prompt to be of use.
+constexpr uint32_t kAgentContext = 65536, kShortContext = 32768, kShortestContext = 4096;
+constexpr uint32_t kUsualMicroBatch = 512, kSmallestBatch = 2048;
+constexpr uint64_t kCacheDivisor = 16;  // the prompt cache and the checkpoints may each take this part of RAM
+constexpr int kFewestCheckpoints = 2;   // upstream makes two near the end of a prompt
 
 // One way to load a model.
 struct Trial {

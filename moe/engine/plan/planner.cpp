@@ -5,12 +5,11 @@
 namespace moe {
 namespace {
 
-// Claude Code fails with 33,500 tokens, and needs room beyond its first prompt to be of use.
-constexpr uint32_t kAgentContext = 65536, kLongestContext = 131072;
-constexpr uint32_t kShorterContexts[] = {49152, kShortContext, 16384, 8192, 4096};
+constexpr uint32_t kLongestContext = 131072;
+constexpr uint32_t kShorterContexts[] = {49152, kShortContext, 16384, 8192, kShortestContext};
 constexpr double kLongerContextCost = 1.05;
-constexpr uint32_t kUsualMicroBatch = 512, kSmallestMicroBatch = 128, kLargestMicroBatch = 4096;
-constexpr uint32_t kSmallestBatch = 2048, kLargestBatch = 32768;
+constexpr uint32_t kSmallestMicroBatch = 128, kLargestMicroBatch = 4096;
+constexpr uint32_t kLargestBatch = 32768;
 // Attention is one dispatch of micro-batch times context. A Strix Halo has been reported lost at about 2^26.
 constexpr uint64_t kMostAttentionOnApu = 1 << 25, kMostAttentionOnCard = 1 << 26;
 

@@ -6,8 +6,6 @@ namespace moe {
 namespace {
 
 constexpr uint64_t kGpuMargin = 768 * MiB;  // the desktop, and scratch that the backend allocates as it goes
-constexpr uint64_t kCacheDivisor = 16;      // the prompt cache and the checkpoints may each take this part of RAM
-constexpr int kFewestCheckpoints = 2;       // upstream makes two near the end of a prompt
 constexpr uint64_t kStoreBuffers = 96 * MiB;
 constexpr int kStatesBeingStored = 4;
 constexpr uint64_t kSmallestTier = GiB;

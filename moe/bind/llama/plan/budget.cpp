@@ -9,6 +9,8 @@
 #include "bind/llama/plan/machines.h"
 #include "bind/llama/plan/plan_json.h"
 #include "bind/llama/plan/rates.h"
+#include "bind/llama/plan/shared_load.h"
+#include "engine/plan/needs.h"
 #include "llama-model.h"
 
 namespace moe {
@@ -109,6 +111,36 @@ PlannedLoad for_loader(const Plan& plan, const Machine& machine, DryModel& dry) 
     return planned;
 }
 
+LoadRequest with_pretended(LoadRequest request, const Settings& settings, std::vector<ggml_backend_dev_t>& devices) {
+    if (!request.pretend || (request.target.model.devices && !request.target.model.devices[0])) return request;
+    devices = pretend_devices(read_machine(settings.machine));
+    request.target.model.devices = devices.data();
+    if (request.draft) request.draft->model.devices = devices.data();
+    return request;
+}
+
+// A load, in the planner's terms.
+struct Question {
+    Question(const LoadRequest& request, const Settings& settings)
+        : dry(with_pretended(request, settings, pretended), settings),
+          machine(machine_for(request, settings, dry.devices())),
+          unmeasured(add_drives(request, settings, machine)),
+          workers(dry.model().moe_stream ? dry.model().moe_stream->workers : nullptr),
+          wishes(wishes_of(request, settings, dry.model())) {
+        if (workers) describe_workers(*workers, dry.devices(), machine);
+        for (ggml_backend_dev_t device : dry.devices()) names.push_back(ggml_backend_dev_name(device));
+    }
+
+    std::vector<ggml_backend_dev_t> pretended;
+    DryModel dry;
+    Machine machine;
+    Json unmeasured;
+    const std::shared_ptr<Workers> workers;
+    const Wishes wishes;
+    std::vector<std::string> names;
+    const Measure measure = [this](const Trial& trial) { return dry.measure(trial); };
+};
+
 }  // namespace
 
 LoadRequest expected_load(std::vector<std::string> paths, const llama_model_params& params,
@@ -124,23 +156,26 @@ LoadRequest expected_load(std::vector<std::string> paths, const llama_model_para
     return request;
 }
 
-LoadPlan plan_load(LoadRequest request, const Settings& settings) {
-    std::vector<ggml_backend_dev_t> pretended;
-    if (request.pretend && !(request.target.model.devices && !request.target.model.devices[0])) {
-        pretended = pretend_devices(read_machine(settings.machine));
-        request.target.model.devices = pretended.data();
-        if (request.draft) request.draft->model.devices = pretended.data();
-    }
-    DryModel dry(request, settings);
-    Machine machine = machine_for(request, settings, dry.devices());
-    Json unmeasured = add_drives(request, settings, machine);
-    const std::shared_ptr<Workers> workers = dry.model().moe_stream ? dry.model().moe_stream->workers : nullptr;
-    if (workers) describe_workers(*workers, dry.devices(), machine);
-    const Wishes wishes = wishes_of(request, settings, dry.model());
-    const Plan plan = make_plan(machine, wishes, [&](const Trial& trial) { return dry.measure(trial); });
+MeasuredLoad measure_load(LoadRequest request, const Settings& settings, const PoolBytes& budget) {
+    Question question(request, settings);
+    const Machine machine = with_room(question.machine, question.names, budget);
+    return {room_of(machine, question.names), needs_of(machine, question.names, question.wishes, question.measure)};
+}
 
-    std::vector<std::string> names;
-    for (ggml_backend_dev_t device : dry.devices()) names.push_back(ggml_backend_dev_name(device));
+LoadPlan plan_load(LoadRequest request, const Settings& settings) {
+    return plan_load_within(std::move(request), settings, {});
+}
+
+LoadPlan plan_load_within(LoadRequest request, const Settings& settings, const PoolBytes& share) {
+    Question question(request, settings);
+    auto& [pretended, dry, machine, unmeasured, workers, wishes, names, measure] = question;
+    if (!share.empty()) {
+        PoolBytes room = room_of(machine, names);
+        for (auto& [pool, bytes] : room) bytes = share.count(pool) ? std::min(bytes, share.at(pool)) : bytes;
+        machine = with_room(machine, names, room);
+    }
+    const Plan plan = make_plan(machine, wishes, measure);
+
     Json described = describe(plan, machine, names);
     add_unmeasured(machine, names, unmeasured);
     described["unmeasured"] = unmeasured;
