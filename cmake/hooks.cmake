@@ -43,6 +43,8 @@ endfunction()
 
 # ggml and its back ends.
 wrap(ggml-base ${ggml_src}/ggml-backend.cpp ${moe}/bind/ggml/inside/backend.cpp)
+set_source_files_properties(${ggml_src}/ggml-alloc.c TARGET_DIRECTORY ggml-base PROPERTIES HEADER_FILE_ONLY ON)
+add_inside(ggml-base ${moe}/bind/ggml/inside/alloc.c SYSTEM ${ggml_src})
 set(contract "")
 foreach(file ${moe}/include/expert_stream.h ${moe}/include/copy_queue.h ${moe}/include/device_traits.h
         ${PROJECT_SOURCE_DIR}/vendor/pin.json)
@@ -93,7 +95,7 @@ target_link_libraries(moe-ggml PUBLIC moe-core ggml)
 
 # libllama.
 file(GLOB in_llama CONFIGURE_DEPENDS ${moe}/bind/llama/*.cpp ${moe}/bind/llama/pass/*.cpp ${moe}/bind/llama/plan/*.cpp
-     ${moe}/bind/rpc/*.cpp ${moe}/bind/api/*.cpp)
+     ${moe}/bind/llama/aside/*.cpp ${moe}/bind/rpc/*.cpp ${moe}/bind/api/*.cpp)
 add_library(moe-llama OBJECT ${in_llama} source_version.h)
 bind(moe-llama ${upstream}/src ${upstream}/include ${ggml_src} ${PROJECT_BINARY_DIR})
 target_compile_definitions(moe-llama PRIVATE LLAMA_SHARED)
@@ -119,9 +121,14 @@ add_custom_command(
 # Upstream's programs.
 declare_hooks(llama-common bind/server/common_hooks.h ${upstream}/common/common.cpp ${upstream}/common/speculative.cpp)
 declare_hooks(llama-common bind/server/hub_hooks.h ${upstream}/common/hf-cache.cpp)
+declare_hooks(llama-common bind/server/memo.h ${upstream}/common/json-schema-to-grammar.cpp)
+declare_hooks(llama-common bind/server/config/hooks.h ${upstream}/common/arg.cpp ${upstream}/common/preset.cpp)
+file(GLOB in_common CONFIGURE_DEPENDS ${moe}/bind/server/config/*.cpp)
+add_inside(llama-common ${in_common} SYSTEM ${upstream}/common)
+target_link_libraries(llama-common PRIVATE $<LINK_ONLY:moe-core>)
 
 set(server_headers ${server} ${upstream}/tools/mtmd ${upstream}/common ${upstream}/vendor ${upstream}/include)
-file(GLOB in_server CONFIGURE_DEPENDS ${moe}/bind/server/*.cpp)
+file(GLOB in_server CONFIGURE_DEPENDS ${moe}/bind/server/*.cpp ${moe}/bind/server/router/*.cpp)
 add_library(moe-server STATIC ${in_server})
 bind(moe-server ${server_headers})
 target_compile_options(moe-server PRIVATE -fno-access-control)
@@ -129,10 +136,11 @@ target_precompile_headers(moe-server PRIVATE <server-queue.h>)
 target_link_libraries(moe-server PRIVATE moe-core llama-common mtmd server-context)
 target_link_libraries(server-context PRIVATE $<LINK_ONLY:moe-server>)
 wrap(server-context ${server}/server-context.cpp ${moe}/bind/server/inside/server_context.cpp ${server_headers})
-declare_hooks(server-context bind/server/planning.h ${server}/server.cpp)
 declare_hooks(server-context bind/server/recovery.h ${server}/server-queue.cpp)
-declare_hooks(server-context bind/server/agent_tools.h ${server}/server-chat.cpp ${server}/server-common.cpp)
-declare_hooks(server-context bind/server/system_messages.h ${server}/server-common.cpp)
+declare_hooks(server-context bind/server/request_hooks.h ${server}/server-chat.cpp ${server}/server-common.cpp
+              ${server}/server-task.cpp)
+declare_hooks(server-context bind/server/main_hooks.h ${server}/server.cpp)
+declare_hooks(server-context bind/server/router/hooks.h ${server}/server-models.cpp ${server}/server-models-sched.cpp)
 
 foreach(program cli perplexity)
     set_source_files_properties(${upstream}/tools/${program}/main.cpp TARGET_DIRECTORY llama-${program}

@@ -2,19 +2,27 @@
 //
 // `pymoe serve` and `pymoe plan` ask through PYMOE_PLAN. With `choose`, the server picks its own context, batches and
 // RAM tier. `print` picks them, writes the plan to stdout and exits; `pretend` does that for ONEBIT_MOE_MACHINE's GPUs.
-// PYMOE_PLAN_MEMORY replaces the bytes of RAM that may be used.
+// `config` prints what config.ini gives. PYMOE_PLAN_MEMORY replaces the bytes of RAM that may be used.
+// With PYMOE_ANNOUNCE, the server says where it serves once it does.
+//
+// A router gives each child PYMOE_PLAN_SHARE: the bytes that it may take of each pool, as a JSON object.
 #pragma once
 
 #include "bind/llama/load_options.h"
 
 namespace moe {
 
+struct Ledger;
+
 struct Intent {
-    std::string plan, plan_memory;  // those variables
-    bool batch_is_open = false, micro_batch_is_open = false;
+    std::string plan, plan_memory, plan_share;  // those variables
+    bool batch_is_open = false, micro_batch_is_open = false, models_max_is_given = false;
 
     // Once a load has been planned.
     std::optional<LoadOptions> target = {}, draft = {};
+    std::string failure = {};  // its cause
+
+    std::shared_ptr<Ledger> ledger = {};  // a router's
 };
 
 }  // namespace moe

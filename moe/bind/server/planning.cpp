@@ -4,11 +4,13 @@
 #include <iostream>
 
 #include "bind/llama/calls.h"
+#include "bind/server/router/reports.h"
 #include "engine/base/settings.h"
-#include "json.h"
 #include "log.h"
 #include "mtmd.h"
 #include "platform/platform.h"
+#include "preset.h"
+#include "server-common.h"
 #include "speculative.h"
 
 namespace moe {
@@ -18,7 +20,7 @@ constexpr int32_t kOpen = INT32_MAX - 7;
 
 Intent intent_from(const Variables& variables) {
     const auto value = [&](const char* name) { return std::string(variables(name) ? variables(name) : ""); };
-    return {value("PYMOE_PLAN"), value("PYMOE_PLAN_MEMORY")};
+    return {value("PYMOE_PLAN"), value("PYMOE_PLAN_MEMORY"), value("PYMOE_PLAN_SHARE")};
 }
 
 Load load_of(common_params& params) {
@@ -50,7 +52,15 @@ void prefer_store(common_params& params, const Settings& settings) {
     params.cache_idle_slots = false;
 }
 
-LoadPlan plan(common_params& params, const Settings& settings) {
+PoolBytes share_in(const Intent& intent) {
+    return intent.plan_share.empty() ? PoolBytes() : pools_from(common_json::parse(intent.plan_share));
+}
+
+bool context_is_open(const common_params& params) {
+    return params.n_ctx == 0 && uint32_t(params.fit_params_min_ctx) != UINT32_MAX;
+}
+
+LoadRequest request_of(common_params& params, const Settings& settings) {
     const Intent& intent = *params.moe;
     limit_outputs(params);
     LoadRequest request{load_of(params)};
@@ -70,27 +80,56 @@ LoadPlan plan(common_params& params, const Settings& settings) {
     request.projector_on_gpu = params.mmproj_use_gpu;
     request.prompt_store = settings.prompt_store_bytes;
 
-    const bool context_is_open = params.n_ctx == 0 && uint32_t(params.fit_params_min_ctx) != UINT32_MAX;
     request.choose_tier = !intent.plan.empty();
-    request.choose_context = context_is_open && !intent.plan.empty();
+    request.choose_context = context_is_open(params) && !intent.plan.empty();
     request.choose_batch = intent.batch_is_open && !params.embedding;
     request.choose_micro_batch = intent.micro_batch_is_open && !params.embedding;
     request.choose_layers = params.fit_params && params.n_gpu_layers == common_params().n_gpu_layers;
     request.pretend = intent.plan == "pretend";
     if (!intent.plan_memory.empty()) request.memory = std::stoull(intent.plan_memory);
-    const LoadPlan planned = plan_load(request, settings);
-    if (planned.fits || !context_is_open || request.choose_context || !params.fit_params) return planned;
+    return request;
+}
+
+LoadPlan plan(common_params& params, const Settings& settings) {
+    LoadRequest request = request_of(params, settings);
+    const PoolBytes share = share_in(*params.moe);
+    const LoadPlan planned = plan_load_within(request, settings, share);
+    if (planned.fits || !context_is_open(params) || request.choose_context || !params.fit_params) return planned;
     request.choose_context = true;  // as upstream's --fit would
-    return plan_load(request, settings);
+    return plan_load_within(request, settings, share);
+}
+
+// The sections of a router's preset, which is checked on the way.
+common_json describe_presets(const common_params& params) {
+    common_json described = {{"models", common_json::array()}, {"has_host", false}};
+    if (params.models_preset.empty()) return described;
+    const common_preset_context parser(LLAMA_EXAMPLE_SERVER);
+    common_preset global;
+    const common_presets sections = parser.load_from_ini(params.models_preset, global);
+    std::string host;
+    global.get_option("LLAMA_ARG_HOST", host);
+    for (const auto& [name, section] : sections) {
+        section.get_option("LLAMA_ARG_HOST", host);
+        described["models"].push_back(name);
+    }
+    described["has_host"] = !host.empty();
+    return described;
 }
 
 }  // namespace
 
 bool parse_arguments(common_params& params, const std::function<bool()>& parse) {
     const std::shared_ptr<Intent> intent = params.moe = std::make_shared<Intent>(intent_from(process_variables()));
-    if (intent->plan.empty()) return parse();
+    const int usual_max = params.models_max;
+    if (intent->plan.empty()) {  // --help shows the defaults
+        const bool parsed = parse();
+        intent->models_max_is_given = params.models_max != usual_max;
+        return parsed;
+    }
+    params.models_max = kOpen;
     const int32_t batch = std::exchange(params.n_batch, kOpen), micro_batch = std::exchange(params.n_ubatch, kOpen);
     const bool parsed = parse();
+    if (!(intent->models_max_is_given = params.models_max != kOpen)) params.models_max = usual_max;
     if ((intent->micro_batch_is_open = params.n_ubatch == kOpen)) params.n_ubatch = micro_batch;
     if ((intent->batch_is_open = params.n_batch == kOpen)) params.n_batch = std::max(batch, params.n_ubatch);
     return parsed;
@@ -100,34 +139,65 @@ bool may_lose_workers() {
     return ggml_backend_dev_by_name("RPC0");
 }
 
-void plan_server(common_params& params, const Settings& settings, const Log& on_failure) {
+void plan_server(common_params& params, const Settings& settings, const Log& on_failure) try {
     // llama-cli starts a server with parameters that it has parsed itself.
     if (!params.moe) params.moe = std::make_shared<Intent>(intent_from(process_variables()));
     Intent& intent = *params.moe;
     LoadOptions options;
     options.settings = settings;
     options.warms_up = true;
-    options.on_failure = on_failure;
+    options.on_failure = [&intent, on_failure](const std::string& cause) { on_failure(intent.failure = cause); };
     intent.target = intent.draft = options;
     prefer_store(params, settings);
     if (may_lose_workers()) params.fit_params = false;  // it would split the layers by what is free at the moment
     const bool automatic = settings.slots && settings.slots->unit == Budget::Unit::Auto;
-    if (!automatic && !(settings.slots && intent.plan == "choose")) return;
+    const bool shares = !intent.plan_share.empty();
+    if (!automatic && !(settings.slots && (intent.plan == "choose" || shares))) return;
     const LoadPlan planned = plan(params, settings);
     if (planned.has_experts && automatic) {
         for (const std::string& line : planned.lines) LOG_WRN("moe-stream: %s\n", line.c_str());
         if (!planned.fits) throw Error(kNoMemoryLeft);
         intent.target->planned = planned.load;
+    }
+    // Upstream's --fit would take whatever is free, and so the room of a model that has yet to be loaded.
+    if ((planned.has_experts && automatic) || (shares && planned.fits)) {
         params.fit_params = false;
         params.n_gpu_layers = planned.gpu_layers.value_or(params.n_gpu_layers);
         params.cache_ram_mib = planned.prompt_cache_mib;
         params.n_ctx_checkpoints = planned.checkpoints;
     }
-    if (!planned.has_experts && intent.plan.empty()) return;
+    if (!planned.has_experts && intent.plan.empty() && !shares) return;
     params.n_ctx = int32_t(planned.context);
     params.n_batch = int32_t(planned.batch);
     params.n_ubatch = int32_t(planned.micro_batch);
     intent.batch_is_open = intent.micro_batch_is_open = false;  // for the load after a sleep
+} catch (const std::exception& error) {
+    params.moe->failure = error.what();
+    throw;
+}
+
+std::optional<common_json> report_needs(common_params params) try {
+    if (!params.moe || params.moe->plan_share.empty()) return {};
+    Settings settings = parse_settings(process_variables());
+    settings.slots = settings.slots.value_or(Budget{Budget::Unit::Share, 1});
+    prefer_store(params, settings);
+    LoadRequest request = request_of(params, settings);
+    request.choose_context |= context_is_open(params) && params.fit_params;
+    return to_report(measure_load(request, settings, share_in(*params.moe)));
+} catch (const std::exception& error) {
+    return common_json{{"result", "failed"}, {"error", error.what()}};
+}
+
+void announce(const common_params& params, const std::vector<std::string>& addresses) {
+    if (common_get_env("PYMOE_ANNOUNCE").empty() || !common_get_env(SERVER_ENV_ROUTER_PORT).empty()) return;
+    std::vector<std::string> places;
+    for (const std::string& address : addresses) {
+        const std::string socket = "unix://";
+        places.push_back(string_starts_with(address, socket) ? address.substr(socket.size())
+                                                             : address + params.api_prefix);
+    }
+    common_log_flush(common_log_main());
+    std::cerr << "pymoe: serving at " + string_join(places, " and ") + "\n";
 }
 
 std::optional<int> print_plan(common_params params, common_models_handler& downloads, bool is_router) try {
@@ -140,6 +210,8 @@ std::optional<int> print_plan(common_params params, common_models_handler& downl
         printed = common_json::parse(plan(params, settings).json);
         if (params.kv_unified_per_slot > 0)
             printed["context"] = std::min(printed.at("context").get<int>(), params.kv_unified_per_slot);
+    } else {
+        printed["presets"] = describe_presets(params);
     }
     printed["server"] =
         common_json{{"model", params.model.path},

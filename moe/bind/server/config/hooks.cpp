@@ -1,0 +1,133 @@
+#include "bind/server/config/hooks.h"
+
+#include <iostream>
+
+#include "engine/base/settings.h"
+#include "json.h"
+
+namespace moe {
+namespace {
+
+struct Option {
+    const char *flag, *hint, *variable, *help;
+};
+
+constexpr Option kOptions[] = {
+    {"--moe-slots", "N", "ONEBIT_MOE_SLOTS", "stream the experts through slots: a count, a share, a size or auto"},
+    {"--moe-ram", "SIZE", "ONEBIT_MOE_RAM", "a RAM tier under a discrete GPU's slots"},
+    {"--moe-subst", "R", "ONEBIT_MOE_SUBST", "substitute missing experts; not exact"},
+    {"--moe-prefetch", "N", "ONEBIT_MOE_PREFETCH", "layers to predict ahead, or auto"},
+    {"--moe-mirror", "PATH:...", "ONEBIT_MOE_MIRRORS", "copies of the model on other drives"},
+    {"--prompt-store", "SIZE", "ONEBIT_MOE_PROMPT_STORE", "the most to keep of conversations on the drive, or 0"},
+};
+enum Number { kSlots, kRam, kSubst, kPrefetch, kMirror, kPromptStore };
+
+void check(const Option& option, const std::string& value) try {
+    parse_settings([&](const std::string& name) {
+        return name == option.variable ? value.c_str() : name == kOptions[kSlots].variable ? "auto" : nullptr;
+    });
+} catch (const Error& error) {
+    const std::string_view said = error.what();  // which begins with the variable, of which this user knows nothing
+    const size_t start = std::string_view(option.variable).size() + 1;
+    throw std::invalid_argument((said[start - 1] == '=' ? "" : "it ") + std::string(said.substr(start)));
+}
+
+// No shell has seen a path in a file.
+std::string with_home(const std::string& paths) {
+    std::vector<std::string> each = string_split<std::string>(paths, ':');
+    for (std::string& path : each) {
+        path = string_strip(path);
+        if (string_starts_with(path, "~/")) path.replace(0, 1, common_get_env("HOME"));
+    }
+    return string_join(each, ":");
+}
+
+template <Number number>
+void set(common_params&, const std::string& value) {
+    check(kOptions[number], value);
+    common_set_env(kOptions[number].variable, number == kMirror ? with_home(value) : value);
+}
+
+template <Number number>
+common_arg option() {
+    const Option& own = kOptions[number];
+    return {{own.flag}, own.hint, string_format("%s\n(sets %s)", own.help, own.variable), set<number>};
+}
+
+const Option* own(const common_arg& option) {
+    for (const Option& each : kOptions) {
+        if (std::string_view(each.flag) == option.args[0]) return &each;
+    }
+    return nullptr;
+}
+
+std::runtime_error bad_entry(const std::filesystem::path& file, const std::string& section, const std::string& key,
+                             const std::string& cause) {
+    const std::string place = section == COMMON_PRESET_DEFAULT_NAME ? "" : " in [" + section + "]";
+    return std::runtime_error(file.string() + ": " + key + place + ": " + cause);
+}
+
+}  // namespace
+
+void add_options(common_params_context& parser) {
+    for (const common_arg& each :
+         {option<kSlots>(), option<kRam>(), option<kSubst>(), option<kPrefetch>(), option<kMirror>()})
+        parser.options.push_back(each);
+    if (parser.ex == LLAMA_EXAMPLE_SERVER) parser.options.push_back(option<kPromptStore>().set_examples({parser.ex}));
+}
+
+const std::string* own_option(const common_preset& preset, std::string_view flag) {
+    for (const auto& [option, value] : preset.options) {
+        if (flag == option.args[0]) return &value;
+    }
+    return nullptr;
+}
+
+void drop_byte_order_mark(std::string& text) {
+    if (string_starts_with(text, "\xEF\xBB\xBF")) text.erase(0, 3);
+}
+
+void check_entry(const std::filesystem::path& file, const std::string& section, const std::string& key,
+                 const common_arg& option, const std::string& value) {
+    try {
+        if (own(option)) check(*own(option), value);
+    } catch (const std::exception& error) {
+        throw bad_entry(file, section, key, error.what());
+    }
+    try {
+        if (option.handler_int && !option.is_preset_only) std::stoi(value);
+    } catch (const std::exception&) {
+        throw bad_entry(file, section, key, "'" + value + "' is not valid: use a whole number below 2^31");
+    }
+}
+
+void apply_config(const std::filesystem::path& file, const common_preset& section, common_params& params) {
+    for (const auto& [option, value] : section.options) {
+        const common_preset alone{section.name, {{option, value}}};
+        try {
+            if (common_get_env("PYMOE_PLAN") != "config") {
+                alone.apply_to_params(params);
+                continue;
+            }
+            std::vector<std::string> words = alone.to_args();
+            if (own(option) == &kOptions[kMirror]) words.back() = with_home(value);
+            const char* variable = own(option) ? own(option)->variable : option.env ? option.env : "";
+            std::cout << common_json{{"variable", variable}, {"words", words}}.dump_safe() << std::endl;
+        } catch (const std::exception& error) {
+            const std::string flag = option.args.back();
+            throw bad_entry(file, section.name, flag.substr(flag.find_first_not_of('-')), error.what());
+        }
+    }
+}
+
+KeptVariables::KeptVariables() {
+    for (const Option& option : kOptions) {
+        if (const std::string value = common_get_env(option.variable); !value.empty()) values_[option.variable] = value;
+    }
+}
+
+KeptVariables::~KeptVariables() {
+    for (const auto& [name, value] : values_) common_set_env(name, value);
+}
+
+}  // namespace moe

@@ -1,0 +1,43 @@
+// What upstream's router calls. Unless it says otherwise, each is called under the router's lock.
+//
+// Where several models may run at once and any of them streams, upstream's measuring children report what each needs,
+// every model is started with its share of the memory, and upstream's queue unloads idle ones until that share is free.
+#pragma once
+
+#include <mutex>
+#include <optional>
+
+#include "bind/server/config/installed.h"
+#include "json.h"
+
+struct server_models;
+struct server_model_meta;
+
+namespace moe {
+
+// Once the models are listed. True if they share the memory, and those that room is left for are being measured.
+bool begin_sharing(server_models& router);
+// It needs no lock.
+bool shares_memory(const server_models& router);
+// Adds to a measuring child's variables.
+void begin_measuring(server_models& router, std::vector<std::string>& variables);
+void measured(server_models& router, const std::string& name, const common_json& report);
+// Until all that this model's share depends on has been measured.
+void await_needs(server_models& router, std::unique_lock<std::mutex>& lock, const std::string& name);
+// What the running models hold of its share, by pool.
+std::map<std::string, size_t> shortfall(server_models& router, const std::string& name);
+// The models not to unload for this one, since its share leaves them their room.
+std::set<std::string> spared_for(server_models& router, const std::string& name);
+// Adds its share to the variables of a model that is about to start.
+void start_model(server_models& router, server_model_meta& model, std::vector<std::string>& variables);
+// For the model's entry in /models. It takes the lock.
+void describe_share(server_models& router, const std::string& name, common_json& entry);
+
+// The model whose file a request names.
+std::optional<server_model_meta> model_at(server_models& router, const std::string& path);
+// What to add to "failed to load".
+std::string cause_of_failure(const server_model_meta& model);
+// The name of the model that a request asks for, if it has to wait for a load. It takes the lock.
+std::optional<std::string> awaited_model(server_models& router, const common_json& request);
+
+}  // namespace moe
