@@ -68,4 +68,6 @@ def sidecars(fetched: hub.Fetched, passed: list[str]) -> list[str]:
     draft = given(passed, "SPEC_DRAFT_MODEL", "-md", "--model-draft", "--spec-draft-model")
     if fetched.mtp and drafts_by_mtp and not draft:
         flags += ["-md", str(fetched.mtp)]
+    if fetched.adapters and not {"--lora", "--lora-scaled"} & {word.replace("_", "-") for word in passed}:
+        flags += ["--lora", ",".join(map(str, fetched.adapters))]
     return flags

@@ -140,7 +140,7 @@ def test_the_chat_page_in_a_browser(server):
 def test_a_model_that_fits_runs_resident_on_localhost(tiny):
     with Server(["-m", tiny, "-dev", "none", "-mg", 0], command=SERVE) as server:
         assert "slots" not in server.counters()
-    assert "runs resident" in server.log() and "--host 127.0.0.1" in server.log()
+    assert "runs resident" in server.log() and "--host 127.0.0.1" in server.log() and "--alias tiny" in server.log()
 
 
 def test_the_users_flags_win(tiny):

@@ -3,18 +3,24 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from pymoe import backends, budget, hub, native, network, programs, redact, server_flags, stream
+from pymoe import backends, budget, config_file, hub, model_ids, native, network, programs, redact, server_flags, stream
 from pymoe.arguments import two_models
 from pymoe.commands import MODEL_HELP, SLOTS_HELP, Result
 from pymoe.display import printable, size
 from pymoe.errors import Error, InputError
-from pymoe.folders import prompts_folder
+from pymoe.serve_lines import WORTH_A_HINT as WORTH_A_HINT
+from pymoe.serve_lines import WORTH_MENTIONING as WORTH_MENTIONING
+from pymoe.serve_lines import address_lines as address_lines
+from pymoe.serve_lines import context_hint as context_hint
+from pymoe.serve_lines import describe as describe
+from pymoe.serve_lines import kv_hint as kv_hint
+from pymoe.serve_lines import router_lines, store_lines
 from pymoe.server_flags import given
 from pymoe.server_flags import given_number as given_number
 
@@ -26,7 +32,15 @@ OWN_FLAGS = (
 )
 OWN_SWITCHES = ("-h", "--help", "--json", "--dry-run", "serve")
 ROUTER_FLAGS = {"MODELS_DIR": "--models-dir", "MODELS_PRESET": "--models-preset", "MODELS_MAX": "--models-max"}
-WORTH_A_HINT, WORTH_MENTIONING = 1.1, 1.02
+# By the field of a Stream. llama-server takes them too, as do its presets and config.ini.
+SETTING_FLAGS = {
+    "slots": "--moe-slots",
+    "ram": "--moe-ram",
+    "subst": "--moe-subst",
+    "prefetch": "--moe-prefetch",
+    "mirrors": "--moe-mirror",
+    "prompt_store": "--prompt-store",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,9 +70,17 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def flagged_settings(args: argparse.Namespace) -> dict[str, Any]:
+    values = {field: getattr(args, flag[2:].replace("-", "_"), None) for field, flag in SETTING_FLAGS.items()}
+    return {field: value for field, value in values.items() if value is not None}
+
+
 def settings_of(args: argparse.Namespace, **others: Any) -> stream.Stream:
-    flags = {"subst": args.moe_subst, "prefetch": args.moe_prefetch, "ram": args.moe_ram, "mirrors": args.moe_mirror}
-    return budget.with_prompt_store(stream.from_environment(**flags, prompt_store=args.prompt_store, **others))
+    """From the flags, else the variables, else config.ini."""
+    in_file = dict(pairwise(config_file.words()))
+    configured = {field: in_file[flag] for field, flag in SETTING_FLAGS.items() if in_file.get(flag)}
+    given_here = {field: value for field, value in others.items() if value is not None}
+    return budget.with_prompt_store(stream.from_environment(**configured | flagged_settings(args) | given_here))
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
@@ -78,34 +100,31 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
     return parser.parse_args(own, argparse.Namespace(passed=passed))
 
 
-def model_flags(args: argparse.Namespace) -> list[str]:
-    """Downloads the model if need be. A router has none."""
-    if args.model is None:
-        if all(given(args.passed, variable, flag) is None for variable, flag in ROUTER_FLAGS.items()):
+def model_flags(args: argparse.Namespace, configured: Sequence[str] = ()) -> list[str]:
+    """Downloads the model if need be. A router has none. `configured` are config.ini's flags."""
+    told, model, file = [*configured, *args.passed], args.model, args.hf_file
+    repository = given(told, "HF_REPO", "--hf-repo")
+    if model is None:
+        model = repository or given(told, "MODEL", "--model") or None
+        file = file or (given(told, "HF_FILE", "--hf-file") if repository else None)
+    if model is None:
+        if all(given(told, variable, flag) is None for variable, flag in ROUTER_FLAGS.items()):
             raise InputError(f"serve needs -m MODEL, or for router mode one of {', '.join(ROUTER_FLAGS.values())}")
         return []
-    if other := given(args.passed, "DOCKER_REPO", "-dr", "--docker-repo"):
-        raise InputError(two_models(args.model, other))
-    if args.hf_file and not hub.parse(args.model):
-        print(f"pymoe: --hf-file is ignored, because {printable(args.model)} is no repository", file=sys.stderr)
+    if other := given(told, "DOCKER_REPO", "-dr", "--docker-repo"):
+        raise InputError(two_models(model, other))
+    if file and not hub.parse(model):
+        print(f"pymoe: --hf-file is ignored, because {printable(model)} is no repository", file=sys.stderr)
+    source = "-m" if args.model else "the model that config.ini or a variable names"
     for flag in ("--models-dir", "--models-preset"):
-        if flag in (word.replace("_", "-") for word in args.passed):
-            print(f"pymoe: {flag} is ignored beside -m: leave -m out for router mode", file=sys.stderr)
-    fetched = hub.fetch(args.model, args.hf_file)
-    if given_number(args.passed, "CTX_SIZE", "-c", "--ctx-size") == 0:
+        if flag in (word.replace("_", "-") for word in (args.passed if args.model else told)):
+            print(f"pymoe: {flag} is ignored beside {source}: leave that out for router mode", file=sys.stderr)
+    fetched = hub.fetch(model, file)
+    if given_number(told, "CTX_SIZE", "-c", "--ctx-size") == 0:
         budget.require_own_context(fetched.path)
-    unnamed = hub.parse(args.model) and given(args.passed, "ALIAS", "-a", "--alias") is None
-    alias = ["--alias", args.model] if unnamed else []
-    return ["-m", str(fetched.path), *server_flags.sidecars(fetched, args.passed), *alias]
-
-
-def describe(plan: budget.Plan, settings: stream.Stream, automatic: bool) -> str:
-    held = f"{plan.slots} of {plan.experts} experts in slots ({size(plan.memory.slots)})"
-    return (
-        f"{'resident' if plan.resident and automatic else held} on {'the machines' if plan.split else plan.device}; "
-        f"context {plan.context} tokens for one request, prompt batches of {plan.pass_tokens} in steps of {plan.batch}"
-        + (f", RAM tier {settings.ram}" if settings.ram else "")
-    )
+    alias = ["--alias", model_ids.id_of(model, fetched)] if given(told, "ALIAS", "-a", "--alias") is None else []
+    no_repository = ["--hf-repo", ""] if repository else []  # which llama-server would prefer to -m
+    return ["-m", str(fetched.path), *no_repository, *server_flags.sidecars(fetched, told), *alias]
 
 
 def require_room(plan: budget.Plan, automatic: bool) -> None:
@@ -120,59 +139,35 @@ def require_room(plan: budget.Plan, automatic: bool) -> None:
             )
 
 
-def kv_hint(plan: budget.Plan, flags: list[str], variables: Mapping[str, str]) -> list[str]:
-    if plan.resident or plan.memory.kv / 2 < (WORTH_A_HINT - 1) * plan.memory.slots:
-        return []
-    try:
-        slots = budget.ask([*flags, "-ctk", "q8_0", "-ctv", "q8_0"], variables)["slots"]
-    except InputError:  # not every model's heads can be quantized
-        return []
-    hint = f"-ctk q8_0 -ctv q8_0 would leave room for {slots} experts, at some cost in accuracy"
-    return [hint] if slots >= WORTH_A_HINT * plan.slots else []
-
-
-def context_hint(plan: budget.Plan) -> list[str]:
-    cost = f"with this context a conversation takes {plan.context_cost:.2f} times as long as with -c 32768"
-    return [cost] if plan.context_cost >= WORTH_MENTIONING else []
-
-
-def address_lines(server: Mapping[str, Any]) -> list[str]:
-    def address(host: str) -> str:
-        name, scheme = f"[{host}]" if ":" in host else host, "https" if server["https"] else "http"
-        return host if host.endswith(".sock") else f"{scheme}://{name}:{server['port']}{server['prefix']}"
-
-    hosts = server["hosts"].split(",")
-    lines = [f"serving at {' and '.join(map(address, hosts))}"]
-    if not all(map(network.is_local, hosts)) and not server["has_key"]:
-        lines.append("warning: anyone who can reach that address can use the server. Set a key with --api-key KEY")
-    return lines
-
-
-def store_lines(settings: stream.Stream) -> list[str]:
-    most = native.parse_size(settings.variables()["ONEBIT_MOE_PROMPT_STORE"].strip() or "0")
-    kept = f"conversations are kept on the drive, unencrypted: up to {size(most)} in {printable(prompts_folder())}"
-    return [f"{kept}. --prompt-store 0 turns that off"] if most else []
+def above_presets(args: argparse.Namespace, settings: stream.Stream) -> list[str]:
+    """A router's flags come before its presets, and its variables after them."""
+    values = {field: settings.variables()[f"ONEBIT_MOE_{field.upper()}"] for field in flagged_settings(args)}
+    return [word for field, value in values.items() for word in (SETTING_FLAGS[field], value)]
 
 
 def run(args: argparse.Namespace) -> Result:
-    settings = settings_of(args, slots=args.moe_slots)
-    sizes = server_flags.sizes(args.passed)
-    server_flags.require_backends(args.passed, settings.device)
+    settings, configured = settings_of(args), config_file.words()
+    told = [*configured, *args.passed]
+    sizes = server_flags.sizes(told)
+    server_flags.require_backends(told, settings.device)
     passed, token = server_flags.take_token(args.passed)
-    if token is not None:
+    if token := token or server_flags.take_token(configured)[1]:
         os.environ["HF_TOKEN"] = token
-    flags = [*model_flags(args), "--metrics"]
-    rest = [*(["--host", "127.0.0.1"] if given(args.passed, "HOST", "--host") is None else []), *passed]
+    flags = [*model_flags(args, configured), "--metrics"]
+    is_router = flags[0] != "-m"
+    rest = [*(["--host", "127.0.0.1"] if given(told, "HOST", "--host") is None else []), *passed]
     automatic = native.call("check_variables", native.variable_list(settings.variables()))["auto"]
-    if args.model is not None and given(rest, "RPC", "--rpc"):
+    if not is_router and given(told, "RPC", "--rpc"):
         os.environ.update(network.drive_variable(Path(flags[1]), settings))
     answer = budget.ask_measured(flags + rest, settings.variables())
 
     data: dict[str, Any]
-    if args.model is None:
-        # Each model is planned as it is loaded, and would find the memory taken by another.
-        flags += ["--models-max", "1"] if automatic and given(rest, "MODELS_MAX", "--models-max") is None else []
-        data, lines, variables = {}, ["router mode"], settings.variables() | {"PYMOE_PLAN": "choose"}
+    if is_router:
+        # Only a preset, or --models-max, says that some models belong together.
+        unasked = given(told, "MODELS_MAX", "--models-max") is None and len(answer["presets"]["models"]) < 2
+        flags += [*(["--models-max", "1"] if automatic and unasked else []), *above_presets(args, settings)]
+        data, lines = {}, router_lines(answer["presets"], automatic and unasked)
+        variables = settings.variables() | {"PYMOE_PLAN": "choose"}
     else:
         data = plan = budget.Plan.of(answer)
         require_room(plan, automatic)
@@ -200,4 +195,5 @@ def run(args: argparse.Namespace) -> Result:
     if args.json:
         print(json.dumps(result.data), flush=True)
     print(result.text, file=sys.stderr, flush=True)
-    programs.become("llama-server", flags, os.environ | variables)
+    unshown = {"PYMOE_ANNOUNCE": "1"} | (model_ids.installed_variable() if is_router else {})
+    programs.become("llama-server", flags, os.environ | variables | unshown)
