@@ -16,7 +16,7 @@ PROVIDER = "pymoe"
 PATIENCE_MS = 24 * 3600 * 1000  # a streamed prompt can outlast the agents' five minutes many times over
 ROOMY_CONTEXT = 32768
 CLAUDE_ROOMY_CONTEXT = 65536
-CLAUDE_OWN_PROMPT = 15_000  # tokens, roughly
+CLAUDE_OWN_PROMPT = 14_000  # tokens, roughly
 CLAUDE_MARGIN = 13_000  # it compacts this far short of its window less a reply
 
 
@@ -118,7 +118,7 @@ def _claude_limits(server: Endpoint) -> dict[str, str]:
 def _claude_warnings(server: Endpoint) -> list[str]:
     found = _warnings(server, CLAUDE_ROOMY_CONTEXT)
     if server.context < ROOMY_CONTEXT:
-        found.append(f"below {ROOMY_CONTEXT} tokens, expect Claude Code to compact without end or not to start")
+        found.append(f"below {ROOMY_CONTEXT} tokens, Claude Code may compact without end, or not start")
     if server.small and server.small.context < ROOMY_CONTEXT:
         found.append(f"a subagent on {server.small.model} may not fit in its {server.small.context} tokens")
     return found

@@ -5,14 +5,17 @@ import json
 import os
 import subprocess
 import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any
 
-from pymoe import files, folders
+from pymoe import files, folders, proxies
 from pymoe.endpoints import Endpoint
 from pymoe.errors import Error
 
 VERSION = 1
+LOOPBACK = "http://127.0.0.1"
 
 
 def overrides(config: dict[str, Any]) -> list[str]:
@@ -24,7 +27,7 @@ def overrides(config: dict[str, Any]) -> list[str]:
 def run_codex(home: str, config: dict[str, Any], *arguments: str) -> int:
     """Away from the user's settings and sessions, and without the two features that go online as it starts."""
     command = ["codex", *overrides(config | {"features.plugins": False, "analytics.enabled": False}), *arguments]
-    variables = os.environ | {"CODEX_HOME": home, "CODEX_SQLITE_HOME": home}
+    variables = os.environ | {"CODEX_HOME": home, "CODEX_SQLITE_HOME": home} | proxies.exemptions(LOOPBACK)
     try:
         return subprocess.run(command, cwd=home, env=variables, input=b"", capture_output=True, timeout=30).returncode
     except OSError as error:
@@ -33,23 +36,41 @@ def run_codex(home: str, config: dict[str, Any], *arguments: str) -> int:
         raise Error(f"codex did not answer in {error.timeout:.0f} s") from error
 
 
-def default_instructions(home: str) -> str:
-    """The system prompt that Codex has for unknown models. A record must bring one, and no command prints it.
+def first_request(home: str) -> bytes:
+    """What Codex sends for a model that it does not know, to a listener that refuses it."""
+    bodies = []
 
-    Codex notes it as a session starts. This one stops before its first request, for want of a key.
-    """
-    config = {
-        "model": "unknown",
-        "model_provider": "none",
-        "model_providers.none.name": "none",
-        "model_providers.none.base_url": "http://127.0.0.1",
-        "model_providers.none.env_key": "PYMOE_NO_SUCH_KEY",
-    }
-    run_codex(home, config, "exec", "--skip-git-repo-check", "nothing")
+    class Refuser(BaseHTTPRequestHandler):
+        timeout = 5
+
+        def do_POST(self) -> None:
+            bodies.append(self.rfile.read(int(self.headers.get("Content-Length", 0))))
+            self.send_error(400)
+
+        def log_message(self, *_: Any) -> None:
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Refuser) as listener:
+        threading.Thread(target=listener.serve_forever, args=(0.02,), daemon=True).start()
+        config = {
+            "model": "unknown",
+            "model_provider": "listener",
+            "model_providers.listener.name": "listener",
+            "model_providers.listener.base_url": f"{LOOPBACK}:{listener.server_port}",
+        }
+        try:
+            run_codex(home, config, "exec", "--skip-git-repo-check", "nothing")
+        finally:
+            listener.shutdown()
+    return bodies[0] if bodies else b""
+
+
+def default_instructions(home: str) -> str:
+    """A record must bring a system prompt. No command prints Codex's own, which it fits to the tools that it has."""
     try:
-        session = next(Path(home).glob("sessions/**/*.jsonl")).read_bytes()
-        return str(json.loads(session.splitlines()[0])["payload"]["base_instructions"]["text"])
-    except (StopIteration, ValueError, LookupError, TypeError) as error:
+        request = json.loads(first_request(home))
+        return str(request.get("instructions") or request["input"][0]["content"][0]["text"])
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise Error("this version of Codex did not show its instructions") from error
 
 
@@ -70,6 +91,8 @@ def record(model: Endpoint, rank: int, instructions: str) -> dict[str, Any]:
         "shell_type": "unified_exec",
         "truncation_policy": {"mode": "bytes", "limit": 10_000},
         "supported_reasoning_levels": [],
+        "supports_reasoning_summaries": False,  # earlier versions require this and the next
+        "supports_parallel_tool_calls": False,
         "support_verbosity": False,
         "experimental_supported_tools": [],
     }

@@ -21,11 +21,12 @@ KEY = "s3cret key"
 MODEL = 'team/it\'s "a" model:Q4'
 CONTEXT = 1024
 SCRIPT = """
-import json, os, pathlib, sys
+import json, os, sys
 if "CODEX_HOME" in os.environ and "exec" in sys.argv and os.environ.get("FAULT") != "mute":
-    session = pathlib.Path(os.environ["CODEX_HOME"], "sessions/a/day/one.jsonl")
-    session.parent.mkdir(parents=True)
-    session.write_text(json.dumps({"payload": {"base_instructions": {"text": "Its own words"}}}) + "\\n{}")
+    import urllib.request
+    address = next(json.loads(word.partition("=")[2]) for word in sys.argv if ".base_url=" in word)
+    body = {"input": [{"role": "developer", "content": [{"text": "Its own words"}]}]}
+    urllib.request.urlopen(address + "/responses", json.dumps(body).encode())
 if sys.argv[-2:] == ["features", "list"]:
     sys.exit(os.environ.get("FAULT") == "picky")
 print(json.dumps([sys.argv[1:], dict(os.environ)]))
@@ -185,6 +186,8 @@ def test_claude_is_kept_from_what_only_anthropic_serves(url):
     data = call_json("launch", "claude", "--url", url, env={"CLAUDE_CODE_MODEL_CAPABILITIES": "-effort"})
     assert json.loads(data["command"][2])["permissions"] == {"disableAutoMode": "disable"}
     assert data["variables"]["CLAUDE_CODE_MODEL_CAPABILITIES"] == "-mid_conv_system,-effort"
+    assert "auto mode" not in data["warnings"][-1]
+    assert "auto mode" in call_json("launch", "claude", "--url", url, "--", "--settings=mine.json")["warnings"][-1]
 
 
 @pytest.mark.parametrize(("context", "warnings"), [(24576, 2), (32768, 1), (57344, 1), (65536, 0), (131072, 0)])

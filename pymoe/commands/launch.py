@@ -42,7 +42,10 @@ def run(args: argparse.Namespace) -> Result:
     settings = agent.settings(server)
     command = [args.agent, *settings.arguments]
     passed = args.passed[1:] if args.passed[:1] == ["--"] else args.passed
-    for warning in settings.warnings:
+    warnings = list(settings.warnings)
+    if "--settings" in settings.arguments and any(word.partition("=")[0] == "--settings" for word in passed):
+        warnings.append("your --settings replaces launch's, which turns auto mode off: add what --print shows to it")
+    for warning in warnings:
         print(f"pymoe: {printable(warning)}", file=sys.stderr)
     if showing:
         variables = {name: redact.word(value) for name, value in settings.variables.items()}
@@ -59,14 +62,14 @@ def run(args: argparse.Namespace) -> Result:
             "variables": variables,
             "key_variable": settings.key_variable if server.keyed else None,
             "command": command,
-            "warnings": settings.warnings,
+            "warnings": warnings,
         }
         return Result(data, " \\\n".join([*lines, shlex.join(command)]))
 
     summary = f"{agent.title} on {server.model} at {server.url}, with a context of {server.context} tokens"
     summary += f", and {server.small.model} for small tasks" if server.small else ""
     print(f"pymoe: {printable(summary)}", file=sys.stderr, flush=True)
-    if settings.warnings and sys.stdout.isatty():
+    if warnings and sys.stdout.isatty():
         time.sleep(READING_SECONDS)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)

@@ -3,7 +3,7 @@
 // a checkpoint, and upstream takes those where a message starts.
 #pragma once
 
-#include <server-task.h>
+#include "server-task.h"
 
 namespace moe {
 
