@@ -15,7 +15,8 @@ from pymoe.samples.caller import Call
 
 PYMOE = [sys.executable, "-m", "pymoe"]
 URL = "http://127.0.0.1:9931"
-DEAD_PROXY = "http://127.0.0.1:9"  # an agent that sends the conversation there gets no answer
+# An agent that sends the conversation there gets no answer.
+DEAD_PROXIES = dict.fromkeys(("http_proxy", "HTTP_PROXY", "HTTPS_PROXY"), "http://127.0.0.1:9")
 # What the tools find in the project, which the model waits to see.
 FILES = {"first.txt": "THE_FIRST_RESULT", "second.txt": "THE_SECOND_RESULT"}
 FIRST, SECOND = FILES.values()
@@ -42,7 +43,7 @@ class Client(ABC):
         done = subprocess.run(
             [*PYMOE, "launch", agent, "--", *arguments],
             cwd=self.project,
-            env=os.environ | dict.fromkeys(("http_proxy", "HTTP_PROXY", "HTTPS_PROXY"), DEAD_PROXY),
+            env=os.environ | DEAD_PROXIES,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -61,6 +62,8 @@ class Codex(Client):
     def say(self, words: str, resume: bool) -> Turn:
         events = self.launch("codex", "exec", "--json", *(["resume", "--last"] if resume else []), words)
         items = [event["item"] for event in events if event["type"] == "item.completed"]
+        if complaints := [item["message"] for item in items if item["type"] == "error"]:
+            raise Error(f"codex complains: {complaints}")
         before = self.totals if resume else (0, 0)
         self.totals = events[-1]["usage"]["input_tokens"], events[-1]["usage"]["cached_input_tokens"]
         said = "".join(item["text"] for item in items if item["type"] == "agent_message")
@@ -79,7 +82,7 @@ class Opencode(Client):
 
 class Claude(Client):
     calls = Call("Bash", {"command": "cat first.txt"}, FIRST), Call("Read", {"file_path": "second.txt"}, SECOND)
-    least_reuse = 0.7  # it describes the machine and its skills after the user's first words
+    least_reuse = 0.99
 
     def say(self, words: str, resume: bool) -> Turn:
         (result,) = self.launch("claude", "-p", "--output-format", "json", *(["--continue"] if resume else []), words)

@@ -2,28 +2,25 @@
 
 Installs the real agents from npm and Anthropic's SDK from PyPI. Then, in a network namespace with loopback only,
 runs each against `pymoe serve` on its default port, with a model that answers only once it has seen a tool's result.
+Each client holds conversations on each family of models, and then plays agent_scenes.py. It needs tmux.
 """
 
 import argparse
 import os
-import shutil
 import subprocess
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from itertools import product
 from pathlib import Path
 
-from agent_clients import CLIENTS, FILES, PYMOE, URL, Client, Turn
+from agent_clients import CLIENTS, Client, Turn
+from agent_scenes import SCENES
+from agent_setup import TEMPLATES, move_in, serving
 
-from pymoe import proxies
 from pymoe.agents import AGENTS
 from pymoe.errors import Error
 from pymoe.samples import caller
 
 ROOT = Path(__file__).resolve().parents[1]
-TEMPLATES = ROOT / "vendor/llama.cpp/models/templates"
 
 
 def install(clients: list[str], folder: Path) -> None:
@@ -42,31 +39,10 @@ def start_isolated(folder: Path) -> int:
         "PATH": f"{folder}/node_modules/.bin:{os.environ['PATH']}:/usr/sbin",
         "LLAMA_API_KEY": "the-key-of-this-check",
         "OMP_WAIT_POLICY": "passive",
+        "LANG": "C.UTF-8",
     }
     command = ["unshare", "--net", "--map-root-user", sys.executable, *sys.argv, "--isolated"]
     return subprocess.run(command, env=variables).returncode
-
-
-@contextmanager
-def serving(model: Path) -> Iterator[None]:
-    flags = ["-c", "65536", "-t", "1", "--device", "none", "--moe-slots", "50%"]
-    with open(model.with_name("server.log"), "a") as log:
-        server = subprocess.Popen([*PYMOE, "serve", "-m", str(model), *flags], stdout=log, stderr=log)
-    try:
-        while not healthy():
-            if server.poll() is not None:
-                raise Error(f"the server exited with {server.returncode}")
-            time.sleep(0.1)
-        yield
-    finally:
-        server.terminate()
-        server.wait()
-
-
-def healthy() -> bool:
-    with suppress(OSError), proxies.urlopen(f"{URL}/health", timeout=10):
-        return True
-    return False
 
 
 def converse(client: Client, model: Path) -> list[float]:
@@ -79,24 +55,19 @@ def converse(client: Client, model: Path) -> list[float]:
         return turn
 
     first, second = client.calls
-    with serving(model):
+    flags = ["-m", model, "-c", 65536, "--moe-slots", "50%"]
+    with serving(*flags):
         say(f"Please {first.ask}", resume=False)
         say(f"Now {second.ask}", resume=True)
-    with serving(model):
+    with serving(*flags):
         turns = [say("Are you still there?", resume=True), say("Something else.", resume=False)]
-    with serving(model):
+    with serving(*flags):
         turns.append(say("A third matter.", resume=False))
     return [turn.reused / turn.prompt for turn in turns]
 
 
 def check(name: str, family: str, home: Path) -> bool:
-    shutil.rmtree(home, ignore_errors=True)
-    project, model = home / "project", home / f"{family}.gguf"
-    subprocess.run(["git", "init", "-q", project], check=True)
-    for file, content in FILES.items():
-        (project / file).write_text(content)
-    os.environ["HOME"] = str(home)
-    client = CLIENTS[name](project)
+    client, model = CLIENTS[name](move_in(home)), home / f"{family}.gguf"
     caller.write(model, caller.FAMILIES[family], client.calls, TEMPLATES)
     try:
         shares = converse(client, model)
@@ -109,10 +80,21 @@ def check(name: str, family: str, home: Path) -> bool:
     return passed
 
 
+def play(name: str, scene: str, home: Path) -> bool:
+    try:
+        print(f"{name:10}{scene:13}ok: {SCENES[name][scene](move_in(home))}", flush=True)
+    except (Error, subprocess.TimeoutExpired) as error:
+        print(f"{name:10}{scene:13}FAILED, see {home}: {error}", flush=True)
+        return False
+    return True
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", nargs="+", choices=CLIENTS, default=list(CLIENTS))
-    parser.add_argument("--families", nargs="+", choices=caller.FAMILIES, default=list(caller.FAMILIES))
+    parser.add_argument("--families", nargs="*", choices=caller.FAMILIES, default=list(caller.FAMILIES))
+    scenes = sorted({scene for own in SCENES.values() for scene in own})
+    parser.add_argument("--scenes", nargs="*", choices=scenes, default=scenes)
     parser.add_argument("--folder", type=Path, default=ROOT / "build/agents", help="for the clients and their logs")
     parser.add_argument("--no-install", action="store_true", help="use the clients that the folder has")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
@@ -127,6 +109,8 @@ def main() -> int:
     print(f"{'Share reused by':23}{'turn 3, restarted':19}{'conversation 2':19}conversation 3, restarted", flush=True)
     runs = product(args.clients, args.families)
     results = [check(name, family, folder / "runs" / f"{name}-{family}") for name, family in runs]
+    plays = [(name, scene) for name, scene in product(args.clients, args.scenes) if scene in SCENES.get(name, ())]
+    results += [play(name, scene, folder / "runs" / f"{name}-{scene}") for name, scene in plays]
     return 0 if all(results) else 1
 
 

@@ -110,13 +110,25 @@ class Script:
         return row * 200  # certain at any usual temperature
 
 
-def add_vocabulary(w: gguf.GGUFWriter, script: Script, last: str) -> list[str]:
+def read_vocabulary(path: Path) -> tuple[list[str], list[str]]:
+    """The ordinary tokens and the merges of a real model."""
+    fields = gguf.GGUFReader(path).fields
+    tokens, kinds, merges = (fields[f"tokenizer.ggml.{name}"].contents() for name in ("tokens", "token_type", "merges"))
+    return [token for token, kind in zip(tokens, kinds, strict=True) if kind == gguf.TokenType.NORMAL], merges
+
+
+def add_vocabulary(
+    w: gguf.GGUFWriter, script: Script, last: str, real: tuple[list[str], list[str]] | None = None
+) -> list[str]:
     """Bytes and pairs of letters, at two characters or so a token. Returns the tokens, the script's as plain text."""
     spelling = gguf.vocab.bytes_to_unicode()
     pairs = ["".join(pair) for pair in product(ascii_lowercase, repeat=2)]
     merges = [*map(tuple, pairs), *((spelling[ord(" ")], rest) for rest in (*pairs, *ascii_lowercase))]
     plain = [*spelling.values(), *map("".join, merges)]
+    plain, rules = real or (plain, [" ".join(merge) for merge in merges])
     pieces = ["".join(spelling[byte] for byte in piece.encode()) for piece in script.pieces]
+    if real and (taken := set(pieces).intersection(plain)):
+        raise ValueError(f"that vocabulary produces {sorted(taken)}, which only a reply may hold")
     groups = {
         gguf.TokenType.NORMAL: plain + pieces,
         gguf.TokenType.CONTROL: script.controls,
@@ -127,7 +139,7 @@ def add_vocabulary(w: gguf.GGUFWriter, script: Script, last: str) -> list[str]:
     w.add_tokenizer_pre("qwen2")
     w.add_token_list(tokens)
     w.add_token_types([kind for kind, group in groups.items() for _ in group])
-    w.add_token_merges([" ".join(merge) for merge in merges])
+    w.add_token_merges(rules)
     w.add_bos_token_id(tokens.index(BOS))
     w.add_eos_token_id(tokens.index(last))
     w.add_add_bos_token(True)
@@ -200,13 +212,19 @@ def add_geometry(w: gguf.GGUFWriter) -> None:
         w.add_ssm_group_count(1)
 
 
-def write(path: str | Path, family: Family, calls: Sequence[Call], templates: Path) -> None:
-    """`templates` is the folder that holds the family's chat template."""
+def write(
+    path: str | Path,
+    family: Family,
+    calls: Sequence[Call],
+    templates: Path,
+    vocabulary: tuple[list[str], list[str]] | None = None,
+) -> None:
+    """`templates` is the folder that holds the family's chat template. A real vocabulary gives prompts real lengths."""
     script, rng = Script(family, calls), np.random.default_rng(0)
     w = gguf.GGUFWriter(path, family.architecture)
     add_geometry(w)
     w.add_chat_template((templates / family.template).read_text(encoding="utf-8"))
-    tokens = add_vocabulary(w, script, family.controls[-1])
+    tokens = add_vocabulary(w, script, family.controls[-1], vocabulary)
 
     embedding = rng.standard_normal((len(tokens), EMBD)) * FAINT  # so that the state depends on every token
     embedding[:, ALWAYS] = 1
