@@ -47,6 +47,10 @@ class Stream:
     runs: int | None = None
     recall: float | None = None
     """The share of a replaying model's routes that the predictor gets right. For benchmarks."""
+    schedule: str | None = None
+    """Only llama-server has one, and records or replays it."""
+    schedule_record: str | os.PathLike[str] | None = None
+    schedule_replay: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str | None):

@@ -149,6 +149,7 @@ void Session::begin(const Json& message) {
     batch.token_ids = int(token_ids_.size()) == batch.tokens ? token_ids_.data() : nullptr;
     batch.decode = message.at("decode");
     batch.dry = message.at("dry");
+    batch.guest = message.value("guest", false);
     batch.cancelled = [this](uint64_t) { return setup_.gone(); };
     if (message.contains("stage")) {
         const Json& given = message["stage"];
@@ -157,7 +158,7 @@ void Session::begin(const Json& message) {
         const Stage stage{layer(0, 0), layer(1, layer(0, 0)), 0, layer(2, 0)};
         batch.stage = Streamer::Staging{reach_ahead(shape, stage), tokens(3), tokens(4), tokens(5)};
     }
-    if (!batch.stage || batch.stage->opens) kept_.clear(), kept_bytes_ = 0;
+    if (batch.stage ? batch.stage->opens : !batch.guest) kept_.clear(), kept_bytes_ = 0;
     experts_.begin_batch(std::move(batch));
     in_batch_ = true;
 }

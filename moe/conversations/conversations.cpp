@@ -1,5 +1,7 @@
 #include "conversations/conversations.h"
 
+#include <utility>
+
 namespace moe {
 namespace {
 
@@ -11,16 +13,19 @@ constexpr uint64_t kMomentNs = 100 * kMillisecond, kLongestShareNs = 2 * kSecond
 
 }  // namespace
 
-Conversations::Conversations(Environment& environment, Seats& seats, std::optional<StoreOptions> store, Log log)
+Conversations::Conversations(Environment& environment, Seats& seats, std::optional<StoreOptions> store,
+                             std::unique_ptr<Schedule> schedule, Log log)
     : environment_(environment),
       seats_(seats),
       turns_(seats, std::move(log)),
-      store_(store ? std::make_unique<PromptStore>(environment, seats, std::move(*store)) : nullptr) {}
+      store_(store ? std::make_unique<PromptStore>(environment, seats, std::move(*store)) : nullptr),
+      schedule_(std::move(schedule)) {}
 
 bool Conversations::admit(const Arrival& arrival) {
+    if (!schedule_->admits(*arrival.seat, arrival.prompt)) return false;
     starts_.erase(arrival.seat);
     for (Seat* other : arrival.others) starts_.erase(other);
-    if (!store_ || make_way(arrival)) return true;
+    if (!store_ || make_way(arrival)) return schedule_->seated(*arrival.seat, arrival.prompt), true;
     turned_away_.push_back(arrival);
     return false;
 }
@@ -39,8 +44,17 @@ void Conversations::purging(Seat& seat) {
     if (store_) store_->keeper().abandon(seat, "its cells were needed at once");
 }
 
-// The drive gets about as long as the last batch took, for as long as it gets on.
 void Conversations::before_batch() {
+    if (!schedule_->begin_round()) return take({});
+    wait_for_round();
+    take(schedule_->next(last_.going, last_.awaits_drive));
+    count(step_);
+    if (!turned_away_.empty()) seats_.wake();
+    last_ended_ns_ = environment_.now_ns();
+}
+
+// The drive gets about as long as the last batch took, for as long as it gets on.
+void Conversations::wait_for_round() {
     const uint64_t start = environment_.now_ns();
     const bool shares = last_.awaits_drive && !last_.going.empty();
     const uint64_t batch_ns = last_.going.empty() ? 0 : std::min(start - last_ended_ns_, kLongestShareNs);
@@ -51,11 +65,47 @@ void Conversations::before_batch() {
         const uint64_t left = minus(until, environment_.now_ns());
         if (!last_.awaits_drive || left == 0 || !store_->progress().wait_past(seen, std::min(left, kMomentNs))) break;
     }
+}
+
+void Conversations::take(Step step) {
+    step_ = std::move(step);
     for (Seat* seat : seats_.all()) {
-        if (seat->request()) seat->pause(!std::count(last_.going.begin(), last_.going.end(), seat));
+        if (seat->request()) seat->pause(!std::count(step_.seats.begin(), step_.seats.end(), seat));
     }
-    if (!turned_away_.empty()) seats_.wake();
-    last_ended_ns_ = environment_.now_ns();
+}
+
+void Conversations::count(const Step& step) {
+    if (step.seats.empty()) return;
+    counters_.undrafted_batches += !step.drafts;
+    const auto answers = [](const Seat* seat) { return seat->request()->phase == Phase::Generating; };
+    counters_.turn_batches +=
+        !is_aside_ && step.seats.size() < last_.going.size() && std::all_of(last_.going.begin(), last_.going.end(), answers);
+}
+
+void Conversations::step_aside(const std::function<bool()>& round) {
+    ++counters_.asides;
+    for (Seat* host : step_.seats) host->set_running(true);
+    const auto come_back = [hosts = step_](Conversations* self) {
+        for (Seat* host : hosts.seats) host->set_running(false);
+        self->is_aside_ = false;
+        self->take(hosts);
+        self->schedule_->end_aside();
+    };
+    const std::unique_ptr<Conversations, decltype(come_back)> aside(this, come_back);
+    is_aside_ = true;
+    last_ = {};
+    schedule_->begin_aside();
+    while (round() && schedule_->stays_aside()) {
+    }
+}
+
+const char* Conversations::describe(const Seat& seat) const {
+    const SeatRequest request = *seat.request();
+    const auto start = starts_.find(&seat);
+    if (turns_.is_parked(seat)) return "parked";
+    if (start != starts_.end() && start->second.recall) return "restoring";
+    if (request.phase == Phase::Generating) return seat.tokens() > request.tokens ? "answering" : "prompt";
+    return request.phase == Phase::Prompt ? "prompt" : "waiting";
 }
 
 Conversations::Round Conversations::decide() {
@@ -79,6 +129,7 @@ Conversations::Round Conversations::decide() {
         return settled;
     };
     for (Seat* seat : turns_.take(may_purge, [this](Seat& parked) { starts_.erase(&parked); })) {
+        if (seat->request()->running) continue;
         const bool ready =
             (seat->request()->phase != Phase::Starting || prepare(*seat)) && (!store_ || store_->may_risk(*seat));
         if (ready) round.going.push_back(seat);

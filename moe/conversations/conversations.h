@@ -1,8 +1,9 @@
-// What happens between two of a server's batches: who takes a turn, where each new request starts from, and what is
+// What happens between two of a server's batches: who has the cells to go on, who of them does, where each new request starts from, and what is
 // saved. A request that needs the drive waits by itself, while the others go on.
 #pragma once
 
 #include "conversations/prompt_store.h"
+#include "conversations/schedule.h"
 #include "conversations/turns.h"
 
 namespace moe {
@@ -14,20 +15,36 @@ public:
         Seat* seat;
         int shared;                      // with what the seat holds, if it may go on from there, or else 0
         std::vector<Seat*> others = {};  // whose state goes too
+        Schedule::Prompt prompt = {};    // only during admit()
+    };
+    // Any thread may read them.
+    struct Counters {
+        std::atomic<uint64_t> asides{0}, turn_batches{0}, undrafted_batches{0};
     };
 
-    Conversations(Environment& environment, Seats& seats, std::optional<StoreOptions> store, Log log);
+    Conversations(Environment& environment, Seats& seats, std::optional<StoreOptions> store,
+                  std::unique_ptr<Schedule> schedule, Log log);
 
-    // False while what it would replace is being saved. Seats::offer_again() follows.
+    // False while what it would replace is being saved, or a replay has yet to come to it. It is then offered again.
     bool admit(const Arrival& arrival);
     // An idle seat is emptied now.
     void purging(Seat& seat);
     // Pauses the requests that are to stay out of the next batch, and no others.
     void before_batch();
+    const Step& step() const { return step_; }
+
+    // For a step that hosts. See Schedule.
+    bool wants_aside(double share, bool news) { return schedule_->wants_aside(share, news); }
+    // `round` runs the server's loop once, and is false if the host cannot go on.
+    void step_aside(const std::function<bool()>& round);
+
     // A request goes on from that many of its seat's tokens.
     void reused(Seat& seat, int tokens);
     void checkpoint_at_user(Seat& seat, Checkpoint checkpoint);
 
+    // A word for what the seat's request is doing.
+    const char* describe(const Seat& seat) const;
+    const Counters& counters() const { return counters_; }
     // Null if it is off.
     const PromptStore* store() const { return store_.get(); }
 
@@ -43,7 +60,10 @@ private:
         bool awaits_drive = false;
     };
 
+    void wait_for_round();
     Round decide();
+    void take(Step step);
+    void count(const Step& step);
     bool make_way(const Arrival& arrival);
     bool prepare(Seat& seat);
     bool borrow(Seat& seat);
@@ -52,7 +72,11 @@ private:
     Seats& seats_;
     Turns turns_;
     const std::unique_ptr<PromptStore> store_;
-    std::map<Seat*, Start> starts_;
+    const std::unique_ptr<Schedule> schedule_;
+    Step step_;
+    bool is_aside_ = false;
+    Counters counters_;
+    std::map<const Seat*, Start> starts_;
     std::map<const Seat*, int> last_asked_;  // the tokens of each seat's last request
     std::vector<Arrival> turned_away_;
     Round last_;

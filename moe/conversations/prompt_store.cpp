@@ -19,7 +19,7 @@ PromptStore::PromptStore(Environment& environment, Seats& seats, StoreOptions op
       seats_(seats),
       log_(options.log),
       progress_(std::make_shared<Progress>(environment)),
-      writer_(std::make_shared<PromptWriter>(environment, options.root, options.bound, progress_, log_)),
+      writer_(std::make_shared<PromptWriter>(environment, options.root, options.bound, progress_, log_, options.model)),
       reader_(std::make_shared<PromptReader>(environment, writer_, progress_, log_)),
       keeper_(environment, seats, std::move(options), *writer_) {
     alarm_ = environment.start_worker("moe-prompt-due", [this] {
@@ -86,6 +86,7 @@ void PromptStore::keep_up(bool awaited) {
         if (request) notice_shift(*seat, *request, use);
         if (std::exchange(use.was_busy, bool(request)) || request) use.busy_at = now;
         busy |= bool(request);
+        if (request && request->running) continue;
 
         const std::shared_ptr<Lineage> lineage = seat->lineage();
         if (lineage && lineage->wait && !std::exchange(lineage->wait->stands, false)) lineage->wait.reset();

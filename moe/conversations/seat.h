@@ -1,5 +1,5 @@
 // The ports to a server. A *seat* is what llama-server calls a slot: it holds one conversation's state, and works on
-// one request at a time. Only the server's loop calls these, between batches.
+// one request at a time. Only the server's loop calls these, between batches or while one has stepped aside.
 #pragma once
 
 #include <memory>
@@ -27,6 +27,10 @@ struct SeatRequest {
     bool child = false;      // its prompt's cells are its parent's
     bool too_long = false;   // it is about to be refused
     int drafted = 0;         // the most tokens that a draft adds to a batch
+    int guessed = 0;         // by the draft, so far
+    int last_image = -1;     // its place in the prompt
+    bool plain = true;       // one completion, which needs the context no other way than most do
+    bool running = false;    // its batch has stepped aside, so the seat's state is not to be touched
 };
 
 // The server's own record of a head, from which it can go back.
@@ -62,6 +66,7 @@ public:
     virtual int asks_like(const Seat& other) const = 0;
     // A paused request is left out of batches, and keeps its phase.
     virtual void pause(bool paused) = 0;
+    virtual void set_running(bool running) = 0;
     virtual void fail(const std::string& cause) = 0;
 
     // Its state.
@@ -124,8 +129,18 @@ public:
     virtual bool purge_idle() = 0;
     // Offers a request that was turned away from this seat again.
     virtual void offer_again(const Seat& seat) = 0;
+    // The same for all that wait for any seat.
+    virtual void offer_all_again() = 0;
     // Has the loop run once. Any thread may call it.
     virtual void wake() = 0;
+
+    // Whether one long batch reads less than several short ones.
+    virtual bool passes_once() const = 0;
+    // Whether others can run in the middle of a batch, and how many tokens of a prompt each of those may have.
+    virtual bool can_step_aside() const = 0;
+    virtual int most_guest_tokens() const = 0;
+    // For which batches have waited for experts so far.
+    virtual uint64_t waited_ns() const = 0;
 };
 
 }  // namespace moe

@@ -21,6 +21,7 @@ public:
     std::vector<Seat*> take(const std::function<bool(Seat&)>& may_purge, const std::function<void(Seat&)>& parking);
     // Purges idle seats until that many more cells are free, as far as that is possible.
     void make_room(int cells);
+    bool is_parked(const Seat& seat) const { return parked_.count(&seat); }
 
 private:
     struct Parking {

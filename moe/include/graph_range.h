@@ -36,6 +36,11 @@ GGML_API struct ggml_sched_snapshot* ggml_backend_sched_snapshot(ggml_backend_sc
 GGML_API void ggml_backend_sched_swap(ggml_backend_sched_t, struct ggml_sched_snapshot*);
 GGML_API void ggml_sched_snapshot_free(struct ggml_sched_snapshot*);
 
+// Where a graph's tensors lie depends on the graphs before it, and a back end's fusions may depend on that. Those that
+// `others` runs are placed as if none came before them, and later ones as if they had not run. It must not throw.
+// False if the compute buffers were replaced meanwhile, so that no snapshot is good any more.
+GGML_API bool ggml_backend_sched_apart(ggml_backend_sched_t, void (*others)(void* data), void* data);
+
 #ifdef __cplusplus
 }
 #endif

@@ -104,6 +104,12 @@ std::string lost_worker(const llama_model& model) {
     return hook::has_workers(model) ? model.moe_stream->workers->loss() : "";
 }
 
+uint64_t waited_ns(const llama_model& model) {
+    const ModelStream* const stream = model.moe_stream.get();
+    if (!stream || !stream->streamer()) return 0;
+    return stream->streamer()->stats().wait_ns + (stream->workers ? stream->workers->waited_ns() : 0);
+}
+
 void begin_warm_up(const llama_model* model) {
     if (model && model->moe_stream) ++model->moe_stream->warm_ups;
 }
@@ -142,7 +148,13 @@ size_t hook::if_whole(const llama_context& context, size_t size, llama_state_seq
 ggml_status hook::run_batch(llama_context& context, const llama_ubatch& batch, ggml_abort_callback abort,
                             void* abort_data, const std::function<ggml_status()>& compute) {
     ModelStream* const stream = context.get_model().moe_stream.get();
-    if (!stream || stream->options.dry) return compute();
+    BatchWatch* const watch = watch_of(context);
+    if (watch && watch->is_abandoned()) return GGML_STATUS_FAILED;
+    if (!stream || stream->options.dry) {
+        const ggml_status status = compute();
+        if (watch) watch->passed(context, batch, nullptr, nullptr, int(batch.n_tokens));
+        return status;
+    }
     ContextStream& own = ContextStream::of(context);
     ggml_status status = GGML_STATUS_SUCCESS;
     std::string error;
@@ -155,10 +167,10 @@ ggml_status hook::run_batch(llama_context& context, const llama_ubatch& batch, g
         };
         Streamer::Batch streamed{int(batch.n_tokens), batch.token,         own.decoding,
                                  own.warming_up,      std::ref(cancelled), &ending};
+        streamed.guest = stream->is_aside;
         if (own.pass && !own.pass->admit(streamed, status)) return status;
         const auto passed = [&](const ggml_tensor* from, const ggml_tensor* to) {
-            if (own.watch)
-                own.watch->passed(context, batch, from, to, streamed.stage ? streamed.stage->tokens : streamed.tokens);
+            if (watch) watch->passed(context, batch, from, to, streamed.stage ? streamed.stage->tokens : streamed.tokens);
         };
         const auto run = [&] {
             if (streamed.stage) return void(status = own.pass->compute(compute, passed));

@@ -69,7 +69,21 @@ struct ExpectedBatch {
 
     std::vector<Break> breaks;  // in order
     std::function<void(double share)> progress;
+
+    // Other sequences' batches may run in the middle of it, on its thread, and come to what they would just after it.
+    struct Guests {
+        bool present;  // so even a single micro-batch is cut into stages
+        // Asked between micro-batches and stages, and with a share of 1 after the last.
+        std::function<bool(double share)> wanted;
+        // One sequence to a batch, with the same adapters. False to have this batch fail.
+        std::function<bool()> run;
+    };
+    std::optional<Guests> guests = {};
 };
+
+// A guest's batch has room for that many tokens of a prompt.
+inline constexpr uint32_t kMostGuestPrompt = 128;
+PYMOE_API bool can_step_aside(llama_context& context);
 
 // `process` gives the context that batch.
 PYMOE_API int process_expected(llama_context& context, const ExpectedBatch& batch, const std::function<int()>& process);
@@ -80,6 +94,8 @@ PYMOE_API std::shared_ptr<void> save_hidden_states(llama_context& context, int c
 PYMOE_API bool can_move_hidden_states(const llama_context& context);
 // Whether a batch reads each expert once, so that one long batch beats several short ones.
 PYMOE_API bool passes_once(const llama_context& context);
+// For which the model's batches have waited for experts, on any machine.
+PYMOE_API uint64_t waited_ns(const llama_model& model);
 // The devices and settings that libllama has settled on, as far as they change what a sequence's state comes to.
 PYMOE_API std::string describe_computation(const llama_context& context);
 

@@ -71,10 +71,11 @@ std::shared_ptr<void> hide_past_break(llama_batch_allocr& batch);
 
 // Builds and computes one micro-batch.
 using Process = std::function<ggml_status(const llama_ubatch&)>;
-// For a batch of several micro-batches. Keep the result until they are done.
+// Keep the result until the batch's micro-batches are done.
 std::shared_ptr<void> start_pass(llama_context& context, llama_memory_context_i& memory, uint32_t tokens,
                                  bool has_samplers, Process process);
-// Before a micro-batch is applied to the memory. It may take it and the next ones through all but their last layers.
+// Before a micro-batch is applied to the memory. It may run other batches, and take this micro-batch and the next ones
+// through all but their last layers.
 void run_ahead(llama_context& context);
 // After that. True if it has run a graph that it had kept, and which has no outputs.
 bool run_again(llama_context& context, const llama_ubatch& batch, ggml_status& status);

@@ -56,6 +56,7 @@ struct ModelStream : ModelFiles {
     std::string batch_error;       // of whichever context ran last
     std::set<std::string> logged;  // under the same mutex
     std::atomic<bool> passes_are_off{false};
+    bool is_aside = false;  // a batch has stepped aside for those that run now
     bool published = false;
 
     std::unique_ptr<StreamedWeights>

@@ -1,7 +1,7 @@
 // Compiled with -fno-access-control, as memory_mark.cpp is.
 #include "bind/llama/calls.h"
+#include "bind/llama/cell_data.h"
 #include "bind/llama/exactly.h"
-#include "bind/llama/state_pieces.h"
 #include "llama-context.h"
 #include "llama-kv-cache-dsa-iswa.h"
 #include "llama-kv-cache-dsa.h"
@@ -38,12 +38,9 @@ void write(const llama_kv_cache& cache, llama_seq_id sequence, const Cells& cell
     out.write(&count, sizeof count);
     if (cells.empty()) return;
     out.write(cells.data(), count * sizeof(Cell));
-    llama_kv_cache::cell_ranges_t ranges{cache.seq_to_stream[sequence], {}};
-    for (const Cell& cell : cells) {
-        if (ranges.data.empty() || ranges.data.back().second != cell.index) ranges.data.push_back({cell.index, 0});
-        ranges.data.back().second = cell.index + 1;
-    }
-    cache.state_write_data(out, ranges);
+    std::vector<uint32_t> places;
+    for (const Cell& cell : cells) places.push_back(cell.index);
+    write_cell_data(cache, cache.seq_to_stream[sequence], places, out);
 }
 
 // What the next batch could overwrite as well. A sequence loses all its positions up to one that is overwritten.
@@ -72,7 +69,7 @@ void read(llama_kv_cache& cache, llama_seq_id sequence, bool in_place, PieceSour
     in.read(wanted.data(), count * sizeof(Cell));
     for (const Cell& cell : wanted) in_place = in_place && cell.index < cells.size() && cells.is_empty(cell.index);
 
-    llama_kv_cache::slot_info places{stream, stream, {llama_seq_id(stream)}, {{}}};
+    std::vector<uint32_t> places;
     uint32_t index = 0;
     for (const Cell& cell : wanted) {
         if (in_place) index = cell.index;
@@ -80,10 +77,10 @@ void read(llama_kv_cache& cache, llama_seq_id sequence, bool in_place, PieceSour
         cells.pos_set(index, cell.position);
         cells.ext_set(index, cell.more);
         cells.seq_add(index, sequence);
-        places.idxs[0].push_back(index);
+        places.push_back(index);
     }
     cache.v_heads[stream] = index + 1;
-    if (!cache.state_read_data(in, stream, count, places)) throw Error("it has another shape than this model's state");
+    read_cell_data(cache, stream, places, in);
 }
 
 }  // namespace

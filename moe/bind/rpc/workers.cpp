@@ -141,6 +141,7 @@ void Workers::run(const Streamer::Batch& batch, const std::function<Stage(const 
     const std::lock_guard turn(turn_);
     if (const std::string cause = loss(); !cause.empty()) throw Error(cause);
     Json begin = {{"do", "begin"}, {"tokens", batch.tokens}, {"decode", batch.decode}, {"dry", batch.dry}};
+    if (batch.guest) begin["guest"] = true;
     if (batch.token_ids && !batch.stage) begin["ids"] = std::vector(batch.token_ids, batch.token_ids + batch.tokens);
     for (Worker& worker : workers_) {
         if (batch.stage) {
@@ -199,6 +200,13 @@ std::string Workers::loss() const {
         if (worker.link.lost()) return worker.link.describe_loss();
     }
     return "";
+}
+
+uint64_t Workers::waited_ns() const {
+    const std::lock_guard lock(notes_mutex_);
+    double waited_ms = 0;
+    for (const Worker& worker : workers_) waited_ms += worker.report ? worker.report->counter("wait_ms") : 0;
+    return uint64_t(std::clamp(waited_ms, 0.0, 1e12) * kMillisecond);
 }
 
 std::map<std::string, Report> Workers::reports() {

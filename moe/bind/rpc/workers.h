@@ -64,6 +64,8 @@ public:
     std::string loss() const;
     // By address. In a batch they may be a quarter of a second old, or as old as the batch.
     std::map<std::string, Report> reports();
+    // For experts, by their last reports.
+    uint64_t waited_ns() const;
 
     const std::list<Worker>& all() const { return workers_; }
 
@@ -76,7 +78,7 @@ private:
     std::string description_;
     std::map<int, bool> mixed_;  // by block, once described
     bool takes_ = false;
-    std::mutex turn_, notes_mutex_;  // the second guards reports and `mixed_`
+    mutable std::mutex turn_, notes_mutex_;  // the second guards reports and `mixed_`
     std::atomic<bool> started_{false};
     uint64_t reported_at_ = 0;
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bind/server/agent_reply.h"
+#include "bind/server/branch_points.h"
 #include "bind/server/planning.h"
 #include "bind/server/recovery.h"
 
@@ -29,6 +30,8 @@ public:
     void purging(server_slot& slot);
     // Lets requests wait or go on, starts new ones from what is stored, and saves what is due.
     void before_batch();
+    // The most tokens that a draft may add for the slot in this batch.
+    int draft_room(const server_slot& slot) const;
     // A request goes on from that many of its slot's tokens.
     void reused(server_slot& slot, int tokens);
 
@@ -46,6 +49,9 @@ public:
     // What to add to the message of a batch that has failed.
     std::string explain_failure() const;
 
+    // For /slots, also while a batch runs.
+    json describe(const server_slot& slot, bool only_metrics) const;
+
     // Any thread may ask these.
 
     // In Prometheus' text format.
@@ -60,7 +66,7 @@ private:
 
     server_context_impl& server_;
     mutable Recovery recovery_;
-    uint64_t store_bytes_ = 0;
+    Settings settings_;
     std::string load_failure_;
     mutable std::mutex mutex_;  // for replacing the parts
     std::unique_ptr<Parts> parts_;

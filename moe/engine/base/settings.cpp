@@ -139,6 +139,13 @@ Settings parse_settings(const Variables& variables) {
     parser.read("SLOTS", s.slots, parse_budget, "a count (1536), a share (25%), a size (24G) or auto");
     parser.read("PROMPT_STORE", s.prompt_store_bytes, parse_size, "a size with a unit (32G), or 0");
     parser.read("RUNS", s.runs, integer(1, 512), "a number of runs from 1 to 512");
+    if (s.slots) s.schedule = ScheduleMode::Auto;
+    parser.read("SCHEDULE", s.schedule,
+                one_of<ScheduleMode>(
+                    {{"auto", ScheduleMode::Auto}, {"batch", ScheduleMode::Batch}, {"always", ScheduleMode::Always}}),
+                "auto, batch or always");
+    s.schedule_record = parser.path("SCHEDULE_RECORD");
+    s.schedule_replay = parser.path("SCHEDULE_REPLAY");
     if (!s.slots) return s;
 
     const std::map<std::string, bool> switches = {{"0", false},  {"1", true},      {"off", false}, {"on", true},

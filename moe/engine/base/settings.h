@@ -16,6 +16,7 @@ struct Budget {
 
 enum class Engine { Auto, Uring, Threads };
 enum class OnePassMode { Off, On, Always };
+enum class ScheduleMode { Batch, Auto, Always };
 enum class SubstitutionRule { Next, Light };
 
 struct Settings {
@@ -25,6 +26,8 @@ struct Settings {
 
     std::optional<Budget> slots;  // unset: streaming is off
     uint64_t prompt_store_bytes = 0;
+    ScheduleMode schedule = ScheduleMode::Batch;
+    std::string schedule_record, schedule_replay;
     std::optional<int> runs;
     std::optional<uint64_t> ram_bytes;
     bool elastic = false;
@@ -58,7 +61,7 @@ struct Settings {
 // Gives a variable's value from its full name, or null.
 using Variables = std::function<const char*(const std::string& name)>;
 
-// Throws an Error that names the variable and what it takes. Without SLOTS, only PROMPT_STORE and RUNS are read.
+// Throws an Error that names the variable and what it takes. Without SLOTS, only those that need none are read.
 Settings parse_settings(const Variables& variables);
 
 // "NAME=value" strings, ending in a null pointer. The result keeps its own copy.

@@ -69,7 +69,7 @@ void Streamer::begin_batch(Batch batch) noexcept {
     remap_before_ = stats_.remap_ns;
     visit_.prompt = (batch_.tokens > settings_.max_batch && !batch_.decode) || batch_.stage;
     if (batch_.stage && batch_.stage->opens) opening_ = batch_.stage->opens;
-    if (visit_.prompt && (!batch_.stage || batch_.stage->opens)) sweep_.begin_prompt();
+    if (sweeps() && (!batch_.stage || batch_.stage->opens)) sweep_.begin_prompt();
     failed_ = false;
     attempt([&] {
         for (const SharedFile& shard : index_.shards) {
@@ -78,7 +78,7 @@ void Streamer::begin_batch(Batch batch) noexcept {
         for (const BankStore& store : supply_.stores()) {
             if (store.bus) store.bus->wait(0);  // throws if the device has failed
         }
-        enter(batch_.stage ? batch_.stage->stage : Stage());
+        if (!batch_.guest) enter(batch_.stage ? batch_.stage->stage : Stage());
         if (trace_) trace_->begin_batch(batch_.tokens, visit_.prompt);
         if (!visit_.prompt && !batch_.dry) prefetcher_.begin_decode_batch(batch_.token_ids, batch_.tokens);
     });
@@ -179,7 +179,7 @@ void Streamer::take_route(int layer, int top_k, int tokens, Input input) {
         if (visit_.prompt && batch_.ending && *batch_.ending) throw Error("the program is ending");
         ++stats_.handovers;
         stalls_[layer] <<= 1;
-        if (visit_.prompt) sweep_.note(visit_, false);
+        if (sweeps()) sweep_.note(visit_, false);
         passes_ = cache_.route(visit_, impatient_);
         if (trace_) trace_->routed(visit_);
         prefetcher_.routed(visit_, input.values, input.values ? input.count : 0, impatient_);
@@ -191,7 +191,7 @@ void Streamer::look_ahead() {
     const Stopwatch stopwatch(environment_, stats_.remap_ns);
     attempt([&] {
         if (cache_.catch_up()) caretaker_.write_back();
-        if (visit_.prompt && settings_.overlap && !batch_.stage) sweep_.after(visit_);
+        if (sweeps() && settings_.overlap && !batch_.stage) sweep_.after(visit_);
     });
 }
 

@@ -33,6 +33,7 @@ public:
         Impatience cancelled;                       // may be empty. Only the thread that began the batch asks it
         const std::atomic<bool>* ending = nullptr;  // once true, a prompt fails at its next layer
         std::optional<Staging> stage = {};
+        bool guest = false;  // it runs in the middle of a pass, whose stage stays in the slots and goes on being read
     };
     // The predictor's input for one layer.
     struct Input {
@@ -95,6 +96,7 @@ public:
 private:
     template <class Action>
     void attempt(Action action);
+    bool sweeps() const { return visit_.prompt && !batch_.guest; }
     void enter(Stage stage);
     void copy_ids(int layer, const void* ids, size_t stride, int top_k, int tokens);
     void take_route(int layer, int top_k, int tokens, Input input);

@@ -4,6 +4,7 @@
 #include <memory>
 #include <utility>
 
+#include "bind/ggml/inside/alloc.h"
 #include "include/graph_range.h"
 
 namespace {
@@ -25,6 +26,13 @@ SplitPlace place_of(ggml_backend_sched_t sched, const ggml_tensor* cut) {
 bool lasts(const ggml_tensor* tensor) {
     return tensor->op == GGML_OP_NONE && !tensor->view_src && tensor->buffer &&
            tensor->buffer->usage != GGML_BACKEND_BUFFER_USAGE_COMPUTE;
+}
+
+// They are replaced only to grow.
+std::vector<size_t> buffer_sizes(ggml_backend_sched_t sched) {
+    std::vector<size_t> sizes;
+    for (int i = 0; i < sched->n_backends; ++i) sizes.push_back(ggml_gallocr_get_buffer_size(sched->galloc, i));
+    return sizes;
 }
 
 }  // namespace
@@ -128,6 +136,23 @@ void ggml_backend_sched_swap(ggml_backend_sched_t sched, ggml_sched_snapshot* sn
 
 void ggml_sched_snapshot_free(ggml_sched_snapshot* snapshot) {
     delete snapshot;
+}
+
+bool ggml_backend_sched_apart(ggml_backend_sched_t sched, void (*others)(void*), void* data) {
+    const std::vector<size_t> sizes = buffer_sizes(sched);
+    const ggml_placement own = ggml_gallocr_exchange_placement(sched->galloc, {});
+    const std::vector nodes(sched->node_backend_ids, sched->node_backend_ids + own.node_count);
+    const std::vector leaves(sched->leaf_backend_ids, sched->leaf_backend_ids + own.leaf_count);
+    const bool was_allocated = sched->is_alloc;
+    others(data);
+    const bool stayed = buffer_sizes(sched) == sizes;
+    const ggml_placement theirs = ggml_gallocr_exchange_placement(sched->galloc, stayed ? own : ggml_placement());
+    for (const ggml_placement& unused : {theirs, stayed ? ggml_placement() : own}) free(unused.nodes), free(unused.leaves);
+    std::copy(nodes.begin(), nodes.end(), sched->node_backend_ids);
+    std::copy(leaves.begin(), leaves.end(), sched->leaf_backend_ids);
+    sched->is_alloc = was_allocated;  // a snapshot runs under this flag
+    sched->is_reset = false;
+    return stayed;
 }
 
 ggml_cgraph* ggml_backend_sched_order(ggml_backend_sched_t sched) {

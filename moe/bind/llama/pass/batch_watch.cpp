@@ -2,15 +2,37 @@
 
 #include <algorithm>
 
+#include "bind/llama/aside/aside.h"
+#include "bind/llama/pass/one_pass.h"
 #include "llama-batch.h"
 #include "llama-context.h"
 #include "llama-memory.h"
 
 namespace moe {
 
-uint32_t BatchWatch::begin(uint32_t tokens) {
+BatchWatch* watch_of(const llama_context& context) {
+    return context.moe_stream ? context.moe_stream->watch : nullptr;
+}
+
+std::shared_ptr<void> BatchWatch::begin(llama_context& context, llama_memory_context_i& memory, uint32_t tokens) {
     tokens_ = tokens;
-    return batch_.breaks.empty() ? tokens : batch_.breaks[0].after;
+    if (!batch_.guests) return nullptr;
+    ggml_backend_sched_synchronize(context.get_sched());
+    guest_memory_.emplace(memory);
+    return {nullptr, [this, &context](void*) {
+                ggml_backend_sched_synchronize(context.get_sched());
+                guest_memory_->finish();
+                guest_memory_.reset();
+            }};
+}
+
+bool BatchWatch::offer_aside(llama_context& context) {
+    const double share = guest_memory_ ? std::min(done_, tokens_ - 1) / double(tokens_) : 1;
+    if (!batch_.guests || abandoned_ || !batch_.guests->wanted(share)) return false;
+    const bool buffers_stayed = step_aside(context, guest_memory_ ? &*guest_memory_ : nullptr,
+                                           [this] { abandoned_ = !batch_.guests->run(); });
+    if (OnePass* pass = ContextStream::of(context).pass; pass && !buffers_stayed) pass->forget_buffers();
+    return true;
 }
 
 void BatchWatch::passed(llama_context& context, const llama_ubatch& batch, const ggml_tensor* from,
@@ -22,6 +44,7 @@ void BatchWatch::passed(llama_context& context, const llama_ubatch& batch, const
                                    [after = end->second](const auto& each) { return each.after == after; });
     if (here == batch_.breaks.end()) return;
 
+    ggml_backend_sched_synchronize(context.get_sched());
     for (const auto& [sequence, room] : here->checkpoints) {
         Checkpoint& checkpoint = checkpoints_[{here->after, sequence}];
         if (!checkpoint.body) {

@@ -1,6 +1,7 @@
 // Makes the parts of a joined batch look like batches of their own. Compiled with -fno-access-control.
 #include <algorithm>
 
+#include "bind/llama/hidden_states.h"
 #include "bind/llama/hooks.h"
 #include "bind/llama/model_stream.h"
 #include "bind/llama/pass/batch_watch.h"
@@ -13,32 +14,11 @@ namespace {
 
 constexpr int kRowsAtOnce = 64;
 
-// One for each token, in RAM or on a device.
-struct Rows {
-    size_t row_bytes;
-    float* in_ram;
-    ggml_tensor* on_device;
-
-    std::vector<uint8_t> get(int first, int count) const {
-        std::vector<uint8_t> bytes(count * row_bytes);
-        if (on_device) ggml_backend_tensor_get(on_device, bytes.data(), first * row_bytes, bytes.size());
-        if (in_ram) std::copy_n(reinterpret_cast<uint8_t*>(in_ram) + first * row_bytes, bytes.size(), bytes.data());
-        return bytes;
-    }
-    void set(int first, const std::vector<uint8_t>& bytes) const {
-        if (on_device) ggml_backend_tensor_set(on_device, bytes.data(), first * row_bytes, bytes.size());
-        if (in_ram) std::copy(bytes.begin(), bytes.end(), reinterpret_cast<uint8_t*>(in_ram) + first * row_bytes);
-    }
-};
-
 std::vector<Rows> hidden_states(llama_context& context) {
     context.synchronize();
     context.output_reorder();
     const llama_hparams& hparams = context.get_model().hparams;
-    std::vector<Rows> all;
-    for (ggml_tensor* tensor : {context.get_h_nextn_dev(), context.get_layer_inp_dev()}) {
-        if (tensor) all.push_back({tensor->nb[1], nullptr, tensor});
-    }
+    std::vector<Rows> all = rows_on_devices(context);
     if (context.embd_nextn.has_data())
         all.push_back({hparams.n_embd_out() * sizeof(float), context.embd_nextn.data, nullptr});
     for (const auto& layer : context.embd_layer_inp) {
@@ -58,7 +38,10 @@ int process_expected(llama_context& context, const ExpectedBatch& batch, const s
     const std::unique_ptr<llama_context, decltype(forget)> watched(&context, forget);
     ContextStream::of(context).watch = &watch;
     for (const ExpectedBatch::Break& each : batch.breaks) context.balloc->moe_breaks.push_back(each.after);
-    return process();
+    const int status = process();
+    while (status == 0 && watch.offer_aside(context)) {
+    }
+    return watch.is_abandoned() ? -3 : status;
 }
 
 uint32_t hook::until_break(const std::vector<uint32_t>& breaks, uint32_t most, uint32_t taken) {
@@ -92,11 +75,7 @@ void move_hidden_states(llama_context& context, int first, int count) {
 }
 
 std::shared_ptr<void> save_hidden_states(llama_context& context, int count) {
-    std::vector<std::pair<Rows, std::vector<uint8_t>>> saved;
-    for (const Rows& rows : hidden_states(context)) saved.emplace_back(rows, rows.get(0, count));
-    return {&context, [saved = std::move(saved)](llama_context*) {
-                for (const auto& [rows, bytes] : saved) rows.set(0, bytes);
-            }};
+    return save_rows(hidden_states(context), count);
 }
 
 }  // namespace moe

@@ -18,7 +18,7 @@ namespace moe {
 // keep() it if a micro-batch changes it, and update the size.
 #if defined(__GLIBCXX__) && UINTPTR_MAX == UINT64_MAX
 static_assert(sizeof(llama_kv_cells) == 18584);
-static_assert(sizeof(llama_kv_cache) == 400);
+static_assert(sizeof(llama_kv_cache) == 432);
 static_assert(sizeof(llama_kv_cache_context) == 152);
 static_assert(sizeof(llama_memory_recurrent) == 200);
 static_assert(sizeof(llama_memory_recurrent::mem_cell) == 72);
@@ -39,7 +39,7 @@ static_assert(sizeof(llama_memory_hybrid_idx) == 47600);
 static_assert(sizeof(llama_memory_hybrid_idx_context) == 1176);
 #endif
 
-MemoryMark::MemoryMark(llama_memory_context_i& context) {
+MemoryMark::MemoryMark(llama_memory_context_i& context) : context_(context) {
     add(&context);
 }
 
@@ -60,11 +60,13 @@ void MemoryMark::add(llama_memory_context_i* context) {
         keep(cells->i_cur, cells->kv->v_cells, cells->kv->v_heads);
         micro_batches_ = &cells->ubatches;
         overwrites_ |= cells->kv->n_swa > 0;
+        if (cells->kv->n_swa > 0 && cells->kv->n_stream == 1 && !cells->kv->other) shared_.rings.push_back(cells);
     } else if (auto* recurrent = exactly<llama_memory_recurrent_context>(context)) {
         llama_memory_recurrent& memory = *recurrent->mem;
         keep(recurrent->i_next, memory.head, memory.used, memory.n, memory.rs_z, memory.rs_idx, memory.cells);
         micro_batches_ = &recurrent->ubatches;
         overwrites_ = true;
+        shared_.recurrent = &memory;
     } else if (auto* windowed = exactly<llama_kv_cache_iswa_context>(context)) {
         pair(windowed, windowed->ctx_base, windowed->ctx_swa);
     } else if (auto* sparse = exactly<llama_kv_cache_dsa_context>(context)) {
@@ -80,6 +82,7 @@ void MemoryMark::add(llama_memory_context_i* context) {
     } else if (auto* indexed = exactly<llama_memory_hybrid_idx_context>(context)) {
         keep(indexed->i_cur, indexed->i_kpool);
         savers_.push_back([indexed] { return indexed->mem->mark_pools(); });
+        shared_.pools = indexed;
         add(indexed->ctx_idx.get());
         pair(indexed, indexed->ctx_attn, indexed->ctx_recr);
     } else {
@@ -87,13 +90,21 @@ void MemoryMark::add(llama_memory_context_i* context) {
     }
 }
 
-void MemoryMark::set() {
-    restorers_.clear();
-    for (const auto& save : savers_) restorers_.push_back(save());
+MemoryMark::Restore MemoryMark::save() const {
+    std::vector<Restore> restorers;
+    for (const auto& saver : savers_) restorers.push_back(saver());
+    return [restorers = std::move(restorers)] {
+        for (const Restore& restore : restorers) restore();
+    };
 }
 
-void MemoryMark::rewind() const {
-    for (const Restore& restore : restorers_) restore();
+bool MemoryMark::skip() {
+    context_.apply();
+    const llama_ubatch& batch = context_.get_ubatch();
+    // Setting a graph's inputs uses up a rollback.
+    for (uint32_t i = 0; shared_.recurrent && i < batch.n_seqs_unq; ++i)
+        shared_.recurrent->set_rs_idx(batch.seq_id_unq[i], 0);
+    return context_.next();
 }
 
 }  // namespace moe

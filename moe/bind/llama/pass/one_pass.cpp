@@ -1,6 +1,7 @@
 // Compiled with -fno-access-control.
 #include "bind/llama/pass/one_pass.h"
 
+#include "bind/llama/pass/batch_watch.h"
 #include "llama-context.h"
 #include "llama-memory.h"
 #include "llama-model.h"
@@ -77,14 +78,15 @@ void OnePass::run_ahead() {
     const size_t count = count_joining();
     if (count > 0 && std::exchange(has_begun_, true) && micro_batch(position_ - 1).n_tokens == 1)
         stream_.log_once("a prompt takes a further pass: a micro-batch of a single token parts its batch");
-    if (count < 2) return;
+    const BatchWatch* watch = watch_of(context_);
+    if (count < (watch && watch->has_guests() ? 1 : 2)) return;
 
     live_room_ = context_.n_batch() * live_bytes_per_token(context_.get_model()) + kSlack;
     input_room_ = context_.n_batch() * input_bytes_per_token(context_) + kSlack;
     keep_.begin(context_.get_sched(), live_room_ + input_room_);
     graphs_.assign(count, PausedGraph(context_.get_sched(), keep_));
     first_ = position_;
-    mark_.set();
+    rewind_ = mark_.save();
     const auto outputs = context_.n_outputs;
     ahead_ = first_round_ = true;
     is_dense_ = false;
@@ -104,11 +106,15 @@ void OnePass::run_round() {
     const auto is_kept = [&](const PausedGraph& each) { return each.is_kept(buffers_); };
     position_ = first_;
     if (std::all_of(graphs_.begin(), graphs_.end(), is_kept)) {
-        while (staged() && failure_ == GGML_STATUS_SUCCESS) failure_ = run_kept(micro_batch(position_));
-        return;
+        for (; staged() && failure_ == GGML_STATUS_SUCCESS; failure_ = run_kept(micro_batch(position_))) {
+            if (BatchWatch* watch = watch_of(context_)) watch->offer_aside(context_);
+            if (!is_kept(graph())) break;
+        }
+        if (!staged() || failure_ != GGML_STATUS_SUCCESS) return;
+        for (size_t done = first_; done < position_; ++done) mark_.skip();
     }
     for (; staged() && failure_ == GGML_STATUS_SUCCESS; memory_.next()) failure_ = process_(memory_.get_ubatch());
-    mark_.rewind();
+    rewind_();
     first_round_ = false;
 }
 

@@ -39,6 +39,8 @@ public:
     ggml_status compute(const std::function<ggml_status()>& start,
                         const std::function<void(const ggml_tensor* from, const ggml_tensor* to)>& passed);
     void finish(ggml_status status);
+    // Another batch has replaced the compute buffers, so its graphs must be built again.
+    void forget_buffers() { buffers_.clear(); }
 
 private:
     bool staged() const { return position_ - first_ < graphs_.size(); }
@@ -60,6 +62,7 @@ private:
     const hook::Process process_;
 
     MemoryMark mark_;
+    MemoryMark::Restore rewind_;
     std::optional<Stages> stages_;
     std::vector<PausedGraph> graphs_;  // of the micro-batches from first_ on
     PausedGraph::Buffers buffers_;     // of the graph that was built last

@@ -28,6 +28,28 @@ OnePass* pass_of(llama_context& context) {
     return context.moe_stream ? context.moe_stream->pass : nullptr;
 }
 
+bool takes_one_pass(llama_context& context, uint32_t tokens, bool has_samplers) {
+    ModelStream* stream = context.get_model().moe_stream.get();
+    if (!stream || !stream->streamer() || stream->is_aside) return false;
+    if (stream->table) stream->table->forget_rows();
+    if (!start_workers(context).empty()) return false;  // the batch will say why
+    const ContextStream& own = ContextStream::of(context);
+    const uint32_t first = std::min(context.n_ubatch(), own.watch ? own.watch->until_first_break() : tokens);
+    const bool has_parts = tokens > first || (own.watch && own.watch->has_guests());
+    const bool forced = stream->options.settings.one_pass == OnePassMode::Always;
+    if (!has_parts || own.warming_up || !would_gain(*stream) || (own.decoding && !forced)) return false;
+    const char* reason =
+        has_samplers ? "a backend sampler draws each time that a graph's inputs are set" : obstacle(context, *stream);
+    if (reason) note_rereading(*stream, reason);
+    return !reason;
+}
+
+// The pass ends first.
+struct Held {
+    std::shared_ptr<void> watched;
+    std::optional<OnePass> pass;
+};
+
 }  // namespace
 
 bool passes_once(const llama_context& context) {
@@ -37,21 +59,14 @@ bool passes_once(const llama_context& context) {
 
 std::shared_ptr<void> hook::start_pass(llama_context& context, llama_memory_context_i& memory, uint32_t tokens,
                                        bool has_samplers, Process process) {
-    ModelStream* stream = context.get_model().moe_stream.get();
-    if (!stream || !stream->streamer()) return nullptr;
-    if (stream->table) stream->table->forget_rows();
-    if (!start_workers(context).empty()) return nullptr;  // the batch will say why
-    const ContextStream& own = ContextStream::of(context);
-    const uint32_t first = std::min(context.n_ubatch(), own.watch ? own.watch->begin(tokens) : tokens);
-    const bool forced = stream->options.settings.one_pass == OnePassMode::Always;
-    if (tokens <= first || own.warming_up || !would_gain(*stream) || (own.decoding && !forced)) return nullptr;
-    const char* reason =
-        has_samplers ? "a backend sampler draws each time that a graph's inputs are set" : obstacle(context, *stream);
-    if (reason) note_rereading(*stream, reason);
-    return reason ? nullptr : std::make_shared<OnePass>(context, memory, std::move(process));
+    const auto held = std::make_shared<Held>();
+    if (BatchWatch* watch = watch_of(context)) held->watched = watch->begin(context, memory, tokens);
+    if (takes_one_pass(context, tokens, has_samplers)) held->pass.emplace(context, memory, std::move(process));
+    return held;
 }
 
 void hook::run_ahead(llama_context& context) {
+    if (BatchWatch* watch = watch_of(context)) watch->offer_aside(context);
     if (OnePass* pass = pass_of(context)) pass->run_ahead();
 }
 

@@ -18,7 +18,8 @@ public:
           context_(*contexts.target),
           send_progress_(std::move(send_progress)) {}
 
-    void begin() {
+    void begin(bool joins) {
+        joins_ = joins;
         breaks_.clear();
         extending_ = false;
         count_tokens();
@@ -28,7 +29,7 @@ public:
         const int start = breaks_.empty() ? 0 : breaks_.back().after, size = batch_.size();
         const bool was_extending = std::exchange(extending_, false);
         const std::vector<server_slot*> prompting = slots_in(SLOT_STATE_PROCESSING_PROMPT);
-        if (size == start || prompting.empty() || !passes_once(context_)) return false;
+        if (size == start || prompting.empty() || !joins_) return false;
         if (size == int(llama_n_batch(&context_))) {
             // The next batch must start where one of upstream's micro-batches does.
             const int extra = was_extending ? (size - start) % int(llama_n_ubatch(&context_)) : 0;
@@ -50,10 +51,10 @@ public:
         return true;
     }
 
-    int decode(int first, const std::function<int()>& process) {
+    int decode(int first, const std::function<int()>& process, std::optional<ExpectedBatch::Guests> guests) {
         const auto begin = batch_.tokens.begin() + first, end = begin + batch_.view.size();
         const bool has_prompt = std::any_of(begin, end, [](const auto& token) { return token.is_prompt; });
-        ExpectedBatch expected{{}, [&](double share) { report(first, share); }};
+        ExpectedBatch expected{{}, [&](double share) { report(first, share); }, std::move(guests)};
         for (Break* each : breaks_in_view(first)) {
             auto& wanted = expected.breaks.emplace_back(ExpectedBatch::Break{each->after - first, {}}).checkpoints;
             for (auto& [slot, pending] : each->checkpoints) {
@@ -67,7 +68,7 @@ public:
         if (has_prompt) note_in_flight(first, reported_share_ = 0);
         pymoe_expect_decode(&context_, !has_prompt);
         const int status =
-            has_prompt && passes_once(context_) ? process_expected(context_, expected, process) : process();
+            has_prompt && (joins_ || expected.guests) ? process_expected(context_, expected, process) : process();
         pymoe_expect_decode(&context_, false);
         in_flight_.clear();
         for (Break* each : breaks_in_view(first)) {
@@ -216,7 +217,7 @@ private:
     const std::function<void(server_slot&)> send_progress_;
 
     std::vector<Break> breaks_;
-    bool extending_ = false;
+    bool joins_ = false, extending_ = false;
     std::set<std::string> noted_;
     std::map<int, int> in_flight_;  // by slot
     double reported_share_ = 0;

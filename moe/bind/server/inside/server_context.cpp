@@ -4,6 +4,7 @@
 
 #include <server-context.cpp>
 
+#include "bind/server/inside/asides.h"
 #include "bind/server/inside/long_batches.h"
 #include "bind/server/inside/server_seats.h"
 #include "conversations/conversations.h"
@@ -21,16 +22,22 @@ std::optional<StoreOptions> store_options(uint64_t bytes) {
 }  // namespace
 
 struct ServerHooks::Parts {
-    Parts(server_context_impl& server, std::optional<StoreOptions> store)
+    Parts(server_context_impl& server, const Settings& settings, std::optional<StoreOptions> store)
         : seats(server, store.has_value()),
           batches(server.slots, server.batch, seats.contexts(),
                   [&server](server_slot& slot) { server.send_partial_response(slot, {}, true); }),
+          guests_batches(server.slots, server.batch, seats.contexts(), [](server_slot&) {}),
           conversations(system_environment(), seats, std::move(store),
-                        [](const std::string& line) { SRV_INF("%s\n", line.c_str()); }) {}
+                        make_schedule(system_environment(), seats, settings, log_line), log_line),
+          asides(server, conversations) {}
+
+    static void log_line(const std::string& line) { SRV_INF("%s\n", line.c_str()); }
+    LongBatches& current() { return asides.is_aside() ? guests_batches : batches; }
 
     ServerSeats seats;
-    LongBatches batches;
+    LongBatches batches, guests_batches;
     Conversations conversations;
+    Asides asides;
 };
 
 void limit_outputs(common_params& params) {
@@ -51,27 +58,29 @@ bool ServerHooks::refuse(const std::string& cause) {
 }
 
 bool ServerHooks::loading(common_params& params) try {
-    const Settings settings = parse_settings(process_variables());
-    plan_server(params, settings, [this](const std::string& cause) { load_failure_ = cause; });
-    store_bytes_ = settings.prompt_store_bytes;
+    settings_ = parse_settings(process_variables());
+    plan_server(params, settings_, [this](const std::string& cause) { load_failure_ = cause; });
     return true;
 } catch (const std::exception& error) {
     return refuse(error.what());
 }
 
-bool ServerHooks::loaded() {
+bool ServerHooks::loaded() try {
     if (const std::string error = start_workers(*server_.ctx_tgt); !error.empty()) return refuse(error);
     end_warm_up(server_.model_tgt);
     if (server_.model_dft != server_.model_tgt) end_warm_up(server_.model_dft);
-    const std::optional<StoreOptions> store = store_options(llama_get_memory(server_.ctx_tgt) ? store_bytes_ : 0);
+    std::optional<StoreOptions> store = store_options(llama_get_memory(server_.ctx_tgt) ? settings_.prompt_store_bytes : 0);
+    if (store) store->model = noted_model(server_.params_base);
     if (store && !server_.sleeping)
         SRV_INF("conversations are kept on the drive, unencrypted, in %s; ONEBIT_MOE_PROMPT_STORE=0 turns that off\n",
                 store->root.c_str());
-    auto parts = std::make_unique<Parts>(server_, store);
+    auto parts = std::make_unique<Parts>(server_, settings_, store);
     recovery_.watch(server_.model_tgt);
     const std::lock_guard lock(mutex_);
     parts_ = std::move(parts);
     return true;
+} catch (const Error& error) {
+    return refuse(error.what());
 }
 
 void ServerHooks::unloading() {
@@ -112,6 +121,7 @@ bool ServerHooks::admit(server_task& task, server_slot& slot, const std::vector<
         const bool goes = empties_idle || std::count(for_children.begin(), for_children.end(), &other);
         if (goes && &other != &slot && !other.is_processing()) arrival.others.push_back(&seats.of(other));
     }
+    arrival.prompt = [&] { return marks_of(task.tokens); };
     if (parts_->conversations.admit(arrival)) return true;
     const std::lock_guard lock(server_.queue_tasks.mutex_tasks);
     server_.queue_tasks.queue_tasks_deferred.push_front(std::move(task));  // its turn has come
@@ -125,7 +135,12 @@ void ServerHooks::purging(server_slot& slot) {
 void ServerHooks::before_batch() {
     if (!parts_) return;
     parts_->conversations.before_batch();
-    parts_->batches.begin();
+    parts_->current().begin(parts_->conversations.step().joins);
+}
+
+// What is left of a draft that was taken back has to be verified again.
+int ServerHooks::draft_room(const server_slot& slot) const {
+    return parts_->conversations.step().drafts || !slot.spec_draft.empty() ? slot.get_n_draft_max() : 0;
 }
 
 void ServerHooks::reused(server_slot& slot, int tokens) {
@@ -134,26 +149,26 @@ void ServerHooks::reused(server_slot& slot, int tokens) {
 }
 
 bool ServerHooks::extend_batch() {
-    return parts_->batches.extend();
+    return parts_->current().extend();
 }
 
 bool ServerHooks::extending() const {
-    return parts_->batches.extending();
+    return parts_->current().extending();
 }
 
 bool ServerHooks::take_checkpoint(server_slot& slot, const std::shared_ptr<common_prompt_checkpoint>& checkpoint) {
     const int tokens = int(checkpoint->n_tokens);
     if (slot.task->params.message_spans.is_user_start(tokens))
         parts_->conversations.checkpoint_at_user(parts_->seats.of(slot), {tokens, checkpoint});
-    return parts_->batches.take(slot, checkpoint);
+    return parts_->current().take(slot, checkpoint);
 }
 
 int ServerHooks::decode(int first, const std::function<int()>& process) {
-    return parts_->batches.decode(first, process);
+    return parts_->current().decode(first, process, parts_->asides.guests());
 }
 
 bool ServerHooks::feed_draft(int first) {
-    return parts_->batches.feed_draft(first);
+    return parts_->current().feed_draft(first);
 }
 
 int ServerHooks::tokens_in_flight(const server_slot& slot) const {
@@ -165,12 +180,23 @@ std::string ServerHooks::explain_failure() const {
     return cause && *cause ? std::string(" Streaming experts failed: ") + cause : "";
 }
 
+json ServerHooks::describe(const server_slot& slot, bool only_metrics) const {
+    json described = slot.to_json(only_metrics);
+    if (!slot.is_processing()) return described;
+    described["moe_state"] = parts_->conversations.describe(parts_->seats.of(slot));
+    return described;
+}
+
 std::string ServerHooks::metrics() const {
     const std::lock_guard lock(mutex_);
     if (!parts_) return "";
     std::string text = pymoe_metrics();
     text += metric("prompt_tokens_done", "Tokens computed of the prompts under way", parts_->batches.tokens_done);
     text += metric("prompt_tokens_left", "Tokens yet to compute of the prompts under way", parts_->batches.tokens_left);
+    const Conversations::Counters& schedule = parts_->conversations.counters();
+    text += metric("asides_total", "Times that a prompt's batch stepped aside for other requests", schedule.asides);
+    text += metric("turn_batches_total", "Batches of one reply, while others waited their turn", schedule.turn_batches);
+    text += metric("undrafted_batches_total", "Batches for which the draft was left out", schedule.undrafted_batches);
     const PromptStore* store = parts_->conversations.store();
     if (!store) return text;
     return text + metric("prompt_store_written_bytes_total", "Bytes saved", store->written_bytes()) +

@@ -32,12 +32,21 @@ public:
     StateKind kind() const override { return kind_; }
     bool purge_idle() override { return server_.try_clear_idle_slots(); }
     void offer_again(const Seat& seat) override { server_.queue_tasks.pop_deferred_task(seat.number()); }
+    void offer_all_again() override {
+        for (size_t left = server_.queue_tasks.queue_tasks_deferred_size(); left > 0; --left)
+            server_.queue_tasks.pop_deferred_task(-1);
+    }
 
     void wake() override {
         server_task nothing(SERVER_TASK_TYPE_NEXT_RESPONSE);
         nothing.id = server_.queue_tasks.get_new_id();
         server_.queue_tasks.post(std::move(nothing));
     }
+
+    bool passes_once() const override { return moe::passes_once(*contexts_.target); }
+    bool can_step_aside() const override { return moe::can_step_aside(*contexts_.target); }
+    int most_guest_tokens() const override { return int(std::min(kMostGuestPrompt, llama_n_ubatch(contexts_.target))); }
+    uint64_t waited_ns() const override { return moe::waited_ns(*server_.model_tgt); }
 
 private:
     static constexpr int kReachMargin = 256;  // a window's cells are padded to that

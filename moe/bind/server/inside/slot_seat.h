@@ -8,6 +8,16 @@
 
 namespace moe {
 
+// The prompts and choices of one request always meet in the same batches, and the rest would change the context itself.
+inline bool is_plain(const server_context_impl& server, const server_task& task,
+                     const std::vector<common_adapter_lora_info>& adapters) {
+    const common_params& params = server.params_base;
+    const bool generates = task.type == SERVER_TASK_TYPE_COMPLETION || task.type == SERVER_TASK_TYPE_INFILL;
+    return generates && !task.index && !task.is_parent() && !task.is_child() && !task.params.sampling.backend_sampling &&
+           are_lora_equal(adapters, params.lora_adapters) && !lora_all_alora(adapters) && params.cont_batching &&
+           !params.ctx_shift && task.params.n_cache_reuse == 0;
+}
+
 class SlotSeat final : public Seat {
 public:
     SlotSeat(server_context_impl& server, server_slot& slot, const Contexts& contexts,
@@ -42,6 +52,11 @@ public:
             !server_.params_base.ctx_shift && task().params.n_cache_reuse == 0;  // a shift would move both
         request.may_park = generates && !task().is_parent();
         request.drafted = slot_.can_speculate() ? kMostDrafted : 0;
+        request.guessed = int(slot_.stats.n_draft_tokens);
+        if (const auto& images = task().tokens.map_idx_to_media; !images.empty())
+            request.last_image = int(images.rbegin()->first);
+        request.plain = is_plain(server_, task(), slot_.lora);
+        if ((request.running = running_ == task().id)) request.phase = Phase::Prompt, request.may_park = false;
         return request;
     }
     Marks asked() const override { return marks_of(task().tokens); }
@@ -56,6 +71,7 @@ public:
         paused_ = paused ? std::optional(std::pair(task().id, own)) : std::nullopt;
         slot_.state = paused ? SLOT_STATE_WAIT_OTHER : own;
     }
+    void set_running(bool running) override { running_ = running && slot_.task ? task().id : -1; }
     void fail(const std::string& cause) override {
         server_.send_error(slot_, cause);
         slot_.release();
@@ -167,6 +183,7 @@ private:
     // Each of the pairs begins with the task that it is for.
     std::optional<std::pair<int, slot_state>> paused_;
     mutable std::optional<std::pair<int, server_prompt>> trial_;
+    int running_ = -1;  // the task
     int filled_ = 0;  // by a restore that is under way
     std::shared_ptr<const common_prompt_checkpoint> restored_;
     std::pair<int, int> restored_for_;

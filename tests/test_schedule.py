@@ -1,0 +1,153 @@
+"""Several requests at once: turns, a prompt that steps aside, a draft that is left out, and the replay of all that."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from urllib.request import Request
+
+import pytest
+from adapters import add_mtp_head
+from support import GPUS, STREAMED, TINY, light_flags, tokens_for, wait_until
+
+from pymoe import hub, proxies
+from pymoe.bench.server import Server
+from pymoe.bench.worker import Worker
+from pymoe.samples import hybrid, synthetic
+
+DEEP = TINY | {"layers": 8}
+RESTLESS = {"ONEBIT_MOE_SLOTS": "50%", "ONEBIT_MOE_WARM": "0", "ONEBIT_MOE_SCHEDULE": "always"}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory, architectures):
+    folder = tmp_path_factory.mktemp("schedule")
+    paths = {kind: folder / f"{kind}.gguf" for kind in ("plain", "hybrid", "windowed", "mtp")}
+    synthetic.write(paths["plain"], DEEP)
+    hybrid.write(paths["hybrid"], DEEP, table_bytes=1 << 20)
+    synthetic.write(paths["windowed"], DEEP, window=32)
+    add_mtp_head(architectures / "qwen35moe-moe.gguf", paths["mtp"])
+    return paths | {name: architectures / f"{name}-moe.gguf" for name in ("jamba", "gpt-oss", "qwen4exp")}
+
+
+def flags_for(model, *more):
+    architecture = hub.inspect(model).architecture
+    longer = ["--override-kv", f"{architecture}.context_length=int:2048"]
+    return [*light_flags(model), *longer, "-np", 5, "--kv-unified", "-b", 1024, "-ub", 32, *more]
+
+
+def words(count, seed):
+    return tokens_for(count, 100, seed)
+
+
+def send(server, prompt, count, **options):
+    """Returns with the reply's headers, and so once the server has the request."""
+    body = {"prompt": prompt, "n_predict": count, "temperature": 0, "ignore_eos": True, "n_probs": 5} | options
+    return proxies.urlopen(Request(server.url + "/completion", json.dumps(body | {"stream": True}).encode()), timeout=600)
+
+
+def events(reply):
+    with reply:
+        return [json.loads(line[5:]) for line in reply if line.startswith(b"data:")]
+
+
+def answer(reply):
+    *steps, last = events(reply)
+    tops = [
+        [(top["id"], top["logprob"]) for top in token["top_logprobs"]]
+        for step in steps
+        for token in step.get("completion_probabilities", [])
+    ]
+    assert len({logprob for top in tops for _, logprob in top}) > 1  # not NaN, and not flat
+    return tops, [last["timings"].get(key) for key in ("predicted_n", "cache_n", "draft_n", "draft_n_accepted")]
+
+
+def states(server):
+    return sorted(slot["moe_state"] for slot in json.loads(server.get("/slots")) if slot["is_processing"])
+
+
+def send_into_a_batch(server, faults, first, others):
+    """The others come while the first one's batch waits for a read. Without `faults`, a replay puts them in order."""
+    with ThreadPoolExecutor(8) as pool:
+        if faults:
+            faults.set("stall")
+        replies = [pool.submit(send, server, *first)]
+        if faults:
+            wait_until(lambda: faults.stalled, 60)
+        replies += [pool.submit(send, server, *request) for request in others]
+        replies = [reply.result() for reply in replies]
+    if faults:
+        faults.set("")
+    return replies
+
+
+def crowd(server, faults, prompt=300, talk=200):
+    """Two short requests come in the middle of a long prompt, and talk through two more, which share a batch.
+
+    One of those goes on from the first. They go round a window's ring, and edits then go back to their checkpoints.
+    """
+    long, short = words(prompt, 0), words(20, 1)
+    others = [(short, talk), (words(9, 2), talk), (words(prompt // 4, 3), 6), (long + words(prompt // 5, 4), 6)]
+    answers = list(map(answer, send_into_a_batch(server, faults, (long, 20), others)))
+    edits = [text[:-3] + words(25, 5) for text in (long, others[2][0], short)]
+    return answers + [answer(send(server, text, 6)) for text in edits]
+
+
+def check_replay(flags, faults, variables=RESTLESS, resident_flags=None, **sizes):
+    recording = faults.file.with_name("schedule.txt")
+    with Server(flags, variables | faults.variables | {"ONEBIT_MOE_SCHEDULE_RECORD": str(recording)}) as server:
+        answers = crowd(server, faults, **sizes)
+        counters = server.counters()
+    with Server(resident_flags or flags, {"ONEBIT_MOE_SCHEDULE_REPLAY": str(recording)}) as resident:
+        expected = crowd(resident, None, **sizes)
+        wait_until(lambda: "replayed" in resident.log(), 10)
+        assert "replayed to its end" in resident.log(), re.findall(".*replayed.*", resident.log())
+        assert "evictions" not in resident.counters() and resident.counters()["asides"] == counters["asides"]
+    for number, (got, wanted) in enumerate(zip(answers, expected, strict=True)):
+        assert got == wanted, f"request {number}"
+    assert counters["asides"] > 3 and counters["evictions"] > 0
+    assert "\naside\ncomes " in recording.read_text()
+    return counters, answers
+
+
+@pytest.mark.parametrize("kind", ["plain", "hybrid", "windowed", "jamba", "gpt-oss", "qwen4exp"])
+def test_a_resident_replay_gives_the_same_answers(models, faults, kind):
+    counters, _ = check_replay(flags_for(models[kind]), faults, RESTLESS | {"ONEBIT_MOE_ONE_PASS": "always"})
+    assert counters["one_pass_tokens"] >= 400 and counters["turn_batches"] > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags", "variables"),
+    [
+        ("windowed", [], {"ONEBIT_MOE_ONE_PASS": "0"}),
+        ("hybrid", [], {"ONEBIT_MOE_SLOTS": "7"}),
+        ("windowed", ["--no-kv-unified", "-c", 4096], {}),
+        ("windowed", ["-fa", "off", "-b", 96], {}),
+    ],
+    ids=["no pass", "few slots", "own cells", "several batches"],
+)
+def test_so_it_does_with_other_settings(models, faults, kind, flags, variables):
+    check_replay(flags_for(models[kind], *flags), faults, RESTLESS | variables, talk=40)
+
+
+@pytest.mark.parametrize("draft", ["head", "model"])
+def test_a_draft_is_switched_alike_in_a_replay(models, faults, draft):
+    model = models["mtp"]
+    drafting = ["--spec-type", "draft-mtp"] if draft == "head" else ["-md", model, "--spec-type", "draft-simple"]
+    flags = flags_for(model, *drafting, "--spec-draft-p-min", 0, "--spec-draft-n-max", 3)
+    counters, answers = check_replay(flags, faults, RESTLESS | {"ONEBIT_MOE_ONE_PASS": "always"}, prompt=150)
+    assert counters["undrafted_batches"] > 0 and all(drafted for _, (_, _, drafted, _) in answers[1:3])
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_a_replay_on_a_gpu(models, faults, device):
+    variables = RESTLESS | {"ONEBIT_MOE_DEVICE": device}
+    counters, _ = check_replay(flags_for(models["windowed"], "-dev", device), faults, variables, prompt=170, talk=12)
+    assert counters["one_pass_tokens"] >= 170
+
+
+def test_a_replay_of_a_server_with_a_worker(models, faults):
+    model = models["hybrid"]
+    with Worker(["-m", model, "--device", "cpu", "-t", 1], STREAMED | {"ONEBIT_MOE_SLOTS": "50%"}) as worker:
+        split = flags_for(model, "--rpc", worker.address, "-dev", "RPC0", "-ts", "1,1")
+        counters, _ = check_replay(split, faults, resident_flags=flags_for(model), prompt=150, talk=30)
+    assert counters["one_pass_tokens"] >= 150
