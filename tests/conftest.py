@@ -8,6 +8,7 @@ import pytest
 os.environ.setdefault("GGML_VK_VISIBLE_DEVICES", "0")
 for name in [name for name in os.environ if name.startswith(("ONEBIT_MOE_", "LLAMA_ARG_"))]:
     del os.environ[name]
+os.environ["XDG_CONFIG_HOME"] = os.devnull  # the user's config.ini could make a resident run stream
 
 from support import TINY, Faults, build_fault_shim  # noqa: E402
 

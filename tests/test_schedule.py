@@ -2,14 +2,15 @@
 
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
-from urllib.request import Request
+import time
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 from adapters import add_mtp_head
 from support import GPUS, STREAMED, TINY, light_flags, tokens_for, wait_until
 
-from pymoe import hub, proxies
+from pymoe import hub
 from pymoe.bench.server import Server
 from pymoe.bench.worker import Worker
 from pymoe.samples import hybrid, synthetic
@@ -40,14 +41,16 @@ def words(count, seed):
 
 
 def send(server, prompt, count, **options):
-    """Returns with the reply's headers, and so once the server has the request."""
+    """Does not wait for the reply, whose headers come only once the request has started."""
     body = {"prompt": prompt, "n_predict": count, "temperature": 0, "ignore_eos": True, "n_probs": 5} | options
-    return proxies.urlopen(Request(server.url + "/completion", json.dumps(body | {"stream": True}).encode()), timeout=600)
+    connection = HTTPConnection("127.0.0.1", server.port, timeout=120)
+    connection.request("POST", "/completion", json.dumps(body | {"stream": True}))
+    return connection
 
 
-def events(reply):
-    with reply:
-        return [json.loads(line[5:]) for line in reply if line.startswith(b"data:")]
+def events(connection):
+    with closing(connection):
+        return [json.loads(line[5:]) for line in connection.getresponse() if line.startswith(b"data:")]
 
 
 def answer(reply):
@@ -67,15 +70,14 @@ def states(server):
 
 def send_into_a_batch(server, faults, first, others):
     """The others come while the first one's batch waits for a read. Without `faults`, a replay puts them in order."""
-    with ThreadPoolExecutor(8) as pool:
-        if faults:
-            faults.set("stall")
-        replies = [pool.submit(send, server, *first)]
-        if faults:
-            wait_until(lambda: faults.stalled, 60)
-        replies += [pool.submit(send, server, *request) for request in others]
-        replies = [reply.result() for reply in replies]
     if faults:
+        faults.set("stall")
+    replies = [send(server, *first)]
+    if faults:
+        wait_until(lambda: faults.stalled, 60)
+    replies += [send(server, *request) for request in others]
+    if faults:
+        time.sleep(0.3)  # nothing shows a request that a running batch has set aside
         faults.set("")
     return replies
 
@@ -151,3 +153,46 @@ def test_a_replay_of_a_server_with_a_worker(models, faults):
         split = flags_for(model, "--rpc", worker.address, "-dev", "RPC0", "-ts", "1,1")
         counters, _ = check_replay(split, faults, resident_flags=flags_for(model), prompt=150, talk=30)
     assert counters["one_pass_tokens"] >= 150
+
+
+def test_a_short_request_is_answered_before_a_long_prompt_that_came_first(models, faults):
+    variables = STREAMED | faults.variables | {"ONEBIT_MOE_SLOTS": "50%"}
+    with Server(flags_for(models["plain"]), variables) as server:
+        long, short = send_into_a_batch(server, faults, (words(900, 0), 1), [(words(20, 1), 5)])
+        assert answer(long)[1][0] == 1 and answer(short)[1][0] == 5 and server.counters()["asides"] > 0
+        assert re.findall(r"stop processing: n_tokens = (\d+)", server.log()) == ["24", "900"]
+
+
+def test_slots_say_what_each_request_is_doing(models, faults):
+    with Server(flags_for(models["plain"]), RESTLESS | faults.variables) as server:
+        faults.set("stall")
+        reply = send(server, words(300, 0), 700)
+        wait_until(lambda: faults.stalled, 60)
+        assert states(server) == ["prompt"]
+        faults.set("")
+        wait_until(lambda: states(server) == ["answering"], 60)
+        reply.close()
+        wait_until(lambda: not states(server), 60)
+
+
+@pytest.mark.parametrize("kind", ["windowed", "hybrid"])
+@pytest.mark.parametrize("mishap", ["a read fails", "the guest leaves", "the host leaves"])
+def test_a_mishap_in_an_aside_spoils_no_later_answer(models, faults, kind, mishap):
+    requests = [(words(600, 0), 4), (words(20, 1), 300)]
+    variables = RESTLESS | faults.variables | {"ONEBIT_MOE_ONE_PASS": "always", "ONEBIT_MOE_PACE": "0.02"}
+    flags = flags_for(models[kind], "--cache-ram", 0)
+    with Server(flags, variables) as server:
+        host, guest = send_into_a_batch(server, faults, requests[0], requests[1:])
+        wait_until(lambda: server.counters()["asides"] > 1, 60)
+        if mishap == "a read fails":
+            faults.set("eio")
+            assert "Streaming experts failed" in str(events(guest))
+            faults.set("")
+        else:
+            leaving, staying = (guest, host) if mishap == "the guest leaves" else (host, guest)
+            leaving.close()
+            assert events(staying)[-1]["stop"]
+        wait_until(lambda: not states(server), 60)
+        after = [server.complete(prompt + words(9, 2), 4)["tokens"] for prompt, _ in requests]
+    with Server(flags) as resident:
+        assert after == [resident.complete(prompt + words(9, 2), 4)["tokens"] for prompt, _ in requests]

@@ -26,8 +26,9 @@ struct Ask {
     bool shifts = false;  // it reuses cells past the first token that differs, as --cache-reuse does
 
     // What became of it.
-    int id = 0, reused = -1;
+    int id = 0, reused = -1, guessed = 0;
     Tokens answer = {};
+    std::vector<uint64_t> times_ns = {};  // of its sending, and of each token
     std::string error = "";
     bool done = false;
 };
@@ -66,6 +67,7 @@ public:
         std::function<void(FakeSeat&)> release;
         std::function<bool()> parking_fails = [] { return false; };
         std::string key = "toy", former_key = "";
+        int drafted = 0;
     };
 
     FakeSeat(int number, const World& world) : number_(number), world_(world) {}
@@ -73,7 +75,7 @@ public:
     ToyState state;
     std::shared_ptr<Ask> ask;
     SeatRequest::Phase phase = SeatRequest::Phase::Starting;
-    bool paused = false;
+    bool paused = false, running = false;
 
     // With a head, the newest state that lies within the prompt.
     const ToyState::Saved* checkpoint_for(const Tokens& prompt) const {
@@ -91,11 +93,18 @@ public:
     int number() const override { return number_; }
     std::optional<SeatRequest> request() const override {
         if (!ask) return {};
-        return SeatRequest{ask->id, int(ask->prompt.size()), phase, ask->cached, !ask->shifts};
+        SeatRequest request{ask->id, int(ask->prompt.size()), phase, ask->cached, !ask->shifts};
+        request.drafted = world_.drafted;
+        request.guessed = ask->guessed;
+        request.plain = !ask->shifts;
+        request.may_park = !running;
+        request.running = running;
+        return request;
     }
     Marks asked() const override { return ask->prompt; }
     int asks_like(const Seat& other) const override { return common(ask->prompt, of(other).ask->prompt); }
     void pause(bool now) override { paused = now; }
+    void set_running(bool now) override { running = now; }
     void fail(const std::string& cause) override {
         ask->error = cause;
         world_.release(*this);
@@ -111,8 +120,8 @@ public:
     }
     std::shared_ptr<Lineage> lineage() const override { return state.lineage; }
     void set_lineage(std::shared_ptr<Lineage> lineage) override { state.lineage = std::move(lineage); }
-    void clear() override { state = {}; }
-    void copy_to(Seat& other) const override { static_cast<FakeSeat&>(other).state = state; }
+    void clear() override { at_rest(), state = {}; }
+    void copy_to(Seat& other) const override { at_rest(), static_cast<FakeSeat&>(other).state = state; }
 
     std::unique_ptr<Parked> park() override {
         struct Copy final : Parked {
@@ -125,6 +134,7 @@ public:
             FakeSeat& seat;
             const ToyState state;
         };
+        at_rest();
         require(!world_.parking_fails(), "the disk is full");
         return std::make_unique<Copy>(*this);
     }
@@ -132,6 +142,7 @@ public:
     std::string key() const override { return world_.key; }
     std::string former_key() const override { return world_.former_key; }
     std::string write_cells(int first, int end) const override {
+        at_rest();
         std::string payload((end - first) * kBytesPerToken, 0);
         for (int i = first; i < end; ++i) {
             const uint64_t record[] = {uint64_t(i), state.cells.at(i)};
@@ -139,7 +150,7 @@ public:
         }
         return payload;
     }
-    StateBytes write_head() const override { return bytes_of({tokens(), state.head}); }
+    StateBytes write_head() const override { return at_rest(), bytes_of({tokens(), state.head}); }
     std::vector<Checkpoint> checkpoints() const override {
         std::vector<Checkpoint> all;
         for (const auto& each : state.checkpoints) all.push_back({each->tokens, each});
@@ -174,6 +185,10 @@ public:
 private:
     static constexpr size_t kHeadBytes = 2048;
 
+    // Not an Error, which the caller would take for a full disk.
+    void at_rest() const {
+        if (running) throw std::logic_error("a seat is touched in the middle of its batch");
+    }
     static const FakeSeat& of(const Seat& seat) { return static_cast<const FakeSeat&>(seat); }
     static StateBytes bytes_of(ToyState::Saved saved) {
         const uint64_t record[] = {uint64_t(saved.tokens), saved.head};

@@ -7,7 +7,7 @@ namespace {
 
 using Phase = SeatRequest::Phase;
 
-constexpr int kBatchTokens = 512, kPromptEnding = 4;
+constexpr int kPromptEnding = 4, kStages = 24;
 
 }  // namespace
 
@@ -16,6 +16,7 @@ FakeServer::FakeServer(Environment& environment, Options options)
     world.kind = options.kind;
     world.key = options.key;
     world.former_key = options.former_key;
+    world.drafted = options.drafted;
     world.release = [this](FakeSeat& seat) { release(seat); };
     world.free_cells = [this] {
         int free = options_.shared_cells;
@@ -29,7 +30,12 @@ FakeServer::FakeServer(Environment& environment, Options options)
     };
     std::optional<StoreOptions> store;
     if (options.store_bytes) store = {options.root, options.store_bytes, log, options.queue_bytes};
-    conversations_.emplace(environment, *this, store, log);
+    Settings settings;
+    settings.prompt_store_bytes = options.store_bytes;
+    settings.schedule = options.schedule;
+    settings.schedule_record = options.record;
+    settings.schedule_replay = options.replay;
+    conversations_.emplace(environment, *this, store, make_schedule(environment, *this, settings, log), log);
 }
 
 int FakeServer::count_lines(const char* piece) const {
@@ -49,11 +55,26 @@ bool FakeServer::is_right(const Ask& ask) const {
 }
 
 std::shared_ptr<Ask> FakeServer::send(Ask ask) {
-    ask.id = ++last_id_;
-    return queue_.emplace_back(std::make_shared<Ask>(std::move(ask)));
+    const std::shared_ptr<Ask> sent = send_later(std::move(ask), 0);
+    take_arrivals();
+    return sent;
+}
+
+std::shared_ptr<Ask> FakeServer::send_later(Ask ask, uint64_t ns) {
+    ask.times_ns = {environment_.now_ns() + ns};
+    return coming_.emplace(environment_.now_ns() + ns, std::make_shared<Ask>(std::move(ask)))->second;
+}
+
+bool FakeServer::take_arrivals() {
+    const size_t before = coming_.size();
+    for (; !coming_.empty() && coming_.begin()->first <= environment_.now_ns(); coming_.erase(coming_.begin()))
+        queue_.emplace_back(coming_.begin()->second)->id = ++last_id_;
+    return coming_.size() < before;
 }
 
 void FakeServer::cancel(const Ask& ask) {
+    for (auto each = coming_.begin(); each != coming_.end();)
+        each = each->second.get() == &ask ? coming_.erase(each) : std::next(each);
     for (auto* waiting : {&queue_, &deferred_})
         waiting->remove_if([&](const auto& each) { return each->id == ask.id; });
     for (FakeSeat& seat : seats_) {
@@ -118,7 +139,8 @@ void FakeServer::offer(std::shared_ptr<Ask> ask) {
     for (FakeSeat& seat : seats_) best = !seat.ask && (!best || merit(seat) > merit(*best)) ? &seat : best;
     if (!best) return deferred_.push_back(ask);
     bool admitted = false;
-    timed([&] { admitted = conversations_->admit({best, ask->cached ? common(best->state.tokens, ask->prompt) : 0}); });
+    const int shared = ask->cached ? common(best->state.tokens, ask->prompt) : 0;
+    timed([&] { admitted = conversations_->admit({best, shared, {}, [&] { return ask->prompt; }}); });
     if (!admitted) return deferred_.push_front(ask);
     best->ask = ask;
     best->phase = Phase::Starting;
@@ -150,17 +172,26 @@ void FakeServer::add_prompt(FakeSeat& seat, Batch& batch) {
         if (place == ask.user_at) conversations_->checkpoint_at_user(seat, {place, saved});
     }
     do batch.emplace_back(&seat, ask.prompt[place++]);
-    while (place < int(ask.prompt.size()) && batch.size() < kBatchTokens && !is_break(place));
+    while (place < int(ask.prompt.size()) && int(batch.size()) < options_.batch_tokens && !is_break(place));
 }
 
-void FakeServer::decode(const Batch& batch) {
-    for (size_t done = 0, most = kBatchTokens; done < batch.size();) {
+void FakeServer::compute(uint64_t ns, bool hosts) {
+    for (int stage = 1; stage <= (hosts ? kStages : 1); ++stage) {
+        environment_.sleep_until(environment_.now_ns() + (hosts ? ns / kStages : ns));
+        take_arrivals();
+        if (hosts && conversations_->wants_aside(double(stage) / kStages, !queue_.empty()))
+            conversations_->step_aside([this] { return run_round(), true; });
+    }
+}
+
+void FakeServer::decode(const Batch& batch, const Step& step) {
+    for (size_t done = 0, most = batch.size(); done < batch.size();) {
         const size_t count = std::min(most, batch.size() - done);
         if (int(count) <= world.free_cells()) {
             for (const size_t end = done + count; done < end; ++done)
                 batch[done].first->state.append(batch[done].second, options_.kind.has_head);
-            environment_.sleep_until(environment_.now_ns() + (count + 50) * options_.token_ns);
-            most = kBatchTokens;
+            compute((count + 50) * options_.token_ns, step.hosts && done == batch.size());
+            most = batch.size();
             continue;
         }
         ++retries;
@@ -172,33 +203,55 @@ void FakeServer::decode(const Batch& batch) {
     }
 }
 
+void FakeServer::answer(FakeSeat& seat, bool drafts) {
+    Ask& ask = *seat.ask;
+    const int guessed = drafts && seat.phase == Phase::Generating ? options_.drafted : 0;
+    ask.guessed += guessed;
+    seat.phase = Phase::Generating;
+    for (int left = guessed;; --left) {
+        ask.answer.push_back(seat.state.next_token());
+        ask.times_ns.push_back(environment_.now_ns());
+        if (int(ask.answer.size()) == ask.generate) return release(seat);
+        if (!left || !world.free_cells()) return;
+        seat.state.append(ask.answer.back(), options_.kind.has_head);
+    }
+}
+
 void FakeServer::step(uint64_t idle_ns) {
     const auto busy = [](const FakeSeat& seat) { return bool(seat.ask); };
+    take_arrivals();
     if (queue_.empty() && std::none_of(seats_.begin(), seats_.end(), busy) &&
         !signal_->wait([this] { return woken_.load(); }, idle_ns, 0))
         return;
     woken_ = false;
+    run_round();
+}
+
+void FakeServer::run_round() {
     for (; !queue_.empty(); queue_.pop_front()) offer(queue_.front());
     timed([&] { conversations_->before_batch(); });
+    const Step step = conversations_->step();
 
     Batch batch;
     for (FakeSeat& seat : seats_) {
         if (seat.ask && !seat.paused && seat.phase == Phase::Generating)
             batch.emplace_back(&seat, seat.ask->answer.back());
     }
+    const uint64_t waited_ns = batch.empty() ? 0 : reads_ns(step);
+    waited_ns_ += waited_ns;
     for (FakeSeat& seat : seats_) {
-        if (!seat.ask || seat.paused || seat.phase == Phase::Generating || batch.size() >= kBatchTokens) continue;
+        if (!seat.ask || seat.paused || seat.phase == Phase::Generating || int(batch.size()) >= options_.batch_tokens)
+            continue;
         if (seat.phase == Phase::Starting) start(seat);
         add_prompt(seat, batch);
     }
-    if (batch.empty()) environment_.sleep_until(environment_.now_ns() + options_.token_ns);
-    decode(batch);
+    for (const auto& [seat, token] : batch) batches = mix(batches, seat->number() + token);
+    if (!batch.empty()) batches = mix(batches, step.drafts);
+    if (batch.empty() || waited_ns) compute(waited_ns + options_.token_ns, false);
+    decode(batch, step);
     for (FakeSeat& seat : seats_) {
         if (!seat.ask || seat.paused || seat.phase == Phase::Starting) continue;
-        if (seat.tokens() != int(seat.ask->prompt.size() + seat.ask->answer.size())) continue;
-        seat.phase = Phase::Generating;
-        seat.ask->answer.push_back(seat.state.next_token());
-        if (int(seat.ask->answer.size()) == seat.ask->generate) release(seat);
+        if (seat.tokens() == int(seat.ask->prompt.size() + seat.ask->answer.size())) answer(seat, step.drafts);
     }
 }
 

@@ -20,6 +20,12 @@ inline Tokens join(Tokens a, const Tokens& b) {
     return a;
 }
 
+inline void finish(FakeServer& server, const std::vector<std::shared_ptr<Ask>>& asks) {
+    for (const auto& ask : asks) {
+        for (int steps = 0; !ask->done; server.step()) REQUIRE(++steps < 100000);
+    }
+}
+
 struct Talk {
     Tokens history;
     int user_at = 0;

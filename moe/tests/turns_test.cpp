@@ -8,18 +8,14 @@ namespace {
 
 using Totals = std::map<std::string, int>;
 
-void finish(FakeServer& server, const std::vector<std::shared_ptr<Ask>>& asks) {
-    for (const auto& ask : asks) {
-        for (int steps = 0; !ask->done; server.step()) REQUIRE(++steps < 100000);
-    }
-}
-
 FakeServer::Options draw_options(VirtualMachine& machine) {
     FakeServer::Options options{int(1 + machine.draw(4))};
     options.shared_cells = machine.draw(3) ? 2600 + machine.draw(3000) : 0;
     options.kind = machine.draw(2) ? kPlain : StateKind{machine.draw(4) > 0, true, 0};
     options.store_bytes = machine.draw(3) ? GiB : machine.draw(4) ? (40 + machine.draw(200)) * KiB : 0;
     options.queue_bytes = machine.draw(2) ? 32 * KiB : MiB;
+    options.schedule = std::array{ScheduleMode::Batch, ScheduleMode::Auto, ScheduleMode::Always}[machine.draw(3)];
+    options.drafted = machine.draw(3) ? 0 : 2;
     return options;
 }
 
@@ -47,6 +43,7 @@ uint64_t run_day(int seed, Totals& totals) {
              {"tokens parked", "for one request", "until this passes", "larger than the store", "too slow"})
             totals[line] += server->count_lines(line);
         totals["retries"] += server->retries, totals["purges"] += server->purges;
+        totals["asides"] += int(server->counters().asides), totals["turns"] += int(server->counters().turn_batches);
         totals["restored"] += options.store_bytes ? int(server->store().counters().restored_tokens) : 0;
         REQUIRE(server->count_lines("damaged") == 0);
         REQUIRE(server->longest_hook_ns <= 150 * kMillisecond);
@@ -66,7 +63,7 @@ uint64_t run_day(int seed, Totals& totals) {
             Ask ask = client.talk.next(1 + machine.draw(30), 1 + machine.draw(machine.draw(4) ? 8 : 120));
             if (ask.prompt.size() + ask.generate > 2400) ask.prompt = words(400, steps), client.exposed = true;
             client.exposed |= !(ask.cached = machine.draw(12) > 0);
-            client.ask = server->send(std::move(ask));
+            client.ask = server->send_later(std::move(ask), machine.draw(2) * machine.draw(30) * kMillisecond);
         } else if (client.ask && client.ask->done) {
             const Ask reply = *std::exchange(client.ask, nullptr);
             INFO(reply.error);
