@@ -1,6 +1,7 @@
 """One server's part in a benchmark: how it starts, and how its rounds are timed."""
 
 import mmap
+import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -93,10 +94,11 @@ class Entrant:
         work = replace(work, device=contender.device or work.device)
         self.work, self.contender = work, contender
         self.plan: Figures = {}
+        folders = {"XDG_CONFIG_HOME": os.devnull, **(cache or {})}  # the user's config.ini would tune every contender
         if contender.serves:
-            self.server, self.plan = serve.start(work, contender, cache or {})
+            self.server, self.plan = serve.start(work, contender, folders)
         else:
-            self.server = Server([*server_flags(work), *contender.flags], {**contender.variables, **(cache or {})})
+            self.server = Server([*server_flags(work), *contender.flags], {**contender.variables, **folders})
         self.fill_s = 0.0
         with self.watched():
             # A model that fits is loaded whole, and then has no counters.
