@@ -55,6 +55,7 @@ def events(connection):
 
 def answer(reply):
     *steps, last = events(reply)
+    assert "error" not in last, last
     tops = [
         [(top["id"], top["logprob"]) for top in token["top_logprobs"]]
         for step in steps
