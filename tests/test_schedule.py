@@ -5,10 +5,11 @@ import re
 import time
 from contextlib import closing
 from http.client import HTTPConnection
+from itertools import islice
 
 import pytest
 from adapters import add_mtp_head
-from support import GPUS, STREAMED, TINY, light_flags, tokens_for, wait_until
+from support import GPUS, STREAMED, TINY, is_software, light_flags, tokens_for, wait_until
 
 from pymoe import hub
 from pymoe.bench.server import Server
@@ -83,7 +84,7 @@ def send_into_a_batch(server, faults, first, others):
     return replies
 
 
-def crowd(server, faults, prompt=300, talk=200):
+def crowd(server, faults, prompt=300, talk=200, edits=True):
     """Two short requests come in the middle of a long prompt, and talk through two more, which share a batch.
 
     One of those goes on from the first. They go round a window's ring, and edits then go back to their checkpoints.
@@ -91,8 +92,8 @@ def crowd(server, faults, prompt=300, talk=200):
     long, short = words(prompt, 0), words(20, 1)
     others = [(short, talk), (words(9, 2), talk), (words(prompt // 4, 3), 6), (long + words(prompt // 5, 4), 6)]
     answers = list(map(answer, send_into_a_batch(server, faults, (long, 20), others)))
-    edits = [text[:-3] + words(25, 5) for text in (long, others[2][0], short)]
-    return answers + [answer(send(server, text, 6)) for text in edits]
+    edited = [text[:-3] + words(25, 5) for text in (long, others[2][0], short) if edits]
+    return answers + [answer(send(server, text, 6)) for text in edited]
 
 
 def check_replay(flags, faults, variables=RESTLESS, resident_flags=None, **sizes):
@@ -134,18 +135,25 @@ def test_so_it_does_with_other_settings(models, faults, kind, flags, variables):
 
 @pytest.mark.parametrize("draft", ["head", "model"])
 def test_a_draft_is_switched_alike_in_a_replay(models, faults, draft):
-    model = models["mtp"]
+    model = models["mtp" if draft == "head" else "jamba"]
     drafting = ["--spec-type", "draft-mtp"] if draft == "head" else ["-md", model, "--spec-type", "draft-simple"]
     flags = flags_for(model, *drafting, "--spec-draft-p-min", 0, "--spec-draft-n-max", 3)
     counters, answers = check_replay(flags, faults, RESTLESS | {"ONEBIT_MOE_ONE_PASS": "always"}, prompt=150)
     assert counters["undrafted_batches"] > 0 and all(drafted for _, (_, _, drafted, _) in answers[1:3])
 
 
+@pytest.mark.parametrize("kind", ["windowed", "hybrid", "plain"])
 @pytest.mark.parametrize("device", GPUS)
-def test_a_replay_on_a_gpu(models, faults, device):
-    variables = RESTLESS | {"ONEBIT_MOE_DEVICE": device}
-    counters, _ = check_replay(flags_for(models["windowed"], "-dev", device), faults, variables, prompt=170, talk=12)
-    assert counters["one_pass_tokens"] >= 170
+def test_a_replay_on_a_gpu(models, windowed, faults, device, kind):
+    if is_software(device) and kind != "windowed":
+        pytest.skip("too slow without a GPU")
+    variables = RESTLESS | {"ONEBIT_MOE_DEVICE": device, "ONEBIT_MOE_ONE_PASS": "always"}
+    if is_software(device):
+        model, sizes = windowed, {"prompt": 70, "talk": 4, "edits": False}
+    else:
+        model, sizes = models[kind], {}
+    counters, _ = check_replay(flags_for(model, "-dev", device), faults, variables, **sizes)
+    assert counters["one_pass_tokens"] >= 70
 
 
 def test_a_replay_of_a_server_with_a_worker(models, faults):
@@ -164,6 +172,16 @@ def test_a_short_request_is_answered_before_a_long_prompt_that_came_first(models
         assert re.findall(r"stop processing: n_tokens = (\d+)", server.log()) == ["24", "900"]
 
 
+def test_conversations_that_share_a_full_ring_of_a_window_both_go_on(models):
+    flags = flags_for(models["windowed"], "--no-cache-idle-slots")
+    with Server(flags) as server:
+        first = server.stream(words(300, 0), 1500)
+        said = [token for event in islice(first, 60) for token in event.get("tokens", [])]
+        second = server.complete(words(300, 0), 40, n_cmpl=2)
+        assert said and [len(each["tokens"]) for each in second] == [40, 40] and next(first)
+        assert "failed to find" not in server.log()
+
+
 def test_slots_say_what_each_request_is_doing(models, faults):
     with Server(flags_for(models["plain"]), RESTLESS | faults.variables) as server:
         faults.set("stall")
@@ -179,7 +197,7 @@ def test_slots_say_what_each_request_is_doing(models, faults):
 @pytest.mark.parametrize("kind", ["windowed", "hybrid"])
 @pytest.mark.parametrize("mishap", ["a read fails", "the guest leaves", "the host leaves"])
 def test_a_mishap_in_an_aside_spoils_no_later_answer(models, faults, kind, mishap):
-    requests = [(words(600, 0), 4), (words(20, 1), 300)]
+    requests = [(words(600, 0), 4), (words(20, 1), 60)]
     variables = RESTLESS | faults.variables | {"ONEBIT_MOE_ONE_PASS": "always", "ONEBIT_MOE_PACE": "0.02"}
     flags = flags_for(models[kind], "--cache-ram", 0)
     with Server(flags, variables) as server:

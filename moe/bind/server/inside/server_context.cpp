@@ -53,6 +53,7 @@ ServerHooks::ServerHooks(server_context_impl& server) : server_(server), recover
 ServerHooks::~ServerHooks() = default;
 
 bool ServerHooks::refuse(const std::string& cause) {
+    if (server_.params_base.moe) server_.params_base.moe->failure = cause;
     SRV_ERR("%s\n", (load_failure_ = cause).c_str());
     return false;
 }
