@@ -1,20 +1,11 @@
 // Which of two ways makes tokens faster, by what is measured as they run: the usual one, or one that reads less.
-//
-// The loser is tried again as often as a small share of the time pays for, so the more it loses by, the rarer that is.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 
+#include "conversations/work.h"
+
 namespace moe {
-
-struct Work {
-    double ns = 0, waited_ns = 0, tokens = 0;
-    int batches = 0;
-    int guessed = 0;
-
-    Work& operator+=(const Work& more);
-};
 
 class Contest {
 public:

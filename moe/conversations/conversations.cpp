@@ -25,9 +25,10 @@ bool Conversations::admit(const Arrival& arrival) {
     if (!schedule_->admits(*arrival.seat, arrival.prompt)) return false;
     starts_.erase(arrival.seat);
     for (Seat* other : arrival.others) starts_.erase(other);
-    if (!store_ || make_way(arrival)) return schedule_->seated(*arrival.seat, arrival.prompt), true;
-    turned_away_.push_back(arrival);
-    return false;
+    if (store_ && !make_way(arrival)) return turned_away_.push_back(arrival), false;
+    turns_.seated(*arrival.seat, arrival.others);
+    schedule_->seated(*arrival.seat, arrival.prompt);
+    return true;
 }
 
 bool Conversations::make_way(const Arrival& arrival) {
@@ -78,8 +79,8 @@ void Conversations::count(const Step& step) {
     if (step.seats.empty()) return;
     counters_.undrafted_batches += !step.drafts;
     const auto answers = [](const Seat* seat) { return seat->request()->phase == Phase::Generating; };
-    counters_.turn_batches +=
-        !is_aside_ && step.seats.size() < last_.going.size() && std::all_of(last_.going.begin(), last_.going.end(), answers);
+    counters_.turn_batches += !is_aside_ && step.seats.size() < last_.going.size() &&
+                              std::all_of(last_.going.begin(), last_.going.end(), answers);
 }
 
 void Conversations::step_aside(const std::function<bool()>& round) {

@@ -1,5 +1,5 @@
-// What happens between two of a server's batches: who has the cells to go on, who of them does, where each new request starts from, and what is
-// saved. A request that needs the drive waits by itself, while the others go on.
+// What happens between two of a server's batches: who has the cells to go on, who of them does, where each new request
+// starts from, and what is saved. A request that needs the drive waits by itself, while the others go on.
 #pragma once
 
 #include "conversations/prompt_store.h"

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "conversations/contest.h"
 #include "conversations/guests.h"
 #include "conversations/schedule.h"
 
@@ -38,7 +39,9 @@ public:
         return last_;
     }
 
-    bool wants_aside(double share, bool news) override { return guests_->want_aside(share, news, environment_.now_ns()); }
+    bool wants_aside(double share, bool news) override {
+        return guests_->want_aside(share, news, environment_.now_ns());
+    }
     void begin_aside() override {
         host_ = std::exchange(last_, {});
         guests_->begin_aside();
@@ -104,8 +107,9 @@ private:
         const Sorted sorted = sort(ready, more_soon);
         if (!sorted.all_plain) {
             if (ready.size() > 1)
-                log_once("all requests share each batch while one has several prompts or choices, an adapter or "
-                         "sampler of its own in the context, a shift, or is no completion");
+                log_once(
+                    "all requests share each batch while one has several prompts or choices, an adapter or "
+                    "sampler of its own in the context, a shift, or is no completion");
             return {ready};
         }
         if (sorted.long_prompts.empty()) return sorted.short_prompts.empty() ? answer(sorted.replies) : beside(sorted);
@@ -152,7 +156,8 @@ private:
     // Where there is no draft, or it finds nothing to guess, there is nothing to compare.
     void note_drafting(const Work& batch) {
         draft_trial_ += batch;
-        if (draft_trial_.batches < kBatchesInDraftTrial || (draft_trial_.tokens < kTokensInDraftTrial && !is_restless()))
+        if (draft_trial_.batches < kBatchesInDraftTrial ||
+            (draft_trial_.tokens < kTokensInDraftTrial && !is_restless()))
             return;
         const Work trial = std::exchange(draft_trial_, {});
         if (trial.guessed || !drafting_.is_usual()) drafting_.note(trial);

@@ -1,4 +1,5 @@
-// Which of the requests that could go into the next batch do, and when a long prompt's batch steps aside for the others.
+// Which of the requests that could go into the next batch do, and when a long prompt's batch steps aside for the
+// others.
 //
 // The first is a *host*, and those are its *guests*. Their batches come to what they would just after the host's, so a
 // schedule is all in the order of its steps, and can be replayed.

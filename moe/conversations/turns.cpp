@@ -15,6 +15,11 @@ bool can_wait(const SeatRequest& request) {
 
 }  // namespace
 
+void Turns::seated(const Seat& seat, const std::vector<Seat*>& idle_for_children) {
+    seatings_[&seat] = ++last_seating_;
+    for (const Seat* other : idle_for_children) seatings_[other] = last_seating_;
+}
+
 std::vector<Seat*> Turns::take(const std::function<bool(Seat&)>& may_purge, const std::function<void(Seat&)>& parking) {
     for (auto each = parked_.begin(); each != parked_.end();) {
         const std::optional<SeatRequest> request = each->first->request();
@@ -38,9 +43,9 @@ std::vector<Seat*> Turns::take(const std::function<bool(Seat&)>& may_purge, cons
 }
 
 std::vector<Turns::Claim> Turns::deal(const std::function<void(Seat&)>& parking) {
-    std::vector<std::tuple<bool, int, Seat*>> order;
+    std::vector<std::tuple<bool, Age, Seat*>> order;
     for (Seat* seat : seats_.all()) {
-        if (const auto request = seat->request()) order.emplace_back(can_wait(*request), request->id, seat);
+        if (const auto request = seat->request()) order.emplace_back(can_wait(*request), age_of(*seat), seat);
     }
     std::sort(order.begin(), order.end());
 
@@ -48,7 +53,7 @@ std::vector<Turns::Claim> Turns::deal(const std::function<void(Seat&)>& parking)
     std::vector<Claim> claims;
     int64_t used = 0;
     bool queue_formed = false;
-    for (const auto& [may_wait, id, seat] : order) {
+    for (const auto& [may_wait, age, seat] : order) {
         const SeatRequest request = *seat->request();
         const bool starting = request.phase == Phase::Starting, joining = starting || parked_.count(seat);
         if (request.phase == Phase::Following && seat->cells()) seat->clear();
@@ -73,6 +78,10 @@ std::vector<Turns::Claim> Turns::deal(const std::function<void(Seat&)>& parking)
     return claims;
 }
 
+Turns::Age Turns::age_of(const Seat& seat) const {
+    return {seatings_.count(&seat) ? seatings_.at(&seat) : 0, seat.request()->id};
+}
+
 int Turns::cells_needed(const Seat& seat) const {
     const SeatRequest request = *seat.request();
     const int held = parked_.count(&seat) ? parked_.at(&seat).tokens : seat.cells();
@@ -87,7 +96,7 @@ bool Turns::has_twin(const Seat& seat, const std::vector<Claim>& older) const {
     return std::any_of(older.begin(), older.end(), [&](const Claim& claim) {
         const SeatRequest other = *claim.seat->request();
         const bool computing = claim.goes && (other.phase == Phase::Starting || other.phase == Phase::Prompt);
-        if (!computing || other.id > request.id || !other.cached) return false;
+        if (!computing || age_of(*claim.seat) > age_of(seat) || !other.cached) return false;
         const int shared = seat.asks_like(*claim.seat);
         const int own = parked_.count(&seat) ? parked_.at(&seat).shared : seat.shared();
         return shared >= kFewestShared + own && 2 * shared >= other.tokens;

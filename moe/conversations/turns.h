@@ -16,6 +16,8 @@ public:
 
     Turns(Seats& seats, Log log) : seats_(seats), log_(std::move(log)) {}
 
+    // A request is as old as its seating, which a replay keeps in order, as it cannot the arrivals.
+    void seated(const Seat& seat, const std::vector<Seat*>& idle_for_children);
     // Returns the seats that have the cells to go on. `may_purge` says whether an idle seat may be emptied yet, and
     // `parking` is told of each whose state is about to leave.
     std::vector<Seat*> take(const std::function<bool(Seat&)>& may_purge, const std::function<void(Seat&)>& parking);
@@ -35,6 +37,9 @@ private:
         bool goes;
     };
 
+    using Age = std::pair<uint64_t, int>;  // the older is less
+
+    Age age_of(const Seat& seat) const;
     std::vector<Claim> deal(const std::function<void(Seat&)>& parking);
     int cells_needed(const Seat& seat) const;
     bool has_twin(const Seat& seat, const std::vector<Claim>& older) const;
@@ -46,6 +51,8 @@ private:
     Seats& seats_;
     const Log log_;
     std::map<const Seat*, Parking> parked_;
+    std::map<const Seat*, uint64_t> seatings_;
+    uint64_t last_seating_ = 0;
 };
 
 }  // namespace moe

@@ -179,8 +179,10 @@ void FakeServer::compute(uint64_t ns, bool hosts) {
     for (int stage = 1; stage <= (hosts ? kStages : 1); ++stage) {
         environment_.sleep_until(environment_.now_ns() + (hosts ? ns / kStages : ns));
         take_arrivals();
-        if (hosts && conversations_->wants_aside(double(stage) / kStages, !queue_.empty()))
+        while (hosts && conversations_->wants_aside(double(stage) / kStages, !queue_.empty())) {
             conversations_->step_aside([this] { return run_round(), true; });
+            if (stage < kStages) break;
+        }
     }
 }
 

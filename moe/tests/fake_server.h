@@ -53,7 +53,7 @@ public:
     const Conversations::Counters& counters() const { return conversations_->counters(); }
     // For how long a batch of replies waits for experts.
     std::function<uint64_t(const Step&)> reads_ns = [](const Step&) { return 0; };
-    uint64_t batches = 0;  // a hash of who was in each
+    uint64_t batches = 0;          // a hash of who was in each
     uint64_t longest_hook_ns = 0;  // for which the loop could serve nobody
     int retries = 0, purges = 0;
 

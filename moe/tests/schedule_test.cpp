@@ -30,12 +30,13 @@ struct Outcome {
     uint64_t turn_batches = 0, undrafted_batches = 0;
 };
 
-Outcome converse(FakeServer::Options options, int clients, std::function<uint64_t(const Step&)> reads_ns) {
+Outcome converse(FakeServer::Options options, int clients, std::function<uint64_t(const Step&)> reads_ns,
+                 int tokens = 1200) {
     VirtualMachine machine;
     FakeServer server(machine, options);
     server.reads_ns = std::move(reads_ns);
     Asks asks;
-    for (int i = 0; i < clients; ++i) asks.push_back(server.send({words(9, i), 1200}));
+    for (int i = 0; i < clients; ++i) asks.push_back(server.send({words(9, i), tokens}));
     finish(server, asks);
     Outcome outcome{0, 0, server.counters().turn_batches, server.counters().undrafted_batches};
     for (const auto& ask : asks) {
@@ -48,7 +49,9 @@ Outcome converse(FakeServer::Options options, int clients, std::function<uint64_
 
 // A token waits that long by itself, and that long in a shared batch.
 auto drive(uint64_t alone_ms, uint64_t shared_ms) {
-    return [=](const Step& step) { return (step.seats.size() > 1 ? shared_ms * step.seats.size() : alone_ms) * kMillisecond; };
+    return [=](const Step& step) {
+        return (step.seats.size() > 1 ? shared_ms * step.seats.size() : alone_ms) * kMillisecond;
+    };
 }
 
 // A reply is under way when a long prompt comes, and a short request follows that.
@@ -98,15 +101,35 @@ TEST_CASE("replies take turns where shared batches read more, and none is silent
 
 TEST_CASE("replies share their batches where that is faster") {
     CHECK(converse(options_for(ScheduleMode::Auto), 4, drive(0, 0)).turn_batches == 0);
-    const Outcome tried = converse(options_for(ScheduleMode::Auto), 4, drive(16, 10));
-    CHECK(tried.turn_batches > 0);
-    CHECK(converse(options_for(ScheduleMode::Batch), 4, drive(16, 10)).seconds / tried.seconds > 0.95);
+    const auto against_batches = [](uint64_t token_us, uint64_t alone_ms, uint64_t shared_ms) {
+        FakeServer::Options batching = options_for(ScheduleMode::Batch), choosing = options_for(ScheduleMode::Auto);
+        batching.token_ns = choosing.token_ns = token_us * kMicrosecond;
+        const Outcome tried = converse(choosing, 4, drive(alone_ms, shared_ms));
+        CHECK(tried.turn_batches > 0);
+        return converse(batching, 4, drive(alone_ms, shared_ms)).seconds / tried.seconds;
+    };
+    CHECK(against_batches(20, 120, 100) > 0.96);  // turns read more
+    CHECK(against_batches(400, 5, 8) > 0.97);     // they read less, but not by what their compute costs
+}
+
+TEST_CASE("in turns, each reply gets its share, and a short one that comes later need not wait") {
+    VirtualMachine machine;
+    FakeServer server(machine, options_for(ScheduleMode::Auto));
+    server.reads_ns = drive(16, 27);
+    const Asks asks = {server.send({words(9, 1), 2000}), server.send({words(9, 2), 2000}),
+                       server.send({words(9, 3), 2000})};
+    const auto late = server.send_later({words(9, 4), 20}, 12 * kSecond);
+    server.idle(60 * kSecond);
+    CHECK((server.counters().turn_batches > 2000 && late->done && seconds(*late) < 2));
+    for (const auto& ask : asks) CHECK(ask->answer.size() > 800);
 }
 
 TEST_CASE("a draft runs only while it saves time") {
     FakeServer::Options drafting = options_for(ScheduleMode::Auto);
     drafting.drafted = 1;
-    const auto costing = [](uint64_t ms) { return [=](const Step& step) { return (step.drafts ? ms : 16) * kMillisecond; }; };
+    const auto costing = [](uint64_t ms) {
+        return [=](const Step& step) { return (step.drafts ? ms : 16) * kMillisecond; };
+    };
     const double without = converse(options_for(ScheduleMode::Batch), 1, costing(16)).seconds;
     CHECK(without / converse(drafting, 1, costing(70)).seconds > 0.95);
     CHECK(without / converse(drafting, 1, costing(20)).seconds > 1.5);

@@ -80,6 +80,7 @@ class Crowd:
 
     def warm_up(self) -> None:
         """The answers end one by one, so a GPU compiles its shaders for every width of batch."""
+        self.ask(0, SHORT, 1)
         self.vacate()
         with ThreadPoolExecutor(CLIENTS) as pool:
             list(pool.map(lambda i: self.ask(i * self.apart, self.opening, lead(self.work) + i), range(CLIENTS)))

@@ -170,7 +170,8 @@ ggml_status hook::run_batch(llama_context& context, const llama_ubatch& batch, g
         streamed.guest = stream->is_aside;
         if (own.pass && !own.pass->admit(streamed, status)) return status;
         const auto passed = [&](const ggml_tensor* from, const ggml_tensor* to) {
-            if (watch) watch->passed(context, batch, from, to, streamed.stage ? streamed.stage->tokens : streamed.tokens);
+            if (watch)
+                watch->passed(context, batch, from, to, streamed.stage ? streamed.stage->tokens : streamed.tokens);
         };
         const auto run = [&] {
             if (streamed.stage) return void(status = own.pass->compute(compute, passed));

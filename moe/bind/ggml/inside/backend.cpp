@@ -147,7 +147,8 @@ bool ggml_backend_sched_apart(ggml_backend_sched_t sched, void (*others)(void*),
     others(data);
     const bool stayed = buffer_sizes(sched) == sizes;
     const ggml_placement theirs = ggml_gallocr_exchange_placement(sched->galloc, stayed ? own : ggml_placement());
-    for (const ggml_placement& unused : {theirs, stayed ? ggml_placement() : own}) free(unused.nodes), free(unused.leaves);
+    for (const ggml_placement& unused : {theirs, stayed ? ggml_placement() : own})
+        free(unused.nodes), free(unused.leaves);
     std::copy(nodes.begin(), nodes.end(), sched->node_backend_ids);
     std::copy(leaves.begin(), leaves.end(), sched->leaf_backend_ids);
     sched->is_alloc = was_allocated;  // a snapshot runs under this flag

@@ -10,7 +10,8 @@ namespace moe {
 
 GuestMemory::GuestMemory(llama_memory_context_i& batch) : mark_(batch) {
     std::set<llama_seq_id> hosts;
-    for (const llama_ubatch& each : *mark_.micro_batches()) hosts.insert(each.seq_id_unq, each.seq_id_unq + each.n_seqs_unq);
+    for (const llama_ubatch& each : *mark_.micro_batches())
+        hosts.insert(each.seq_id_unq, each.seq_id_unq + each.n_seqs_unq);
     for (llama_kv_cache_context* ring : mark_.shared().rings) rings_.emplace_back(*ring, hosts);
     if (mark_.shared().recurrent) set_apart(*mark_.shared().recurrent, hosts);
     if (mark_.shared().pools) hide_stale_pools(hosts);

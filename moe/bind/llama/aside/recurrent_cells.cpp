@@ -31,7 +31,8 @@ void copy_state(llama_memory_recurrent& memory, int from, int to, bool both_ways
 void give_own_cell(llama_memory_recurrent& memory, llama_seq_id sequence) {
     int32_t& tail = memory.cells[sequence].tail;
     if (tail >= 0 && memory.cells[tail].seq_id.size() == 1) return;
-    const auto free = std::find_if(memory.cells.begin(), memory.cells.end(), [](auto& cell) { return cell.is_empty(); });
+    const auto free =
+        std::find_if(memory.cells.begin(), memory.cells.end(), [](auto& cell) { return cell.is_empty(); });
     const int place = int(free - memory.cells.begin());
     free->pos = free->src = -1;
     if (tail >= 0) {

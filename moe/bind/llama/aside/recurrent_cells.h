@@ -1,5 +1,5 @@
-// A micro-batch gathers its sequences' recurrent state in neighbouring cells, layer by layer, and moves whatever lies in
-// between. Halfway through that, no guest could find its own.
+// A micro-batch gathers its sequences' recurrent state in neighbouring cells, layer by layer, and moves whatever lies
+// in between. Halfway through that, no guest could find its own.
 #pragma once
 
 #include <set>

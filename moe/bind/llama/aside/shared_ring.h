@@ -1,6 +1,6 @@
-// A sliding window's cells are a ring that all sequences share. A batch that has stepped aside has yet to read and write
-// some of them in its later layers, though for its guests they are free. Those that a guest takes therefore have two
-// contents, of which one waits in RAM.
+// A sliding window's cells are a ring that all sequences share. A batch that has stepped aside has yet to read and
+// write some of them in its later layers, though for its guests they are free. Those that a guest takes therefore have
+// two contents, of which one waits in RAM.
 #pragma once
 
 #include <set>

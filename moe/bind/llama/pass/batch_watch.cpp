@@ -29,8 +29,8 @@ std::shared_ptr<void> BatchWatch::begin(llama_context& context, llama_memory_con
 bool BatchWatch::offer_aside(llama_context& context) {
     const double share = guest_memory_ ? std::min(done_, tokens_ - 1) / double(tokens_) : 1;
     if (!batch_.guests || abandoned_ || !batch_.guests->wanted(share)) return false;
-    const bool buffers_stayed = step_aside(context, guest_memory_ ? &*guest_memory_ : nullptr,
-                                           [this] { abandoned_ = !batch_.guests->run(); });
+    const bool buffers_stayed =
+        step_aside(context, guest_memory_ ? &*guest_memory_ : nullptr, [this] { abandoned_ = !batch_.guests->run(); });
     if (OnePass* pass = ContextStream::of(context).pass; pass && !buffers_stayed) pass->forget_buffers();
     return true;
 }

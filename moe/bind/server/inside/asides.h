@@ -43,7 +43,9 @@ private:
     // While a batch runs, another thread sets aside each task that would change anything.
     bool has_news() const {
         const std::lock_guard lock(queue_.mutex_tasks);
-        const auto is_news = [&](auto& task) { return task.type != SERVER_TASK_TYPE_NEXT_RESPONSE && is_welcome(task); };
+        const auto is_news = [&](auto& task) {
+            return task.type != SERVER_TASK_TYPE_NEXT_RESPONSE && is_welcome(task);
+        };
         return std::any_of(queue_.queue_tasks_unhandled.begin(), queue_.queue_tasks_unhandled.end(), is_news);
     }
 

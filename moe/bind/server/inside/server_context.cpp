@@ -70,7 +70,8 @@ bool ServerHooks::loaded() try {
     if (const std::string error = start_workers(*server_.ctx_tgt); !error.empty()) return refuse(error);
     end_warm_up(server_.model_tgt);
     if (server_.model_dft != server_.model_tgt) end_warm_up(server_.model_dft);
-    std::optional<StoreOptions> store = store_options(llama_get_memory(server_.ctx_tgt) ? settings_.prompt_store_bytes : 0);
+    std::optional<StoreOptions> store =
+        store_options(llama_get_memory(server_.ctx_tgt) ? settings_.prompt_store_bytes : 0);
     if (store) store->model = noted_model(server_.params_base);
     if (store && !server_.sleeping)
         SRV_INF("conversations are kept on the drive, unencrypted, in %s; ONEBIT_MOE_PROMPT_STORE=0 turns that off\n",

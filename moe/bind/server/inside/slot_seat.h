@@ -13,9 +13,9 @@ inline bool is_plain(const server_context_impl& server, const server_task& task,
                      const std::vector<common_adapter_lora_info>& adapters) {
     const common_params& params = server.params_base;
     const bool generates = task.type == SERVER_TASK_TYPE_COMPLETION || task.type == SERVER_TASK_TYPE_INFILL;
-    return generates && !task.index && !task.is_parent() && !task.is_child() && !task.params.sampling.backend_sampling &&
-           are_lora_equal(adapters, params.lora_adapters) && !lora_all_alora(adapters) && params.cont_batching &&
-           !params.ctx_shift && task.params.n_cache_reuse == 0;
+    return generates && !task.index && !task.is_parent() && !task.is_child() &&
+           !task.params.sampling.backend_sampling && are_lora_equal(adapters, params.lora_adapters) &&
+           !lora_all_alora(adapters) && params.cont_batching && !params.ctx_shift && task.params.n_cache_reuse == 0;
 }
 
 class SlotSeat final : public Seat {
@@ -184,7 +184,7 @@ private:
     std::optional<std::pair<int, slot_state>> paused_;
     mutable std::optional<std::pair<int, server_prompt>> trial_;
     int running_ = -1;  // the task
-    int filled_ = 0;  // by a restore that is under way
+    int filled_ = 0;    // by a restore that is under way
     std::shared_ptr<const common_prompt_checkpoint> restored_;
     std::pair<int, int> restored_for_;
 };
