@@ -13,7 +13,7 @@ constexpr double kLeastWaiting = 0.5;  // of a shared batch's time, for turns to
 constexpr size_t kTurnsToJudge = 8;
 constexpr double kUsualWaiting = 0.65, kBestWaiting = 0.5, kWorstWaiting = 2;
 // A turn ends with the first batch of all after kLeastTurnNs.
-constexpr double kLongestSilenceNs = 4600 * kMillisecond, kLeastTurnNs = 6 * kSecond, kTrialNs = 500 * kMillisecond;
+constexpr double kLongestSilenceNs = 4600 * kMillisecond, kLeastTurnNs = 10 * kSecond, kTrialNs = 500 * kMillisecond;
 constexpr int kFewestBatches = 4, kBatchesToSettle = 4, kHeadStart = 32;
 
 }  // namespace
