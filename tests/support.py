@@ -28,6 +28,7 @@ GPUS = ["Vulkan0", *["CUDA0"] * HAS_CUDA]
 DEVICES = ["CPU", *GPUS]
 PROMPT = list(range(300, 340))
 STREAMED = {"ONEBIT_MOE_SLOTS": "25%", "ONEBIT_MOE_WARM": "0"}
+ALWAYS_DRAFTS = {"ONEBIT_MOE_SCHEDULE": "batch"}  # as a resident server does
 
 
 def is_software(device):

@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 from adapters import add_mtp_head
-from support import DEVICES, ROOT, assert_exact, assert_streamed, is_software, server_flags, tokens_for
+from support import ALWAYS_DRAFTS, DEVICES, ROOT, assert_exact, assert_streamed, is_software, server_flags, tokens_for
 
 import pymoe
 from pymoe import hub, native, programs
@@ -150,7 +150,7 @@ def test_an_mtp_head_streams_through_the_same_slots(architectures, tmp_path, dev
     ]
     replies = []
     for variables in ({}, {"ONEBIT_MOE_SLOTS": "3", "ONEBIT_MOE_TRACE": str(tmp_path / "trace")}):
-        with Server(flags, variables) as server:
+        with Server(flags, variables | ALWAYS_DRAFTS) as server:
             reply, counters = server.complete(tokens_for(9, 100), 8, n_probs=3), server.counters()
         replies.append(
             (reply["completion_probabilities"], reply["timings"]["draft_n"], reply["timings"]["draft_n_accepted"])

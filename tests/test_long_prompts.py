@@ -4,7 +4,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from adapters import add_mtp_head
-from support import CHAT_FLAGS, TINY, ask, ask_chat, letters, light_flags, progress_of, tokens_for, wait_until
+from support import (
+    ALWAYS_DRAFTS,
+    CHAT_FLAGS,
+    TINY,
+    ask,
+    ask_chat,
+    letters,
+    light_flags,
+    progress_of,
+    tokens_for,
+    wait_until,
+)
 
 from pymoe import hub
 from pymoe.bench.server import Server
@@ -82,7 +93,7 @@ def test_a_prompt_beside_an_answer_takes_one_pass(models):
         wait_until(lambda: server.counters()["decode_tokens"], 30)
         server.complete(tokens_for(300, seed=1), 1)
         assert not answer.done()
-        assert server.counters()["one_pass_tokens"] == 301
+        assert server.counters()["one_pass_tokens"] == 300
 
 
 @pytest.mark.parametrize("draft", ["head", "model"])
@@ -96,7 +107,7 @@ def test_checkpoints_beside_a_draft_cost_no_further_pass(architectures, tmp_path
     flags = [*light_flags(model), "-c", 256, "-ub", 16, *drafting, "--spec-draft-p-min", 0]
     first, replies = tokens_for(90, 100), []
     for variables in ({}, {"ONEBIT_MOE_SLOTS": "75%", "ONEBIT_MOE_ONE_PASS": "always"}):
-        with Server(flags, variables) as server:
+        with Server(flags, variables | ALWAYS_DRAFTS) as server:
             answers = [server.complete(prompt, 12, n_probs=3) for prompt in (first, first[:80] + first[:30])]
             counters, log = server.counters(), server.log()
         drafts = [[each["timings"].get(key) for key in ("cache_n", "draft_n", "draft_n_accepted")] for each in answers]

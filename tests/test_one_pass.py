@@ -9,7 +9,19 @@ import numpy as np
 import pytest
 from adapters import add_mtp_head, write_lora
 from projector import IMAGE_TOKENS, image, projector_flags, with_image, write_projector
-from support import GPUS, TINY, Faults, ask, assert_streamed, letters, light_flags, server_flags, tokens_for, wait_until
+from support import (
+    ALWAYS_DRAFTS,
+    GPUS,
+    TINY,
+    Faults,
+    ask,
+    assert_streamed,
+    letters,
+    light_flags,
+    server_flags,
+    tokens_for,
+    wait_until,
+)
 
 import pymoe
 from pymoe import hub
@@ -139,7 +151,7 @@ def test_with_an_adapter_or_a_draft_head(tiny, architectures, tmp_path, kind):
 
     replies = []
     for variables in ({}, {"ONEBIT_MOE_SLOTS": "75%", "ONEBIT_MOE_ONE_PASS": "always"}):
-        with Server([*flags, "-np", 1, "-ub", 16], variables) as server:
+        with Server([*flags, "-np", 1, "-ub", 16], variables | ALWAYS_DRAFTS) as server:
             replies.append(ask(server))
             counters = server.counters()
     assert replies[0] == replies[1]

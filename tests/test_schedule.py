@@ -142,6 +142,13 @@ def test_a_draft_is_switched_alike_in_a_replay(models, faults, draft):
     assert counters["undrafted_batches"] > 0 and all(drafted for _, (_, _, drafted, _) in answers[1:3])
 
 
+def test_a_head_that_does_not_draft_reads_no_expert(models):
+    with Server(flags_for(models["mtp"], "--spec-type", "draft-mtp"), STREAMED) as server:
+        assert not server.complete(words(4, 0), 1)["timings"].get("draft_n")
+        counters = server.counters()
+    assert counters["decode_tokens"] == 4 and counters["misses"] > 0  # the head's would count too
+
+
 @pytest.mark.parametrize("kind", ["windowed", "hybrid", "plain"])
 @pytest.mark.parametrize("device", GPUS)
 def test_a_replay_on_a_gpu(models, windowed, faults, device, kind):

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from adapters import write_lora
 from prometheus_client.parser import text_string_to_metric_families
-from support import DEVICES, GPUS, PROMPT, ROOT, TINY, evict, server_flags
+from support import ALWAYS_DRAFTS, DEVICES, GPUS, PROMPT, ROOT, TINY, evict, server_flags
 
 import pymoe
 from pymoe import hub, programs, samples
@@ -141,7 +141,7 @@ def test_a_draft_model_loads_as_usual_when_file_names_the_target(tiny, tmp_path)
         "--spec-draft-p-min",
         0,
     ]
-    variables = STREAMED | {"ONEBIT_MOE_FILE": str(tiny), "ONEBIT_MOE_MAX_BATCH": "1"}
+    variables = STREAMED | ALWAYS_DRAFTS | {"ONEBIT_MOE_FILE": str(tiny), "ONEBIT_MOE_MAX_BATCH": "1"}
     with Server(flags) as resident, Server(flags, variables) as server:
         reply = server.complete(PROMPT, 24)
         assert reply["tokens"] == resident.complete(PROMPT, 24)["tokens"]

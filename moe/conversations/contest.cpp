@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace moe {
 namespace {
 
-constexpr double kFading = 0.75;
-constexpr int kTrialsToJudge = 4;
+constexpr double kTimeForTrials = 0.01, kFading = 0.75;
+constexpr double kLargestLead = 1.5;  // a trial may have met a hiccup, such as compiling a shader
+constexpr int kFewestComparisons = 2, kRememberedComparisons = 4;
 
 }  // namespace
 
@@ -16,22 +18,19 @@ void Contest::note(const Work& trial) {
     recent_.fade(kFading);
     recent_ += trial;
     if (alternates_) return change_over();
-    if (usual_ && recent_.waited_ns < least_waiting_ * recent_.ns) {
-        lead_ = before_ = std::nullopt;
-        return;
-    }
+    if (recent_.waited_ns < least_waiting_ * recent_.ns) return usual_ ? before_.reset() : change_over();
     credit_ns_ += kTimeForTrials * trial.ns;
+    const bool wins = compare() && (lead_ > 0) == usual_;
+    if (!wins || credit_ns_ >= std::max(kLeastLossOfTrial, std::expm1(std::abs(lead_))) * trial.ns) change_over();
+}
 
-    // Misses come in bursts, so a way that has begun well is judged again after each of its next trials.
-    std::optional<double> lead = lead_;
-    if (before_) {
-        const double seen = (usual_ ? -1 : 1) * std::log(recent_.ns / recent_.tokens / *before_);
-        lead = (lead_.value_or(seen) + seen) / 2;
-    }
-    const bool loses = !lead || (*lead > 0) != usual_;
-    const bool changes = loses || credit_ns_ >= std::max(kLeastLossOfTrial, std::expm1(std::abs(*lead))) * trial.ns;
-    if (changes || ++trials_ >= kTrialsToJudge) lead_ = lead, before_.reset();
-    if (changes) change_over();
+bool Contest::compare() {
+    if (!before_) return comparisons_ >= kFewestComparisons;
+    const double slower = std::log(recent_.ns / recent_.tokens / *std::exchange(before_, std::nullopt));
+    const double seen = std::clamp(usual_ ? -slower : slower, -kLargestLead, kLargestLead);
+    comparisons_ = std::min(comparisons_ + 1, kRememberedComparisons);
+    lead_ += (seen - lead_) / comparisons_;
+    return comparisons_ >= kFewestComparisons && (seen > 0) == (lead_ > 0);
 }
 
 void Contest::change_over() {
@@ -45,7 +44,6 @@ void Contest::change_over() {
 void Contest::forget_recent() {
     before_.reset();
     recent_ = {};
-    trials_ = 0;
 }
 
 }  // namespace moe

@@ -8,6 +8,7 @@ namespace moe {
 namespace {
 
 constexpr double kLeastWaiting = 0.5;  // of a shared batch's time, for turns to be thought of
+constexpr double kTimeForTrials = 0.02;
 // One conversation can read twenty times as much as another, so a single turn says little. Until there are enough,
 // the others are taken to have been usual ones.
 constexpr size_t kTurnsToJudge = 8;

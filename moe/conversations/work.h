@@ -3,9 +3,8 @@
 
 namespace moe {
 
-// The slower of two ways is tried again as often as this share of the time pays for, so the more it loses by, the
-// rarer that is. A change has its cost too, so a trial is never expected to lose less than the second.
-inline constexpr double kTimeForTrials = 0.02, kLeastLossOfTrial = 0.1;
+// What a trial of the slower of two ways is expected to lose at least, as a share of its time: a change costs too.
+inline constexpr double kLeastLossOfTrial = 0.1;
 
 struct Work {
     double ns = 0, waited_ns = 0, tokens = 0;

@@ -135,10 +135,24 @@ TEST_CASE("a draft runs only while it saves time") {
     CHECK(without / converse(drafting, 1, costing(20)).seconds > 1.5);
     CHECK(converse(drafting, 1, drive(0, 0)).undrafted_batches == 0);
 
+    SUBCASE("though misses come in bursts") {
+        for (int seed = 0; seed < rounds(10); ++seed) {
+            const auto bursts = [&](double with_draft) {
+                return [=, random = std::minstd_rand(seed + 1), tokens = 0, level = 1.0](const Step& step) mutable {
+                    const int made = step.drafts && with_draft ? 2 : 1;
+                    if ((tokens += made) % 10 < made) level = 0.4 + random() % 13 / 10.0;
+                    return uint64_t(level * (made > 1 ? with_draft : 16) * kMillisecond);
+                };
+            };
+            CHECK(converse(options_for(ScheduleMode::Batch), 1, bursts(0), 4000).seconds /
+                      converse(drafting, 1, bursts(70), 4000).seconds >
+                  0.95);
+        }
+    }
     SUBCASE("and comes back when the text changes") {
         int batches = 0;
         const auto cheaper_later = [&](const Step& step) { return costing(++batches < 200 ? 70 : 10)(step); };
-        CHECK(without / converse(drafting, 1, cheaper_later).seconds > 1.1);
+        CHECK(4 * without / converse(drafting, 1, cheaper_later, 4800).seconds > 1.5);
     }
 }
 

@@ -64,6 +64,13 @@ void note_outcome(llama_context& context, ModelStream& stream, std::string error
     stream.batch_error = std::move(error);
 }
 
+// An MTP head is given every token, whether or not it drafts. Its keys and values are made before its experts run.
+bool only_fills_cache(const llama_context& context, const llama_ubatch& batch) {
+    const llama_cparams& params = context.get_cparams();
+    return params.ctx_type == LLAMA_CONTEXT_TYPE_MTP && !params.ctx_other && params.embeddings_nextn_masked &&
+           std::none_of(batch.output, batch.output + batch.n_tokens, [](int8_t wanted) { return wanted; });
+}
+
 // Even a caller that ignores the status then gets nothing that looks like a result.
 void spoil_outputs(llama_context& context) {
     ggml_backend_buffer_t outputs = context.buf_output.get();
@@ -168,6 +175,8 @@ ggml_status hook::run_batch(llama_context& context, const llama_ubatch& batch, g
         Streamer::Batch streamed{int(batch.n_tokens), batch.token,         own.decoding,
                                  own.warming_up,      std::ref(cancelled), &ending};
         streamed.guest = stream->is_aside;
+        streamed.dry |=
+            !own.pass && streamed.tokens <= stream->options.settings.max_batch && only_fills_cache(context, batch);
         if (own.pass && !own.pass->admit(streamed, status)) return status;
         const auto passed = [&](const ggml_tensor* from, const ggml_tensor* to) {
             if (watch)

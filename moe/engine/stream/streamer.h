@@ -29,7 +29,7 @@ public:
         int tokens = 0;
         const int32_t* token_ids = nullptr;         // or null
         bool decode = false;                        // however many tokens it has, as when a draft is verified
-        bool dry = false;                           // a warm-up: kernels run, and no expert is read
+        bool dry = false;                           // kernels run, and no expert is read, as in a warm-up
         Impatience cancelled;                       // may be empty. Only the thread that began the batch asks it
         const std::atomic<bool>* ending = nullptr;  // once true, a prompt fails at its next layer
         std::optional<Staging> stage = {};
