@@ -18,7 +18,7 @@ void Contest::note(const Work& trial) {
     recent_.fade(kFading);
     recent_ += trial;
     if (alternates_) return change_over();
-    if (recent_.waited_ns < least_waiting_ * recent_.ns) return usual_ ? before_.reset() : change_over();
+    if (usual_ && lead_ >= 0 && !before_ && recent_.waited_ns < least_waiting_ * recent_.ns) return;
     credit_ns_ += kTimeForTrials * trial.ns;
     const bool wins = compare() && (lead_ > 0) == usual_;
     if (!wins || credit_ns_ >= std::max(kLeastLossOfTrial, std::expm1(std::abs(lead_))) * trial.ns) change_over();

@@ -12,7 +12,7 @@ namespace moe {
 
 class Contest {
 public:
-    // The usual way runs whenever either waits for experts for less than that share of its time.
+    // Unless it has lost, the usual way is left alone while it waits for experts for less than that share of its time.
     Contest(double least_waiting, bool alternates) : least_waiting_(least_waiting), alternates_(alternates) {}
 
     bool is_usual() const { return usual_; }

@@ -104,6 +104,15 @@ TEST_CASE("the default learns a loop that defeats LRU") {
     CHECK(misses(letters(loop), "default", 8) < 1.5 * misses(letters(loop), "opt", 8));
 }
 
+TEST_CASE("the default gives up the slots of a layer that no longer runs") {
+    std::string text;
+    for (int token = 0; token < 400; ++token) {
+        for (int layer = 0; layer < (token < 20 ? 3 : 2); ++layer)
+            text += format("%d\t%d\tD\t%d\n", token, layer, layer == 2 ? 0 : token % 4);
+    }
+    CHECK(misses(parse_trace(text), "default", 8) < 30);
+}
+
 TEST_CASE("a speculative step reads the union of its tokens' experts once") {
     const Outcome outcome = simulate(letters("abababab"), *find_policy("g-lru"), {1, 0, 4, 4});
     CHECK(outcome.used == 4);

@@ -32,6 +32,7 @@ public:
           wait_(shape.keys(), kNeverUsed / kRecencyWeight),
           resident_(shape.keys()),
           queues_(shape.layers()),
+          last_laps_(shape.layers()),
           layers_of_bank_(shape.capacity.size()) {
         for (int layer = 0; layer < shape.layers(); ++layer) {
             layers_of_bank_[shape.bank_of_layer[layer]].push_back(layer);
@@ -44,7 +45,9 @@ public:
 
     void visit(const Visit& visit) override {
         catch_up();
+        laps_ += !visit.prompt && visit.layer < layer_;
         layer_ = visit.layer;
+        last_laps_[layer_] = laps_;
         prompt_ = visit.prompt && visit.tokens > 1;
         ++visits_;
         if (can_evict_) lookalikes_.record(visit);
@@ -156,7 +159,9 @@ private:
             const Key key = candidate(layer, pins);
             if (key == kNoKey) continue;
             const bool ahead = layer > layer_;
-            const float wait = wait_[key] / (prompt_ && ahead ? kPromptProtection : 1) +
+            // A layer's estimates age only when it runs, which an MTP head does only while it drafts.
+            const float left_out = float(minus(laps_, last_laps_[layer] + 1)) / kRecencyWeight;
+            const float wait = left_out + wait_[key] / (prompt_ && ahead ? kPromptProtection : 1) +
                                per_layer * (layer - layer_ + (ahead ? 0 : shape_.layers()));
             if (wait <= longest) continue;
             longest = wait;
@@ -171,8 +176,9 @@ private:
     std::vector<float> slow_, age_, wait_;  // by key
     std::vector<uint8_t> resident_;
     std::vector<Queue> queues_;
+    std::vector<uint64_t> last_laps_;  // by layer: the lap of its last visit
     std::vector<std::vector<int>> layers_of_bank_;
-    uint64_t visits_ = 0;
+    uint64_t visits_ = 0, laps_ = 0;
     int layer_ = 0;
     bool can_evict_ = false, prompt_ = false, behind_ = false;
 };
