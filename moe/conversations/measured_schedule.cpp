@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "conversations/contest.h"
+#include "conversations/drafting.h"
 #include "conversations/guests.h"
 #include "conversations/schedule.h"
 
@@ -10,9 +10,6 @@ namespace moe {
 namespace {
 
 using Phase = SeatRequest::Phase;
-
-constexpr double kLeastWaitingToStopDrafts = 0.15;
-constexpr int kTokensInDraftTrial = 12, kBatchesInDraftTrial = 3;
 
 class MeasuredSchedule final : public Schedule {
 public:
@@ -22,13 +19,14 @@ public:
           mode_(mode),
           log_(std::move(log)),
           rota_(is_restless()),
-          drafting_(kLeastWaitingToStopDrafts, is_restless()) {}
+          drafting_alone_(is_restless()),
+          drafting_together_(is_restless()) {}
 
     bool begin_round() override {
         for (Seat* seat : last_.seats) heard_ns_[seat] = environment_.now_ns();
         if (const std::optional<Work> batch = std::exchange(timed_, {}).work(seats_, environment_.now_ns())) {
             rota_.note(*batch);
-            note_drafting(*batch);
+            drafting_for(last_.seats.size()).note(*batch);
         }
         return true;
     }
@@ -68,12 +66,14 @@ private:
         // Nothing if a reply has ended, since the server may then have idled.
         std::optional<Work> work(const Seats& server, uint64_t now_ns) const {
             if (seats.empty()) return {};
-            Work work{double(now_ns - began_ns), double(minus(server.waited_ns(), waited_ns)), 0, 1};
+            Work work{double(now_ns - began_ns), double(minus(server.waited_ns(), waited_ns)), 0, 0, 1};
             for (const auto& [seat, before, tokens] : seats) {
                 const std::optional<SeatRequest> request = seat->request();
                 if (!request || request->id != before.id || seat->tokens() < tokens) return {};
-                work.tokens += seat->tokens() - tokens;
-                work.guessed += request->guessed - before.guessed;
+                const int made = seat->tokens() - tokens, guessed = request->guessed - before.guessed;
+                work.tokens += made;
+                work.guessed += guessed;
+                work.rejected += std::max(0, guessed + 1 - made);
             }
             return work;
         }
@@ -128,21 +128,18 @@ private:
     }
 
     // A prompt evicts their experts anyway, so all replies go with it.
-    Step beside(const Sorted& sorted) const {
-        Step step{sorted.short_prompts, drafting_.is_usual()};
+    Step beside(const Sorted& sorted) {
+        Step step{sorted.short_prompts, drafting_for(sorted.replies.size()).is_on()};
         for (const Speaker& reply : sorted.replies) step.seats.push_back(reply.seat);
         return step;
     }
 
     Step answer(const std::vector<Speaker>& replies) {
-        const Step step{rota_.pick(replies, environment_.now_ns()), drafting_.is_usual()};
+        Step step{rota_.pick(replies, environment_.now_ns())};
+        step.drafts = step.seats.empty() || drafting_for(step.seats.size()).is_on();
         if (step.seats.size() < replies.size())
             log_once("replies take turns whenever that is faster than sharing batches, which evict their experts");
         if (!step.drafts) log_once("the draft is left out whenever it costs more time in reads than it saves");
-        if (!step.seats.empty() && std::exchange(drafting_seats_, step.seats.size()) != step.seats.size()) {
-            drafting_.forget_recent();
-            draft_trial_ = {};
-        }
         timed_ = {{}, environment_.now_ns(), seats_.waited_ns()};
         for (const Seat* seat : step.seats) timed_.seats.push_back({seat, *seat->request(), seat->tokens()});
         return step;
@@ -150,18 +147,11 @@ private:
 
     Step next_guest(const Sorted& sorted) {
         Seat* const guest = guests_->next(sorted, environment_.now_ns());
-        return {std::vector(guest ? 1 : 0, guest), drafting_.is_usual()};
+        return {std::vector(guest ? 1 : 0, guest), drafting_alone_.is_on()};
     }
 
-    // Where there is no draft, or it finds nothing to guess, there is nothing to compare.
-    void note_drafting(const Work& batch) {
-        draft_trial_ += batch;
-        if (draft_trial_.batches < kBatchesInDraftTrial ||
-            (draft_trial_.tokens < kTokensInDraftTrial && !is_restless()))
-            return;
-        const Work trial = std::exchange(draft_trial_, {});
-        if (trial.guessed || !drafting_.is_usual()) drafting_.note(trial);
-    }
+    // A shared batch has less compute for a draft to save.
+    Drafting& drafting_for(size_t replies) { return replies > 1 ? drafting_together_ : drafting_alone_; }
 
     void log_once(const char* line) {
         if (logged_.insert(line).second) log_(line);
@@ -179,9 +169,7 @@ private:
     std::map<const Seat*, uint64_t> heard_ns_;
     Rota rota_;
     std::optional<Guests> guests_;
-    Contest drafting_;
-    Work draft_trial_;
-    size_t drafting_seats_ = 0;
+    Drafting drafting_alone_, drafting_together_;
 };
 
 }  // namespace

@@ -8,6 +8,7 @@ inline constexpr double kLeastLossOfTrial = 0.1;
 
 struct Work {
     double ns = 0, waited_ns = 0, tokens = 0;
+    double rejected = 0;  // of those that a draft has guessed
     int batches = 0;
     int guessed = 0;
 
@@ -15,12 +16,13 @@ struct Work {
         ns += more.ns;
         waited_ns += more.waited_ns;
         tokens += more.tokens;
+        rejected += more.rejected;
         batches += more.batches;
         guessed += more.guessed;
         return *this;
     }
     // Makes it count for less against what is added next.
-    void fade(double factor) { *this = {factor * ns, factor * waited_ns, factor * tokens}; }
+    void fade(double factor) { *this = {factor * ns, factor * waited_ns, factor * tokens, factor * rejected}; }
 };
 
 }  // namespace moe

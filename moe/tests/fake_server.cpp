@@ -208,7 +208,7 @@ void FakeServer::decode(const Batch& batch, const Step& step) {
 void FakeServer::answer(FakeSeat& seat, bool drafts) {
     Ask& ask = *seat.ask;
     const int guessed = drafts && seat.phase == Phase::Generating ? options_.drafted : 0;
-    ask.guessed += guessed;
+    ask.guessed += guessed ? guessed + options_.rejected : 0;
     seat.phase = Phase::Generating;
     for (int left = guessed;; --left) {
         ask.answer.push_back(seat.state.next_token());

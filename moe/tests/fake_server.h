@@ -21,7 +21,7 @@ public:
         ScheduleMode schedule = ScheduleMode::Batch;
         std::string record = "", replay = "";
         int batch_tokens = 512;
-        int drafted = 0;  // tokens for each batch, all of them right
+        int drafted = 0, rejected = 0;  // tokens for each batch that are right, and that are not
         bool can_step_aside = true;
     };
     // Threads that are kept after a server has ended may still write to it.

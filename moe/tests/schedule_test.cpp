@@ -135,7 +135,15 @@ TEST_CASE("a draft runs only while it saves time") {
     CHECK(without / converse(drafting, 1, costing(20)).seconds > 1.5);
     CHECK(converse(drafting, 1, drive(0, 0)).undrafted_batches == 0);
 
+    SUBCASE("and comes back as soon as the drive is no longer the limit") {
+        int batches = 0;
+        drafting.token_ns = 200 * kMicrosecond;
+        const auto cached_later = [&](const Step& step) { return ++batches < 200 ? costing(70)(step) : 0; };
+        const uint64_t undrafted = converse(drafting, 1, cached_later).undrafted_batches;
+        CHECK((undrafted > 150 && undrafted < 500));
+    }
     SUBCASE("though misses come in bursts") {
+        drafting.rejected = 2;
         for (int seed = 0; seed < rounds(10); ++seed) {
             const auto bursts = [&](double with_draft) {
                 return [=, random = std::minstd_rand(seed + 1), tokens = 0, level = 1.0](const Step& step) mutable {
@@ -152,7 +160,7 @@ TEST_CASE("a draft runs only while it saves time") {
     SUBCASE("and comes back when the text changes") {
         int batches = 0;
         const auto cheaper_later = [&](const Step& step) { return costing(++batches < 200 ? 70 : 10)(step); };
-        CHECK(4 * without / converse(drafting, 1, cheaper_later, 4800).seconds > 1.5);
+        CHECK(8 * without / converse(drafting, 1, cheaper_later, 9600).seconds > 1.5);
     }
 }
 
