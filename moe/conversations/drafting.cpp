@@ -12,6 +12,7 @@ constexpr double kFading = 0.9, kFadingWhileOut = 0.3;
 // A rejected token also evicts experts, which later batches pay for. So it counts for at least this share of another
 // token's reads, however lucky a trial was, and a trial costs more than it shows.
 constexpr double kLeastWaste = 0.7, kTimeForTrials = 0.005;
+constexpr double kMostCompute = 1.5;  // a trial may have met a hiccup, such as compiling a shader
 constexpr double kNegligible = 0.05;  // share of a token's time, which keeps a ratio of two short waits near 1
 
 double compute_ns(const Work& work) {
@@ -26,7 +27,7 @@ double waiting_ns(const Work& work) {
 
 void Drafting::note(const Work& batch) {
     trial_ += batch;
-    if (trial_.batches < kBatchesInTrial || (trial_.tokens < kTokensInTrial && !restless_)) return;
+    if (trial_.batches < kBatchesInTrial || (trial_.tokens + trial_.rejected < kTokensInTrial && !restless_)) return;
     const Work trial = std::exchange(trial_, {});
     // Where there is no draft, or it finds nothing to guess, there is nothing to compare.
     if (trial.tokens <= 0 || (on_ && !trial.guessed) || !(restless_ || should_change(trial))) return;
@@ -51,7 +52,7 @@ bool Drafting::should_change(const Work& trial) {
 void Drafting::measure_ratios() {
     const double negligible_ns = kNegligible * without_.ns / without_.tokens;
     const double least_ns = waiting_ns(without_) * (1 + kLeastWaste * with_.rejected / with_.tokens);
-    compute_ratio_ = compute_ns(with_) / compute_ns(without_);
+    compute_ratio_ = std::min(kMostCompute, compute_ns(with_) / compute_ns(without_));
     waiting_ratio_ = (std::max(waiting_ns(with_), least_ns) + negligible_ns) / (waiting_ns(without_) + negligible_ns);
 }
 
