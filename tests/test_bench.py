@@ -122,7 +122,8 @@ def test_a_rehearsal_has_the_prompts_shapes(work):
 
 
 def test_an_agents_conversation_on_loaded_servers(replay, tmp_path):
-    names = ["pymoe", "pymoe:prefetch=2:flags=--spec-type draft-mtp", "resident", "pymoe:flags=--no-such-flag"]
+    always_drafts = "pymoe:prefetch=2:schedule=batch:flags=--spec-type draft-mtp"
+    names = ["pymoe", always_drafts, "resident", "pymoe:flags=--no-such-flag"]
     done = pymoe_command(
         *("bench", "model", replay, "--slots", "25%", "--drive", 2, "--keep-loaded", "--rounds", 2, *CPU),
         *("--workload", "agent", "--prompt", 24, "--turn", 11, "--decode", 16, "--turns", 2),

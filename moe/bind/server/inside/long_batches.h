@@ -71,6 +71,7 @@ public:
             has_prompt && (joins_ || expected.guests) ? process_expected(context_, expected, process) : process();
         pymoe_expect_decode(&context_, false);
         in_flight_.clear();
+        if (has_prompt && first + batch_.view.size() == batch_.size()) count_tokens();
         for (Break* each : breaks_in_view(first)) {
             if (status == 0 && !contexts_.speculation) complete(*each);
         }
