@@ -37,6 +37,7 @@ public:
     bool wants_aside(double share, bool news) { return schedule_->wants_aside(share, news); }
     // `round` runs the server's loop once, and is false if the host cannot go on.
     void step_aside(const std::function<bool()>& round);
+    bool is_aside() const { return is_aside_; }
 
     // A request goes on from that many of its seat's tokens.
     void reused(Seat& seat, int tokens);

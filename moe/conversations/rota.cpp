@@ -54,7 +54,7 @@ void Rota::line_up(const std::vector<Speaker>& replies) {
     if (!in_turns_ && line_.size() != before) trial_ = {}, unsettled_ = kBatchesToSettle;
 }
 
-// Nobody stands for everybody.
+// Empty if all are to share the batch.
 std::vector<Seat*> Rota::pick_in_turns(const std::vector<Speaker>& replies, uint64_t now_ns) {
     uint64_t heard_ns = now_ns;
     for (const Speaker& reply : replies) heard_ns = std::min(heard_ns, reply.heard_ns);

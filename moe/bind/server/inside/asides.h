@@ -22,7 +22,6 @@ public:
         const auto wanted = [this](double share) { return conversations_.wants_aside(share, has_news()); };
         return ExpectedBatch::Guests{conversations_.step().has_guests, wanted, [this] { return run(); }};
     }
-    bool is_aside() const { return is_aside_; }
 
 private:
     // The rest waits for the batch's end.
@@ -91,11 +90,9 @@ private:
         const auto come_back = [&, began = server_.t_decode_start](Asides*) {
             std::swap(server_.batch, batch);
             server_.t_decode_start = began;
-            is_aside_ = false;
         };
         std::swap(server_.batch, batch);
         const std::unique_ptr<Asides, decltype(come_back)> aside(this, come_back);
-        is_aside_ = true;
         conversations_.step_aside([this] {
             const bool goes_on = take_tasks();
             server_.update_slots();  // which also has the loop run again after the host's batch
@@ -111,7 +108,6 @@ private:
     server_queue& queue_;
     Conversations& conversations_;
     std::map<int, server_slot*> hosts_;  // by task
-    bool is_aside_ = false;
 };
 
 }  // namespace moe

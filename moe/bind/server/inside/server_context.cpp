@@ -32,7 +32,7 @@ struct ServerHooks::Parts {
           asides(server, conversations) {}
 
     static void log_line(const std::string& line) { SRV_INF("%s\n", line.c_str()); }
-    LongBatches& current() { return asides.is_aside() ? guests_batches : batches; }
+    LongBatches& current() { return conversations.is_aside() ? guests_batches : batches; }
 
     ServerSeats seats;
     LongBatches batches, guests_batches;

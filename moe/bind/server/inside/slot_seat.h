@@ -8,12 +8,15 @@
 
 namespace moe {
 
+inline bool generates_text(const server_task& task) {
+    return task.type == SERVER_TASK_TYPE_COMPLETION || task.type == SERVER_TASK_TYPE_INFILL;
+}
+
 // The prompts and choices of one request always meet in the same batches, and the rest would change the context itself.
 inline bool is_plain(const server_context_impl& server, const server_task& task,
                      const std::vector<common_adapter_lora_info>& adapters) {
     const common_params& params = server.params_base;
-    const bool generates = task.type == SERVER_TASK_TYPE_COMPLETION || task.type == SERVER_TASK_TYPE_INFILL;
-    return generates && !task.index && !task.is_parent() && !task.is_child() &&
+    return generates_text(task) && !task.index && !task.is_parent() && !task.is_child() &&
            !task.params.sampling.backend_sampling && are_lora_equal(adapters, params.lora_adapters) &&
            !lora_all_alora(adapters) && params.cont_batching && !params.ctx_shift && task.params.n_cache_reuse == 0;
 }
@@ -38,7 +41,7 @@ public:
     std::optional<SeatRequest> request() const override {
         using Phase = SeatRequest::Phase;
         if (!slot_.is_processing()) return {};
-        const bool generates = task().type == SERVER_TASK_TYPE_COMPLETION || task().type == SERVER_TASK_TYPE_INFILL;
+        const bool generates = generates_text(task());
         SeatRequest request{task().id, task().n_tokens()};
         request.phase = state() == SLOT_STATE_WAIT_OTHER          ? Phase::Following
                         : state() == SLOT_STATE_STARTED           ? Phase::Starting
