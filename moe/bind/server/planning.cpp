@@ -139,7 +139,7 @@ bool may_lose_workers() {
     return ggml_backend_dev_by_name("RPC0");
 }
 
-void plan_server(common_params& params, const Settings& settings, const Log& on_failure) try {
+void plan_server(common_params& params, const Settings& settings, const Log& on_failure) {
     // llama-cli starts a server with parameters that it has parsed itself.
     if (!params.moe) params.moe = std::make_shared<Intent>(intent_from(process_variables()));
     Intent& intent = *params.moe;
@@ -171,9 +171,6 @@ void plan_server(common_params& params, const Settings& settings, const Log& on_
     params.n_batch = int32_t(planned.batch);
     params.n_ubatch = int32_t(planned.micro_batch);
     intent.batch_is_open = intent.micro_batch_is_open = false;  // for the load after a sleep
-} catch (const std::exception& error) {
-    params.moe->failure = error.what();
-    throw;
 }
 
 std::optional<common_json> report_needs(common_params params) try {
