@@ -1,14 +1,10 @@
 cmake_minimum_required(VERSION 3.24)
 project(pymoe C CXX)
 
-if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
-    message(FATAL_ERROR "pymoe runs on Linux only.")
+if(NOT CMAKE_HOST_SYSTEM_NAME STREQUAL Linux)
+    message(FATAL_ERROR "pymoe is built on Linux only. On Windows, install the wheel that ci/windows makes.")
 endif()
-if(DEFINED ENV{XDG_CACHE_HOME})
-    set(PYMOE_CACHE $ENV{XDG_CACHE_HOME}/pymoe)
-else()
-    set(PYMOE_CACHE $ENV{HOME}/.cache/pymoe)
-endif()
+include(cmake/fetch_tools.cmake)
 
 option(PYMOE_VULKAN "Build the Vulkan back end" ON)
 set(PYMOE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO where there are nvcc and a card")

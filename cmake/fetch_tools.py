@@ -1,17 +1,26 @@
-"""Install packages from conda-forge into a folder, for a system whose own are too old: fetch_tools.py FOLDER SPEC..."""
+"""Install packages from conda-forge into a folder: fetch_tools.py [--windows] FOLDER SPEC..."""
 
+import argparse
 import asyncio
-import sys
 from pathlib import Path
 
 import rattler
 
+WINDOWS_10 = rattler.GenericVirtualPackage(rattler.PackageName("__win"), rattler.Version("10"), rattler.BuildString("0"))
 
-async def install(prefix: Path, specs: list[str]) -> None:
-    records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
-    await rattler.install(records, prefix, show_progress=False)
+
+async def install(prefix: Path, specs: list[str], windows: bool) -> None:
+    platform = rattler.Subdir("win-64") if windows else rattler.Subdir.current()
+    system = [WINDOWS_10] if windows else rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], specs, platforms=[platform, "noarch"], virtual_packages=system)
+    await rattler.install(records, prefix, platform=platform, show_progress=False)
     (prefix / "complete").touch()
 
 
 if __name__ == "__main__":
-    asyncio.run(install(Path(sys.argv[1]), sys.argv[2:]))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--windows", action="store_true")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("specs", nargs="+")
+    args = parser.parse_args()
+    asyncio.run(install(args.folder, args.specs, args.windows))

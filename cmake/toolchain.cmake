@@ -1,11 +1,4 @@
 # Finds what the Vulkan backend needs, or says what to install.
-function(fetch_tools folder)
-    if(NOT EXISTS ${folder}/complete)
-        message(STATUS "The system's are too old or missing, so fetching ${ARGN} from conda-forge into ${folder}")
-        execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/fetch_tools.py ${folder} ${ARGN})
-    endif()
-endfunction()
-
 if(NOT PYMOE_VULKAN)
     return()
 endif()
@@ -27,8 +20,7 @@ endif()
 
 set(toolchain ${PYMOE_CACHE}/toolchain)
 if(glslc_is_old OR headers_are_old)
-    # With an older optimizer, glslc accepts extensions that it then fails to compile.
-    fetch_tools(${toolchain} "shaderc>=2026.3" "spirv-tools>=2026.4" "libvulkan-headers>=1.4")
+    fetch_tools(${toolchain} ${PYMOE_VULKAN_TOOLS})
 endif()
 if((glslc_is_old OR headers_are_old) AND EXISTS ${toolchain}/complete)
     set(Vulkan_GLSLC_EXECUTABLE ${toolchain}/bin/glslc CACHE FILEPATH "" FORCE)

@@ -1,7 +1,11 @@
 # Adds the parts of the fork that we ship.
 include(${CMAKE_CURRENT_LIST_DIR}/fork.cmake)
-include(${CMAKE_CURRENT_LIST_DIR}/toolchain.cmake)
-include(${CMAKE_CURRENT_LIST_DIR}/cuda.cmake)
+if(WIN32)
+    include(${CMAKE_CURRENT_LIST_DIR}/windows.cmake)
+else()
+    include(${CMAKE_CURRENT_LIST_DIR}/toolchain.cmake)
+    include(${CMAKE_CURRENT_LIST_DIR}/cuda.cmake)
+endif()
 
 set(GGML_VULKAN ${PYMOE_VULKAN} CACHE BOOL "" FORCE)
 set(GGML_RPC ${PYMOE_WORKERS} CACHE BOOL "" FORCE)
