@@ -1,29 +1,31 @@
-"""Generate the ctypes bindings from the patched headers: generate_bindings.py OUT INCLUDE_DIR... -- HEADER..."""
+"""Generate the ctypes bindings: generate_bindings.py OUT LIBRARY,... INCLUDE_DIR... -- HEADER..."""
 
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-# ctypesgen searches the system for libraries, and could find another llama.cpp.
+# ctypesgen searches the system for libraries, and could find another llama.cpp. On Windows a library does not answer
+# for those that it uses, so each is asked.
 LOADER = """
 import os as _os
 
 class _Library:
     def __init__(self):
-        self.library = ctypes.CDLL(_os.path.join(_os.path.dirname(__file__), "libllama.so"))
+        self.all = [ctypes.CDLL(_os.path.join(_os.path.dirname(__file__), name)) for name in LIBRARIES]
+        self.library = self.all[0]
 
     def has(self, name, convention="cdecl"):
-        return hasattr(self.library, name)
+        return any(hasattr(each, name) for each in self.all)
 
     def get(self, name, convention="cdecl"):
-        return getattr(self.library, name)
+        return next(getattr(each, name) for each in self.all if hasattr(each, name))
 
 _libs = {"llama": _Library()}
 """
 
 
-def main(out: Path, includes: list[str], headers: list[str]) -> None:
+def main(out: Path, libraries: list[str], includes: list[str], headers: list[str]) -> None:
     command = [
         sys.executable,
         "-c",
@@ -35,7 +37,8 @@ def main(out: Path, includes: list[str], headers: list[str]) -> None:
     ]
     command += ["--no-macro-warnings", "-o", str(out), *(f"-I{folder}" for folder in includes), *headers]
     subprocess.run(command, check=True, capture_output=True)
-    text, count = re.subn(r"(?s)# End preamble.*# End libraries", lambda _: LOADER, out.read_text())
+    loader = LOADER.replace("LIBRARIES", repr(libraries))
+    text, count = re.subn(r"(?s)# End preamble.*# End libraries", lambda _: loader, out.read_text())
     # It exits with 0 after a parse error.
     missing = [name for name in ("llama_decode", "ggml_mul_mat_id", "pymoe_replay") if f'get("{name}"' not in text]
     if count != 1 or missing:
@@ -46,4 +49,4 @@ def main(out: Path, includes: list[str], headers: list[str]) -> None:
 
 if __name__ == "__main__":
     divider = sys.argv.index("--")
-    main(Path(sys.argv[1]), sys.argv[2:divider], sys.argv[divider + 1 :])
+    main(Path(sys.argv[1]), sys.argv[2].split(","), sys.argv[3:divider], sys.argv[divider + 1 :])

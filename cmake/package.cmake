@@ -21,6 +21,7 @@ set(headers ${PYMOE_LLAMA_DIR}/include/llama.h ${include}/ggml.h ${include}/ggml
 add_custom_command(
     OUTPUT bindings.py
     COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/generate_bindings.py bindings.py
+            $<TARGET_FILE_NAME:llama>,$<TARGET_FILE_NAME:ggml>,$<TARGET_FILE_NAME:ggml-base>
             ${include} ${PYMOE_LLAMA_DIR}/include -- ${headers}
     DEPENDS ${headers} ${CMAKE_CURRENT_LIST_DIR}/generate_bindings.py
     VERBATIM)
@@ -33,6 +34,18 @@ install(FILES ${PROJECT_BINARY_DIR}/bindings.py DESTINATION ${native})
 install(FILES ${PYMOE_LLAMA_DIR}/LICENSE DESTINATION ${native}/licenses RENAME LICENSE-llama.cpp)
 install(FILES ${PYMOE_LLAMA_DIR}/vendor/cpp-httplib/LICENSE DESTINATION ${native}/licenses RENAME LICENSE-cpp-httplib)
 install(DIRECTORY ${PYMOE_LLAMA_DIR}/licenses DESTINATION ${native})
+
+if(WIN32)
+    foreach(program ${programs})
+        target_sources(${program} PRIVATE $<TARGET_OBJECTS:moe-program>)
+    endforeach()
+    install(FILES ${PYMOE_RUNTIME_FILES} DESTINATION ${native})
+    install(DIRECTORY ${PYMOE_RUNTIME_LICENSES} DESTINATION ${native}/licenses PATTERN *.DOCX EXCLUDE PATTERN *.RTF EXCLUDE)
+    # CUDA is not shipped, but all of its back end that needs no toolkit must go on compiling.
+    add_library(cuda-handover OBJECT ${moe}/backends/cuda/handover.cpp)
+    bind(cuda-handover ${ggml_src})
+    target_link_libraries(cuda-handover PRIVATE moe-core)
+endif()
 
 # For the tests: upstream's writer of a tiny model per architecture, given enough experts to choose between.
 if(PYMOE_TEST_TOOLS)

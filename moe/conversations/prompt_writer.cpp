@@ -10,12 +10,13 @@ using Cause = PromptWriter::Loss::Cause;
 
 constexpr uint64_t kPieceBytes = 4 * MiB;
 constexpr uint64_t kGentlePause = 99;  // times as long as a piece took
+constexpr uint64_t kNtfsTickNs = 100;
 constexpr int kMostRetries = 4;
 constexpr uint64_t kFirstRetryNs = 250 * kMillisecond;  // and each later one waits twice as long
 
 // So that a file is older than those that it needs.
 uint64_t time_of(const PromptFile& file, uint64_t date_ns) {
-    return minus(date_ns, file.first * kMicrosecond + (file.kind != PromptFile::Kind::Cells));
+    return minus(date_ns, file.first * kMicrosecond + (file.kind != PromptFile::Kind::Cells) * kNtfsTickNs);
 }
 
 }  // namespace

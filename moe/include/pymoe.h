@@ -7,7 +7,7 @@
 
 #include "llama.h"
 
-#define PYMOE_API __attribute__((visibility("default")))
+#define PYMOE_API LLAMA_API
 
 #ifdef __cplusplus
 extern "C" {

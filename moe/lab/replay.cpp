@@ -103,7 +103,7 @@ Replayed replay(Environment& environment, const Index& index, const Trace& trace
                 const Replay& options, const Log& log) {
     const Layout layout =
         lay_out(index, std::vector<Placement>(index.layers.size()), *settings.slots, settings.per_layer);
-    const Stores stores = make_host_stores(index, layout, environment.memory().available, options.lock, log);
+    const Stores stores = make_host_stores(index, layout, environment.memory().takeable(), options.lock, log);
     for (const BankStore& store : stores) {
         while (store.host->prepare_some()) {
         }

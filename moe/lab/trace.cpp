@@ -24,7 +24,8 @@ uint64_t number(std::string_view text, const char* what, uint64_t limit) {
     if (error == std::errc() && end == text.data() + text.size() && value < limit) return value;
     std::string shown(text.substr(0, 24));
     for (char& c : shown) c = c < ' ' || c > '~' ? '?' : c;
-    throw Error(format("%s '%s' is not a whole number from 0 to the limit of %lu", what, shown.c_str(), limit - 1));
+    throw Error(
+        format("%s '%s' is not a whole number from 0 to the limit of %" PRIu64, what, shown.c_str(), limit - 1));
 }
 
 class TextParser {
@@ -153,7 +154,7 @@ private:
         if (content_.size() - at_ < sizeof value) throw Error(format("byte %zu: the file ends before %s", at_, what));
         memcpy(&value, content_.data() + at_, sizeof value);
         if (limit != UINT64_MAX && value >= limit)
-            throw Error(format("byte %zu: %s is past the limit of %lu", at_, what, limit - 1));
+            throw Error(format("byte %zu: %s is past the limit of %" PRIu64, at_, what, limit - 1));
         at_ += sizeof value;
         return value;
     }

@@ -29,7 +29,7 @@ void call_on_stop(std::function<void()> last_words);
 
 // The network.
 
-using NativeSocket = int;
+using NativeSocket = intptr_t;
 
 class Listener {
 public:

@@ -1,10 +1,7 @@
 // Both ends of a worker's connection, in virtual time.
-#include <sys/socket.h>
-#include <unistd.h>
-
 #include "cluster/link.h"
-#include "platform/platform.h"
 #include "tests/fake_worker.h"
+#include "tests/on_disk.h"
 
 using namespace moe;
 using namespace moe::test;
@@ -207,19 +204,18 @@ TEST_CASE("fuzzed messages end no more than the connection") {
 }
 
 TEST_CASE("pings and beats never fall into a message, on real threads") {
-    int ends[2];
-    REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+    auto ends = connected_pair();
     Environment& environment = system_environment();
     VirtualMachine unused;
     const ToyModel model(2, 8, 2, 1120);
     const ModelFiles none;
     FakeDevice device(unused, model);
-    std::thread worker([&, connection = share_socket(ends[1])] {
+    std::thread worker([&, connection = std::move(ends.second)] {
         Session session({environment, none, "1.0", [] { return false; }}, device, device);
         CHECK(Host(environment, *connection, device, session, [](const std::string&) {}).serve() == "");
     });
     {
-        Link link(environment, share_socket(ends[0]));
+        Link link(environment, std::move(ends.first));
         char here[4];
         CHECK(link.ask(wire::kHello, {}, {}, here, sizeof here));
         const auto chat = [&] {
@@ -233,5 +229,4 @@ TEST_CASE("pings and beats never fall into a message, on real threads") {
         other.join();
     }
     worker.join();
-    close(ends[0]), close(ends[1]);
 }

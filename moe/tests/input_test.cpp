@@ -1,6 +1,5 @@
-// Everything that we parse or size: variables, layouts, traces, hot sets and memory limits.
+// Everything that we parse or size: variables, layouts, traces and hot sets.
 #include "lab/simulate.h"
-#include "platform/linux/system.h"
 #include "tests/simulated.h"
 
 using namespace moe;
@@ -136,31 +135,6 @@ TEST_CASE("a hot set opens only whole, and only for its model") {
         CHECK(error_of([&] { decode_hot_set(model.index, text.substr(0, length)); }) != "");
 }
 
-TEST_CASE("the tightest cgroup above the process sets the memory, in v1 and v2") {
-    const Folder root;
-    root.write("proc/meminfo", "MemTotal: 8000 kB\nMemFree: 1 kB\nMemAvailable: 6000 kB\n");
-    CHECK(read_host_memory(root.path()).available == 6000 << 10);
-    root.write("proc/self/cgroup", "0::/outer/inner\n");
-    root.write("sys/fs/cgroup/outer/inner/memory.max", "max\n");
-    root.write("sys/fs/cgroup/outer/memory.max", "5000\n");
-    root.write("sys/fs/cgroup/outer/memory.current", "3000\n");
-    root.write("sys/fs/cgroup/outer/memory.stat", "anon 2000\ninactive_file 700\nactive_file 300\n");
-    CHECK(read_host_memory(root.path()).available == 3000);
-    root.write("proc/self/cgroup", "5:cpu,memory:/docker/abc\n");
-    root.write("sys/fs/cgroup/memory/memory.limit_in_bytes", "4000\n");
-    root.write("sys/fs/cgroup/memory/memory.usage_in_bytes", "1500\n");
-    CHECK(read_host_memory(root.path()).available == 2500);
-    CHECK(read_host_memory(root.path()).limited);
-}
-
-TEST_CASE("ZFS's cache counts as available, down to its minimum") {
-    const Folder root;
-    root.write("proc/meminfo", "MemTotal: 8000 kB\nMemAvailable: 1000 kB\n");
-    root.write("proc/spl/kstat/zfs/arcstats",
-               "13 1 0x01 123 33456 1 2\nname type data\nc_min 4 1024\nsize 4 5120\ndata_size 4 4000\n");
-    CHECK(read_host_memory(root.path()).available == 1004 << 10);
-}
-
 TEST_CASE("fuzz: a parser refuses with an Error, or gives something that can be used") {
     const Simulated model;
     const std::string hot = encode_hot_set(model.index, {{3, 7, 0.5f}, {0, 1, 0.25f}});
@@ -183,13 +157,13 @@ TEST_CASE("fuzz: a parser refuses with an Error, or gives something that can be 
                         REQUIRE(outcome.misses <= outcome.used);
                         score_predictors(trace);
                     }).empty();
-        accepted +=
-            error_of([&] {
-                const std::string body =
-                    mutate(hot.substr(0, hot.rfind("check")), random);  // with a good hash, to get past it
-                for (const HotExpert& each : decode_hot_set(model.index, body + format("check %016lx\n", hash(body))))
-                    REQUIRE((each.layer < 4 && each.expert < 8));
-            }).empty();
+        accepted += error_of([&] {
+                        const std::string body =
+                            mutate(hot.substr(0, hot.rfind("check")), random);  // with a good hash, to get past it
+                        for (const HotExpert& each :
+                             decode_hot_set(model.index, body + format("check %016" PRIx64 "\n", hash(body))))
+                            REQUIRE((each.layer < 4 && each.expert < 8));
+                    }).empty();
     }
     CHECK(accepted > 100);
 }

@@ -1,4 +1,6 @@
-// Lending the slots of a GPU whose memory is the machine's.
+// Lending slots that come out of the machine's memory.
+#include <numeric>
+
 #include "tests/simulated.h"
 
 using namespace moe;
@@ -42,4 +44,23 @@ TEST_CASE("a GPU's bank frees its memory before it takes other, and what is lent
     CHECK((missing_bytes(rig) == 0 && rig.stats().lent_bytes == 0));
     for (const auto& gpu : rig.gpus) CHECK(gpu->most_at_once <= 64 + 1);
     CHECK(rig.run_random(random, 12, 0.4f) > 0);
+}
+
+TEST_CASE("slots in RAM are lent when commit runs short though RAM does not, and are used again afterwards") {
+    Simulated simulated(ToyModel(8, 16, 2, 20000));
+    Rig rig = simulated.start({"SLOTS=100%", "ELASTIC=1"});
+    std::minstd_rand random;
+    REQUIRE(rig.run_random(random, 40, 0.4f) > 0);
+
+    simulated.machine.commit = 100 * MiB;
+    simulated.machine.pass(kSecond);
+    CHECK(missing_bytes(rig) > rig.layout.bytes() / 2);
+    for (const int tokens : {1, 40}) CHECK(rig.run_random(random, tokens, 0.4f) > 0);
+
+    simulated.machine.commit = GiB;
+    simulated.machine.pass(30 * kSecond);
+    CHECK(missing_bytes(rig) == 0);
+    std::vector<int32_t> all(16);
+    std::iota(all.begin(), all.end(), 0);
+    CHECK(rig.run(all) == "");
 }

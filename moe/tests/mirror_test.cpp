@@ -1,3 +1,4 @@
+#include "engine/base/conventions.h"
 #include "engine/io/mirror_file.h"
 #include "engine/io/mirror_writer.h"
 #include "tests/simulated.h"
@@ -92,7 +93,8 @@ TEST_CASE_FIXTURE(Mirrored, "a mirror is compared once, and again when it has ch
     CHECK(start({"SLOTS=4", "MIRRORS=/second"}).count_lines("") == 0);
     machine.inode(first).content.back() ^= 1;
     ++machine.inode(first).modified_ns;
-    Rig rig = start({"SLOTS=4", "MIRRORS=/second:/nowhere:/model"});
+    const char between = kConventions.between_paths;
+    Rig rig = start({"SLOTS=4", format("MIRRORS=/second%c/nowhere%c/model", between, between)});
     CHECK(rig.count_lines("other bytes") + rig.count_lines("no such file") + rig.count_lines("the model itself") == 3);
     CHECK(rig.run({6, 7}) == "");
     CHECK(rig.stats().mirror_bytes == 0);

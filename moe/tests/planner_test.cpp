@@ -221,3 +221,21 @@ TEST_CASE("layers go where there is memory, then where the drive is fast, in tur
           Counts{1, 1, 1, 0, 0, 0});
     CHECK(deal_layers({3}, 1, [](int, int layer) { return layer != 1; }) == Counts{0, -1, 0});
 }
+
+TEST_CASE("under a commit limit RAM gives way first, down to a quarter, and then the GPUs' own memory") {
+    const auto within = [](uint64_t commit_gib, Gpu gpu) {
+        Machine machine{24 * GiB, 4 * GiB};
+        machine.gpus = {gpu};
+        const bool shrank = machine.shrink_to(commit_gib * GiB);
+        const Gpu& left = machine.gpus[0];
+        return std::vector<uint64_t>{shrank, machine.usable_bytes / GiB, (left.free_bytes + MiB) / GiB,
+                                     (left.carve_out_bytes + MiB) / GiB};
+    };
+    const Gpu card{"card", 16 * GiB}, unified{"unified", 108 * GiB, true, 96 * GiB};
+    CHECK(within(44, card) == std::vector<uint64_t>{false, 24, 16, 0});
+    CHECK(within(34, card) == std::vector<uint64_t>{true, 14, 16, 0});
+    CHECK(within(20, card) == std::vector<uint64_t>{true, 4, 12, 0});
+    CHECK(within(0, card) == std::vector<uint64_t>{true, 0, 0, 0});
+    CHECK(within(124, unified) == std::vector<uint64_t>{false, 24, 108, 96});
+    CHECK(within(64, unified) == std::vector<uint64_t>{true, 15, 108, 45});
+}

@@ -15,7 +15,7 @@ struct Deep : Simulated {
     Deep() : Simulated(ToyModel(kLayers, kExperts, 2, 1120)) {}
 
     std::string ram(int experts) const {
-        return format("RAM=%lub", experts * index.total_bytes() / index.total_experts());
+        return format("RAM=%" PRIu64 "b", experts * index.total_bytes() / index.total_experts());
     }
     // In experts.
     double reads() const { return machine.offsets.size() / 3.0; }

@@ -11,7 +11,7 @@ struct Wide : Simulated {
 
     Rig start_with_ram(double experts) {
         const uint64_t bytes = uint64_t(experts * index.total_bytes() / index.total_experts());
-        return start({"SLOTS=64", "PREFETCH=0", format("RAM=%lub", bytes)}, Slots::Gpu);
+        return start({"SLOTS=64", "PREFETCH=0", format("RAM=%" PRIu64 "b", bytes)}, Slots::Gpu);
     }
 };
 
@@ -57,7 +57,7 @@ TEST_CASE_FIXTURE(Simulated, "scarce RAM and the slots together hold each expert
 TEST_CASE("a tier that cannot hold the rest is filled once, and not again for each expert that it drops") {
     Simulated simulated(ToyModel(8, 32, 2, 1120));
     const uint64_t half = simulated.index.total_bytes() / 2;
-    Rig rig = simulated.start({"SLOTS=32", "PREFETCH=0", format("RAM=%lub", half)}, Slots::Gpu);
+    Rig rig = simulated.start({"SLOTS=32", "PREFETCH=0", format("RAM=%" PRIu64 "b", half)}, Slots::Gpu);
     rig.compute = [&] { simulated.machine.pass(kMillisecond); };
     simulated.time_a_token(rig, 1);
     const uint64_t filled = rig.stats().ram_filled, needed = rig.stats().needed_bytes;
@@ -70,7 +70,7 @@ TEST_CASE("on a duplex bus, scarce RAM writes more back and the drive reads less
     const auto traffic = [](Slots slots) {
         Simulated simulated(ToyModel(8, 64, 2));
         const uint64_t ram = simulated.index.total_bytes() * 3 / 4;
-        Rig rig = simulated.start({"SLOTS=64", "PREFETCH=0", format("RAM=%lub", ram)}, slots);
+        Rig rig = simulated.start({"SLOTS=64", "PREFETCH=0", format("RAM=%" PRIu64 "b", ram)}, slots);
         std::minstd_rand random(3);
         for (int token = 0; token < 600; ++token) REQUIRE(rig.run_random(random, token % 100 ? 1 : 12, 1) > 0);
         return std::pair<uint64_t, uint64_t>(rig.stats().needed_bytes, rig.stats().downloaded_bytes);

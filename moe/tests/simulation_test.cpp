@@ -70,6 +70,7 @@ uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals) {
     rig.compute = [&, longest = 1 + machine.draw(200 * kMicrosecond)] { machine.pass(machine.draw(longest)); };
     Faults& faults = machine.faults();
     for (int* chance : {&faults.delay, &faults.cut, &faults.interrupt}) *chance = machine.draw(20);
+    if (machine.draw(5) == 0) faults.delay = 100, faults.longest_delay_ns = 200 * kMillisecond;  // in any order at all
 
     std::minstd_rand random(seed + 1);
     const int faulty = machine.draw(10), spoilt = machine.draw(24);
@@ -99,6 +100,7 @@ uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals) {
         REQUIRE(resident <= rig.layout.slots());
     }
     REQUIRE(rig.count_lines("dropping the mirror") <= 1);
+    totals["overtaken"] += machine.overtaken;
     totals["lent"] += rig.count_lines("gave back");
     totals["taken back"] += rig.count_lines("took back");
     totals["dropped"] += rig.count_lines("dropping the mirror");
@@ -118,8 +120,8 @@ TEST_CASE("every lease sees its own expert's bytes, whatever the drives do") {
         run_schedule(model, seed, totals);
     }
     for (const std::string seen :
-         {"failed", "dropped", "lent", "taken back", "evictions", "prefetch_hits", "prefetch_wasted", "ram_hits",
-          "ram_filled", "downloaded_bytes", "mirror_bytes", "refilled"}) {
+         {"failed", "overtaken", "dropped", "lent", "taken back", "evictions", "prefetch_hits", "prefetch_wasted",
+          "ram_hits", "ram_filled", "downloaded_bytes", "mirror_bytes", "refilled"}) {
         CAPTURE(seen);
         CHECK((count < 400 || totals[seen] > 0));
     }

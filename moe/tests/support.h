@@ -13,18 +13,20 @@ namespace moe::test {
 
 class Folder {
 public:
-    Folder() : path_(std::filesystem::temp_directory_path() / "moe-test-XXXXXX") { REQUIRE(mkdtemp(path_.data())); }
-    ~Folder() { std::filesystem::remove_all(path_); }
+    Folder() { REQUIRE(std::filesystem::create_directory(std::filesystem::u8path(path_))); }
+    ~Folder() { std::filesystem::remove_all(std::filesystem::u8path(path_)); }
 
     const std::string& path() const { return path_; }
     void write(const std::string& name, const std::string& content) const {
-        const std::filesystem::path file = path_ + "/" + name;
+        const std::filesystem::path file = std::filesystem::u8path(path_ + "/" + name);
         std::filesystem::create_directories(file.parent_path());
         std::ofstream(file, std::ios::binary) << content;
     }
 
 private:
-    std::string path_;
+    const std::string path_ =
+        std::filesystem::absolute(std::filesystem::temp_directory_path() / "moe test").u8string() +
+        format(" \xC3\xA9 %08x", std::random_device()());
 };
 
 inline Settings settings_of(std::vector<std::string> assignments) {

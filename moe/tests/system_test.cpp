@@ -1,119 +1,84 @@
-// Real files, engines and threads: what ThreadSanitizer is for.
-#include "platform/linux/system.h"
-
-#include <fcntl.h>
-#include <liburing.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
-#include <sys/prctl.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-#include "tests/rig.h"
+// Real files, engines and threads, which every system must treat alike: what ThreadSanitizer is for.
+#include "tests/on_disk.h"
 
 using namespace moe;
 using namespace moe::test;
 
 namespace {
 
-bool has_uring() {
-    io_uring ring;
-    if (io_uring_queue_init(1, &ring, 0) != 0) return false;
-    io_uring_queue_exit(&ring);
-    return true;
-}
-
-// A real file whose reads can be sent to another descriptor, so that the kernel itself fails or stalls them.
-class Diverted final : public LinuxFile {
-public:
-    explicit Diverted(SharedFile real) : real_(std::static_pointer_cast<const LinuxFile>(real)) {
-        facts_ = real_->facts();
-    }
-
-    bool unchanged() const override { return true; }
-    bool direct(uint64_t offset, uint64_t bytes) const override { return real_->direct(offset, bytes); }
-    void give_up_direct() const override { real_->give_up_direct(); }
-    void drop_from_page_cache(uint64_t, uint64_t) const override {}
-    std::string read(uint64_t offset, uint64_t bytes) const override { return real_->read(offset, bytes); }
-    std::string lasting_name() const override { return real_->lasting_name(); }
-    int descriptor(bool direct) const override { return to >= 0 ? to.load() : real_->descriptor(direct); }
-
-    std::atomic<int> to{-1};
-
-private:
-    const std::shared_ptr<const LinuxFile> real_;
-};
-
-struct OnDisk {
-    OnDisk() { index.shards[0] = first; }
-
-    Rig start(std::vector<std::string> variables, Slots slots = Slots::Host) {
-        return Rig(system_environment(), model, index, settings_of(std::move(variables)), slots);
-    }
-
-    const Folder folder;
-    const ToyModel model;
-    Index index = model.install(system_environment(), folder.path());
-    const std::shared_ptr<Diverted> first = std::make_shared<Diverted>(index.shards[0]);
-};
-
-void forbid_entering_rings() {
-    sock_filter rules[] = {
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_io_uring_enter, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ENOMEM),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-    };
-    const sock_fprog program = {4, rules};
-    CHECK((prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) | prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program)) == 0);
+std::string content_of(const std::string& path) {
+    const SharedFile file = system_environment().open(path);
+    return file->read(0, file->size() + 1);
 }
 
 }  // namespace
 
-TEST_CASE_FIXTURE(OnDisk,
-                  "both engines read unaligned experts to the end of the file, and report the kernel's errors") {
-    const int directory = open(folder.path().c_str(), O_RDONLY);
-    for (const std::string engine : {"uring", "threads"}) {
-        for (const Slots slots : {Slots::Host, Slots::Gpu}) {
-            Rig rig = start({"SLOTS=8", "ENGINE=" + engine}, slots);
-            for (int expert = 0; expert < 8; expert += 2) CHECK(rig.run({expert, expert + 1}) == "");
-            CHECK(rig.stats().misses == 32);
-            CHECK(rig.stats().evictions == 24);
-            first->to = directory;
-            CHECK(contains(rig.run({0, 1}), "Is a directory"));
-            first->to = -1;
-            CHECK(rig.run({2, 3}) == "");
-            CHECK(rig.streamer->report().engine == (has_uring() ? engine : "threads"));
-        }
-    }
-    close(directory);
+TEST_CASE("files are made, replaced, listed and removed under a long path") {
+    Environment& system = system_environment();
+    const Folder top;
+    const std::string folder = top.path() + "/" + std::string(150, 'a') + "/" + std::string(150, 'b');
+    const std::string name = "na\xC3\xAFve \xE6\xA8\xA1\xE5\x9E\x8B", path = folder + "/" + name;
+    CHECK(system.list(folder).empty());
+    CHECK_THROWS_AS(system.open(path), Missing);
+    CHECK_THROWS_AS(system.create(path, 0), Missing);
+    system.replace(path, "old");
+    system.replace(path, "one\ntwo");
+    system.create(path, 4)->append("three");
+    CHECK(content_of(path) == "one\nthree");
+    CHECK(system.list(folder) == std::vector{name});
+    CHECK(system.list(path).empty());
+    CHECK((system.status(folder)->folder && system.status(path)->regular));
+    CHECK(contains(error_of([&] { system.open(folder); }), "not a regular file"));
+
+    CHECK(system.set_modified(path, 1'700'000'000'123'456'700));
+    CHECK(system.open(path)->facts().modified_ns == 1'700'000'000'123'456'700);
+    system.remove(folder);
+    CHECK(system.exists(path));
+    system.remove(path);
+    system.remove(folder);
+    CHECK((!system.exists(folder) && !system.set_modified(path, 0)));
+    CHECK_THROWS_AS(system.rename(path, top.path() + "/other"), Missing);
 }
 
-TEST_CASE_FIXTURE(OnDisk, "a read that io_uring holds is given up, and harms nothing after closing" *
-                              doctest::skip(!has_uring())) {
-    int ends[2];
-    REQUIRE(pipe(ends) == 0);
-    Rig rig = start({"SLOTS=8", "ENGINE=uring", "CHUNK_KB=0"});
-    first->to = ends[0];
-    CHECK(contains(rig.run({0, 1}, {0, nullptr, false, false, [](uint64_t) { return true; }}), "stalled"));
-    rig.streamer.reset();
-    CHECK(rig.count_lines("has not answered") == 1);
-    const std::string late(60000, 'x');
-    CHECK(write(ends[1], late.data(), late.size()) > 0);
-    close(ends[1]);
-    usleep(100'000);
-    CHECK(rig.rewrites == 0);
-    close(ends[0]);
+TEST_CASE("a sealed file can be dated and removed while it is read") {
+    Environment& system = system_environment();
+    const Folder top;
+    const std::string path = top.path() + "/store/key/file";
+    system.create_private(path)->append("state");
+    CHECK_THROWS_AS(system.create_private(path), Error);
+    SharedFile file = system.open_sealed(path);
+    CHECK(system.set_modified(path, kSecond));
+    CHECK(file->read(0, 9) == "state");
+    system.remove(path);
+    CHECK(file->unchanged());
+    file.reset();
+    CHECK(!system.exists(path));
 }
 
-TEST_CASE_FIXTURE(OnDisk, "a lasting submit error moves the reads to threads" * doctest::skip(!has_uring())) {
-    Rig rig = start({"SLOTS=8", "ENGINE=uring"});
-    std::thread([&] {
-        forbid_entering_rings();
-        CHECK(rig.run({0, 1}) == "");
-    }).join();
-    CHECK(rig.streamer->report().engine == "threads");
-    CHECK(rig.count_lines("takes no more reads") == 1);
+TEST_CASE("memory that was released comes back as zeros, and its neighbours keep their bytes") {
+    const Pages pages(MiB);
+    pages.lock();
+    memset(pages.data(), 1, MiB);
+    pages.allow_holes(true);
+    pages.release(64 * KiB - 1, 128 * KiB + 2);
+    pages.restore(64 * KiB - 1, 128 * KiB + 2);
+    pages.populate(0, 2 * MiB);
+    CHECK(std::count(pages.data(), pages.data() + MiB, 0) == 128 * KiB);
+}
+
+TEST_CASE("shutting a connection down ends a receive at both ends, and patience ends one that waits") {
+    const auto [here, there] = connected_pair();
+    char byte = 0;
+    CHECK((here->send("x", 1) && !there->hung_up() && there->receive(&byte, 1) && byte == 'x'));
+    std::thread waiting([&, &here = here] { CHECK(!here->receive(&byte, 1)); });
+    system_environment().sleep_until(system_environment().now_ns() + 20 * kMillisecond);
+    here->shut_down();
+    waiting.join();
+    CHECK((!there->receive(&byte, 1) && there->hung_up()));
+
+    const auto silent = connected_pair();
+    silent.first->set_patience(20 * kMillisecond);
+    CHECK(!silent.first->receive(&byte, 1));
 }
 
 TEST_CASE_FIXTURE(OnDisk, "only the batch's own thread asks whether it is cancelled") {
@@ -131,7 +96,7 @@ TEST_CASE_FIXTURE(OnDisk, "only the batch's own thread asks whether it is cancel
 TEST_CASE_FIXTURE(OnDisk, "two contexts take turns, beside the predictor, the RAM tier and a mirror") {
     for (int seed = 0; seed < rounds(6); ++seed) {
         Rig rig = start({format("SLOTS=%d", 6 + seed % 3 * 9), "PREFETCH=2", seed % 4 == 1 ? "RAM=100K" : "RAM=1M",
-                         seed % 3 ? "ENGINE=uring" : "ENGINE=threads", "PACE=5", "MIRRORS=" + folder.path()},
+                         seed % 3 ? "ENGINE=auto" : "ENGINE=threads", "PACE=5", "MIRRORS=" + folder.path()},
                         seed % 2 ? Slots::Gpu : Slots::Host);
         rig.describe_routers();
         const auto work = [&](int salt) {

@@ -75,13 +75,14 @@ public:
 
     void submit(Request* const* requests, size_t count) override {
         for (Request* const* each = requests; each != requests + count; ++each) {
-            if (--room_ < 0) abort();
+            if (--room_ < 0 || !is_aligned(**each)) abort();
             ++machine_.in_flight_;
             machine_.offsets.push_back((*each)->offset);
             const Faults& faults = *inode_of(**each).faults;
             free_at_ =
                 std::max(free_at_, machine_.now_ + 50 * kMicrosecond) + uint64_t((*each)->bytes / faults.gb_per_s);
-            answer_at(free_at_ + (happens(faults.delay) ? machine_.draw(3 * kMillisecond) : 0), **each);
+            answer_at(free_at_ + (happens(faults.delay) ? machine_.draw(faults.longest_delay_ns) : 0), **each,
+                      ++submitted_);
         }
     }
 
@@ -91,9 +92,15 @@ private:
     static const Inode& inode_of(const Request& request) { return *static_cast<const Opened*>(request.file)->inode; }
     bool happens(int chance) { return machine_.happens(chance); }
 
-    void answer_at(uint64_t time, Request& request) {
-        machine_.schedule(time, [this, &request] {
-            if (inode_of(request).faults->stall) return answer_at(machine_.now_ + 100 * kMillisecond, request);
+    bool is_aligned(const Request& request) const {
+        const uint64_t all = request.offset | request.bytes | reinterpret_cast<uintptr_t>(request.into);
+        return !request.direct || all % machine_.alignment_ == 0;
+    }
+
+    void answer_at(uint64_t time, Request& request, uint64_t number) {
+        machine_.schedule(time, [this, &request, number] {
+            if (inode_of(request).faults->stall) return answer_at(machine_.now_ + 100 * kMillisecond, request, number);
+            machine_.overtaken += number < (newest_answered_ = std::max(newest_answered_, number));
             const int64_t result = serve(request);
             machine_.history = (machine_.history ^ machine_.now_ ^ request.offset << 32) * 0x100000001b3 + result;
             ++room_;
@@ -105,9 +112,7 @@ private:
     int64_t serve(const Request& request) {
         const std::string& content = inode_of(request).content;
         const Faults& faults = *inode_of(request).faults;
-        const bool aligned =
-            (request.offset | request.bytes | reinterpret_cast<uintptr_t>(request.into)) % machine_.alignment_ == 0;
-        if (request.direct && (faults.refuse_direct || !aligned)) return -EINVAL;
+        if (request.direct && faults.refuse_direct) return -EINVAL;
         if (happens(faults.interrupt)) return -EINTR;
         const bool failed = happens(faults.fail);
         const uint64_t there = std::min<uint64_t>(request.bytes, minus(content.size(), request.offset));
@@ -121,7 +126,7 @@ private:
     int room_;
     const int depth_;
     const Completion completion_;
-    uint64_t free_at_ = 0;
+    uint64_t free_at_ = 0, submitted_ = 0, newest_answered_ = 0;
 };
 
 class VirtualMachine::Sleeper final : public Signal {
@@ -245,7 +250,7 @@ std::optional<FileStatus> VirtualMachine::status(const std::string& path) {
     use_drive();
     if (const auto found = inodes_.find(path); found != inodes_.end())
         return FileStatus{true, false, found->second->content.size(), found->second->modified_ns};
-    const std::string folder = path.size() > 2 && path.back() == '.' ? path.substr(0, path.size() - 1) : path + "/";
+    const std::string folder = path + "/";
     const auto next = inodes_.lower_bound(folder);
     if (path.empty() || next == inodes_.end() || next->first.rfind(folder, 0) != 0) return {};
     return FileStatus{false, true};

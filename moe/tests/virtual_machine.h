@@ -13,6 +13,7 @@ namespace moe::test {
 // What a file's drive does. A test may change it at any time.
 struct Faults {
     int delay = 0, cut = 0, interrupt = 0, fail = 0;  // chances in percent
+    uint32_t longest_delay_ns = 3 * kMillisecond;
     bool refuse_direct = false, stall = false;
     double gb_per_s = 0.1;
     // For the calls that block.
@@ -46,6 +47,7 @@ public:
 
     std::vector<uint64_t> offsets;  // of the reads, as submitted
     uint64_t history = 0;           // a hash of when each came back, and with what
+    uint64_t overtaken = 0;         // reads that came back after one that was submitted later
     size_t kept() const { return kept_.size(); }
 
     std::optional<FileStatus> status(const std::string& path) override;
@@ -66,8 +68,8 @@ public:
     uint64_t date_ns() override { return now_ + 1'000'000 * kSecond; }
     uint64_t random_seed() override { return random_(); }
     void sleep_until(uint64_t ns) override;
-    HostMemory memory() override { return {available, available, false}; }
-    uint64_t available = GiB;
+    HostMemory memory() override { return {available, available, false, commit}; }
+    uint64_t available = GiB, commit = UINT64_MAX;
     int cores() override { return 4; }
     std::unique_ptr<Signal> make_signal() override;
     std::unique_ptr<Worker> start_worker(const char* name, Worker::Step step) override;

@@ -10,18 +10,21 @@ ggml_device_traits ggml_vk_device_traits(ggml_backend_dev_t device) {
     ggml_device_traits traits = moe::vulkan::common_traits(device);
     ggml_backend_dev_props properties;
     ggml_backend_dev_get_props(device, &properties);
+    const size_t number = static_cast<ggml_backend_vk_device_context*>(device->context)->device;
+    const vk::PhysicalDevice physical =
+        vk_instance.instance.enumeratePhysicalDevices()[vk_instance.device_indices[number]];
+    const auto described = physical.getProperties2<vk::PhysicalDeviceProperties2, vk::PhysicalDeviceIDProperties>();
+    const auto& identity = described.get<vk::PhysicalDeviceIDProperties>();
+    traits.driver_version = described.get<vk::PhysicalDeviceProperties2>().properties.driverVersion;
 
-    if (const auto pools = properties.device_id ? moe::gpu_pools(properties.device_id) : std::nullopt) {
+    const uint8_t* const luid = identity.deviceLUIDValid ? identity.deviceLUID.data() : nullptr;
+    if (const auto pools = moe::gpu_pools({properties.device_id, luid})) {
         traits.watchdog = true;
         traits.carve_out_bytes = traits.unified ? pools->own_free : 0;
         // Pinned memory comes from the shared pool, and past its end the device is lost. An APU's slots need it all.
         const bool has_room = !traits.unified && pools->shared_free > kSharedMargin;
         traits.pinnable_bytes = has_room ? pools->shared_free - kSharedMargin : 0;
     }
-    const size_t number = static_cast<ggml_backend_vk_device_context*>(device->context)->device;
-    const vk::PhysicalDevice physical =
-        vk_instance.instance.enumeratePhysicalDevices()[vk_instance.device_indices[number]];
-    traits.driver_version = physical.getProperties().driverVersion;
     // Mesa's software driver reports one fixed, small heap and allocates past it.
     if (strstr(properties.description, "llvmpipe")) {
         traits.unified = traits.software = true;

@@ -91,7 +91,8 @@ const char* pymoe_host_memory(void) {
     return guarded([] {
         const HostMemory memory = system_environment().memory();
         return text_of({{"total", memory.total},
-                        {"available", memory.available},
+                        {"available", memory.takeable()},
+                        {"commit", memory.commit == UINT64_MAX ? Json() : Json(memory.commit)},
                         {"limited", memory.limited},
                         {"usable", memory.usable()}});
     });

@@ -86,7 +86,8 @@ void check_gguf_preamble(const SharedFile& file) {
     if (memcmp(start.magic, GGUF_MAGIC, 4) != 0) throw Error(format("%s is not a GGUF file", path));
     if (shard.size() < sizeof start) throw Error(format("%s is truncated. Download it again", path));
     if (start.tensors > kMaxTensors || start.keys > kMaxKeys) {
-        throw Error(format("%s is damaged: its header claims %lu tensors and %lu keys, and the limits are %lu and %lu",
+        throw Error(format("%s is damaged: its header claims %" PRIu64 " tensors and %" PRIu64
+                           " keys, and the limits are %" PRIu64 " and %" PRIu64,
                            path, start.tensors, start.keys, kMaxTensors, kMaxKeys));
     }
 }

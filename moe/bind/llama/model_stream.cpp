@@ -26,11 +26,11 @@ Registry& registry() {
 }
 
 uint64_t available_ram(const llama_model& model) {
-    uint64_t available = system_environment().memory().available;
+    HostMemory memory = system_environment().memory();
     for (const auto& [type, bytes] : model.memory_breakdown()) {  // allocated, but not yet touched
-        if (type == ggml_backend_cpu_buffer_type()) available = minus(available, bytes);
+        if (type == ggml_backend_cpu_buffer_type()) memory.available = minus(memory.available, bytes);
     }
-    return available;
+    return memory.takeable();
 }
 
 }  // namespace

@@ -3,13 +3,6 @@
 
 #include <cstdint>
 
-// For loops that gain from wide vectors. Sanitizers cannot run the resolver that picks a clone.
-#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__clang__)
-#define MOE_VECTORIZED __attribute__((target_clones("avx2", "default")))
-#else
-#define MOE_VECTORIZED
-#endif
-
 namespace moe {
 
 constexpr uint64_t KiB = 1 << 10, MiB = 1 << 20, GiB = 1 << 30;

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <map>
 
+#include "engine/base/conventions.h"
+
 namespace moe {
 namespace {
 
@@ -188,7 +190,7 @@ Settings parse_settings(const Variables& variables) {
     s.file = parser.path("FILE");
     s.device = parser.word("DEVICE");
     const std::string mirrors = parser.path("MIRRORS");
-    for (std::string_view path : split(mirrors, ':')) {
+    for (std::string_view path : split(mirrors, kConventions.between_paths)) {
         if (!trim(path).empty()) s.mirrors.emplace_back(path);
     }
     if (s.mirrors.size() > Settings::kMaxMirrors)

@@ -1,6 +1,7 @@
 // Formatting and taking text apart.
 #pragma once
 
+#include <cinttypes>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,7 +11,7 @@
 
 namespace moe {
 
-std::string format(const char* pattern, ...) __attribute__((format(printf, 1, 2)));
+[[gnu::format(gnu_printf, 1, 2)]] std::string format(const char* pattern, ...);
 std::string format_size(uint64_t bytes);
 std::string describe_errno(int error);
 std::string lower(std::string_view text);

@@ -49,7 +49,10 @@ int Cache::lend_host_slots(int bank, int slots) {
 
 void Cache::take_back_host_slots(int bank, int slots) {
     const Lock lock(mutex_);
-    directory_.take_back(bank, slots);
+    for (int i = 0; i < slots; ++i) {
+        supply_.restore(directory_.last_lent(bank));
+        directory_.take_back(bank, 1);
+    }
     if (directory_.capacity(bank) == shape_.capacity[bank]) supply_.stores()[bank].host->take_back_all();
 }
 

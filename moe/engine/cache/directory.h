@@ -50,6 +50,7 @@ public:
     Slot lend(int bank);
     // Lends all but the first slot of a bank that is empty.
     void keep_one(int bank);
+    Slot last_lent(int bank) const { return lent_[bank].back(); }
     // The last lent first.
     void take_back(int bank, int slots);
 

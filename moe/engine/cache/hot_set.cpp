@@ -15,14 +15,15 @@ constexpr std::string_view kFirstLine = "pymoe-hot-set 1\n";
 
 std::string model_line(const Index& index) {
     std::string facts;
-    for (const auto& shard : index.shards) facts += format("%lu %lu;", shard->size(), shard->facts().modified_ns);
+    for (const auto& shard : index.shards)
+        facts += format("%" PRIu64 " %" PRIu64 ";", shard->size(), shard->facts().modified_ns);
     for (const Layer& layer : index.layers)
-        facts += format("%d %d %lu;", layer.block, layer.experts, layer.expert_bytes());
-    return format("model %016lx\n", hash(facts));
+        facts += format("%d %d %" PRIu64 ";", layer.block, layer.experts, layer.expert_bytes());
+    return format("model %016" PRIx64 "\n", hash(facts));
 }
 
 std::string check_line(std::string_view body) {
-    return format("check %016lx\n", hash(body));
+    return format("check %016" PRIx64 "\n", hash(body));
 }
 
 bool take_prefix(std::string_view& text, std::string_view prefix) {
@@ -35,7 +36,9 @@ bool take_prefix(std::string_view& text, std::string_view prefix) {
 
 std::string hot_set_path(Environment& environment, const Index& index) {
     const std::string folder = environment.cache_folder();
-    return folder.empty() ? "" : folder + format("/hot/%016lx.txt", hash(index.shards[0]->path() + index.name_part()));
+    return folder.empty()
+               ? ""
+               : folder + format("/hot/%016" PRIx64 ".txt", hash(index.shards[0]->path() + index.name_part()));
 }
 
 std::string encode_hot_set(const Index& index, const HotSet& experts) {

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "engine/base/conventions.h"
+
 namespace moe {
 
 HostStore::HostStore(const Index& index, const Bank& bank)
@@ -49,7 +51,7 @@ Stores make_host_stores(const Index& index, const Layout& layout, uint64_t avail
         stores[i].host = std::make_shared<HostStore>(index, layout.banks[i]);
         if (lock) locked &= stores[i].host->pages()->lock();
     }
-    if (!locked) log("the memlock limit is too low to lock the slots, so they could be swapped out; raise ulimit -l");
+    if (!locked) log(kConventions.slots_not_locked);
     return stores;
 }
 

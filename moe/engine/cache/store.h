@@ -18,8 +18,9 @@ public:
     uint8_t* blocks(int slot, int part) const { return pages_->data() + slot * slot_bytes_ + part_offsets_[part]; }
     // Faults in a few milliseconds' worth of pages, which would otherwise delay a read. False when none is left.
     bool prepare_some();
-    // Gives a slot's memory back to the machine. It returns when the slot is next written.
+    // Gives a slot's memory back to the machine, until it is restored. That may throw an Error.
     void release(int slot);
+    void restore(int slot) const { pages_->restore(slot * slot_bytes_, slot_bytes_); }
     void take_back_all();
 
     // Has this part of every expert rewritten in place, once for each time that it is read.

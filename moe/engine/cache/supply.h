@@ -52,6 +52,7 @@ public:
 
     // For a host slot that no read is using.
     void release(Slot slot) { stores_[slots_[slot].bank].host->release(slots_[slot].local); }
+    void restore(Slot slot) { stores_[slots_[slot].bank].host->restore(slots_[slot].local); }
     uint64_t lend_tier(uint64_t bytes, const Policy& policy);
     uint64_t take_back_tier(uint64_t bytes) { return tier_ ? tier_->take_back(bytes) : 0; }
 

@@ -74,12 +74,12 @@ std::vector<Extent> expert_extents(const Index& index, int shard, double share) 
 
 std::string pack_mirror(const File& shard, std::vector<Extent>& extents) {
     const uint64_t room = round_up((kFirstLines + extents.size()) * kLongestLine, shard.alignment());
-    std::string header =
-        std::string(kName) + format("%lu\nshard %lu\nextents %zu\n", kVersion, shard.size(), extents.size());
+    std::string header = std::string(kName) + format("%" PRIu64 "\nshard %" PRIu64 "\nextents %zu\n", kVersion,
+                                                     shard.size(), extents.size());
     uint64_t at = room;
     for (Extent& extent : extents) {
         extent.at = std::exchange(at, at + extent.end - extent.start);
-        header += format("%lu %lu %lu\n", extent.start, extent.end, extent.at);
+        header += format("%" PRIu64 " %" PRIu64 " %" PRIu64 "\n", extent.start, extent.end, extent.at);
     }
     header.resize(room);
     return header;

@@ -1,7 +1,6 @@
 #include "engine/io/mirror_writer.h"
 
-#include <filesystem>
-
+#include "engine/base/paths.h"
 #include "engine/io/mirror_file.h"
 #include "engine/io/piece_reader.h"
 
@@ -125,7 +124,7 @@ WrittenMirror write_mirror(Environment& environment, const Index& index, const s
     const std::vector<Packing> packings = pack(index, largest_share(index, most_bytes));
     const uint64_t all = 2 * size_of(packings);
     for (const Packing& packing : packings) {
-        const std::string path = folder / std::filesystem::path(packing.shard->path()).filename() += kMirrorEnding;
+        const std::string path = namesake_in(folder, packing.shard->path()) + std::string(kMirrorEnding);
         const Writer::Reached overall = [&](uint64_t done) { progress(2 * written.bytes + done, all); };
         written.resumed_bytes += Writer(environment, packing, overall).write(path);
         written.bytes += packing.size();

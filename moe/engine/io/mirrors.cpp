@@ -1,21 +1,18 @@
 #include "engine/io/mirrors.h"
 
-#include <filesystem>
-
+#include "engine/base/paths.h"
 #include "engine/io/mirror_file.h"
 #include "engine/io/reader.h"
 
 namespace moe {
 namespace {
 
-namespace fs = std::filesystem;
-
 // Empty if the mirror lacks this shard.
 std::string find_copy(Environment& environment, const std::string& mirror, const Index& index, size_t shard,
                       const std::string& name) {
-    if (environment.exists(mirror + "/.")) {
+    if (environment.status(mirror).value_or(FileStatus()).folder) {
         for (const std::string& known : {name, index.shards[shard]->path()}) {
-            const std::string plain = mirror / fs::path(known).filename(), packed = plain + std::string(kMirrorEnding);
+            const std::string plain = namesake_in(mirror, known), packed = plain + std::string(kMirrorEnding);
             if (environment.exists(packed)) return packed;
             if (environment.exists(plain)) return plain;
         }
@@ -40,10 +37,11 @@ public:
         : environment_(environment) {
         const std::string folder = environment.cache_folder();
         if (!folder.empty())
-            path_ = folder +
-                    format("/mirrors/%016lx.txt", hash(shard.path() + '\n' + environment.absolute(copy.path()) + part));
+            path_ = folder + format("/mirrors/%016" PRIx64 ".txt",
+                                    hash(shard.path() + '\n' + environment.absolute(copy.path()) + part));
         for (const File* file : {&shard, &copy})
-            text_ += format("%lu %lu %lu\n", file->facts().inode, file->size(), file->facts().modified_ns);
+            text_ += format("%" PRIu64 " %" PRIu64 " %" PRIu64 "\n", file->facts().inode, file->size(),
+                            file->facts().modified_ns);
     }
 
     bool exists() const try {

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "engine/base/conventions.h"
 #include "engine/io/reader.h"
 
 namespace moe {
@@ -107,9 +108,8 @@ void Reader::aim(Chunk& chunk, uint64_t from) {
     const bool possible = !options_.buffered && file.direct(from, chunk.bytes);
     chunk.direct = possible && (from | chunk.bytes) % file.alignment() == 0;
     if (!possible && !options_.buffered && !std::exchange(warned_of_buffering_, true)) {
-        log_(file.path() +
-             ": its filesystem refuses O_DIRECT or has compressed it, so reads are buffered and slower; "
-             "pymoe doctor says what to do");
+        log_(file.path() + ": its filesystem refuses " + kConventions.direct_reads +
+             " or has compressed it, so reads are buffered and slower; pymoe doctor says what to do");
     }
 }
 
@@ -233,7 +233,7 @@ std::string Reader::describe_failure(const Read& read) {
     const std::lock_guard lock(mutex_);
     const File& file = *shards_[read.shard];
     if (read.error_ == kChanged) return describe_change(file);
-    return format("cannot read %s at byte %lu: %s", file.path().c_str(), read.offset,
+    return format("cannot read %s at byte %" PRIu64 ": %s", file.path().c_str(), read.offset,
                   (read.error_ == kHandlerFailed ? handler_error_ : describe_errno(read.error_)).c_str());
 }
 

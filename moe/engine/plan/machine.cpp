@@ -36,6 +36,19 @@ Rates Machine::cpu_rates() const {
     return all;
 }
 
+// A GPU's memory is worth more than RAM, of which a load needs some all the same.
+bool Machine::shrink_to(uint64_t commit) {
+    const auto own = [](Gpu& gpu) -> uint64_t& { return gpu.integrated ? gpu.carve_out_bytes : gpu.free_bytes; };
+    const uint64_t room = minus(commit, reserve_bytes);
+    uint64_t on_gpus = 0;
+    for (Gpu& gpu : gpus) on_gpus += own(gpu);
+    if (usable_bytes + on_gpus <= room) return false;
+    usable_bytes = std::min(usable_bytes, std::max(minus(room, on_gpus), room / 4));
+    const double kept = std::min(1.0, (room - usable_bytes) / std::max<double>(on_gpus, 1));
+    for (Gpu& gpu : gpus) own(gpu) = uint64_t(kept * own(gpu));
+    return true;
+}
+
 // GTT is half of RAM unless the user raises it.
 const std::map<std::string, Machine>& built_in_machines() {
     static const std::map<std::string, Machine> machines = {

@@ -52,6 +52,8 @@ struct Machine {
     std::vector<Gpu> gpus = {};
 
     Rates cpu_rates() const;
+    // Where RAM and the GPUs' own memory count against one limit. False if they fit it as they are.
+    bool shrink_to(uint64_t commit);
 };
 
 // With a desktop running.

@@ -7,6 +7,8 @@
 
 #include "engine/base/numbers.h"
 
+#include "engine/base/vectorized.h"
+
 namespace moe {
 namespace {
 
@@ -14,7 +16,7 @@ constexpr float kStep = 1.2f;  // stable below 2
 constexpr float kFading = 1.f / 64;
 constexpr int kRowsAtOnce = 8;
 
-MOE_VECTORIZED void take_signs(const float* input, float* centre, int width, float rate, uint64_t* key) {
+void take_signs(const float* input, float* centre, int width, float rate, uint64_t* key) {
     for (int first = 0; first < width; first += 64) {
         uint64_t bits = 0;
         for (int i = 0; i < std::min(64, width - first); ++i)
@@ -24,14 +26,14 @@ MOE_VECTORIZED void take_signs(const float* input, float* centre, int width, flo
     for (int i = 0; i < width; ++i) centre[i] += rate * (input[i] - centre[i]);
 }
 
-MOE_VECTORIZED int count_differing(const uint64_t* a, const uint64_t* b, int words) {
+int count_differing(const uint64_t* a, const uint64_t* b, int words) {
     int count = 0;
     for (int i = 0; i < words; ++i) count += int(std::bitset<64>(a[i] ^ b[i]).count());
     return count;
 }
 
-MOE_VECTORIZED void add_rows(const int8_t* __restrict rows, const float* __restrict weights, int count, int columns,
-                             float* __restrict sum) {
+void add_rows(const int8_t* __restrict rows, const float* __restrict weights, int count, int columns,
+              float* __restrict sum) {
     for (int row = 0; row < count; row += kRowsAtOnce) {
         for (int column = 0; column < columns; ++column) {
             float part = 0;
@@ -57,15 +59,16 @@ Corrector::Corrector(int width, int experts)
 
 void Corrector::correct(const float* input, float* scores) {
     guess_.assign(scores, scores + experts_);
-    take_signs(input, centre_.data(), width_, std::max(kFading, 1.f / ++seen_), key_.data());
+    vectorized<take_signs>(input, centre_.data(), width_, std::max(kFading, 1.f / ++seen_), key_.data());
     const int kept = int(std::min<int64_t>(learned_, kTokens));
     for (int at = 0; at < kept; ++at) {
-        const float likeness = 1 - count_differing(key_.data(), &keys_[at * words_], words_) * (2.f / width_);
+        const float likeness =
+            1 - vectorized<count_differing>(key_.data(), &keys_[at * words_], words_) * (2.f / width_);
         const float age = float((learned_ - 1 - at) % kTokens + 1) / kTokens;
         weights_[at] = (likeness + likeness * likeness) / 2 * (1 - age) * scales_[at];
     }
     correction_ = mean_;
-    add_rows(errors_.data(), weights_.data(), kept, experts_, correction_.data());
+    vectorized<add_rows>(errors_.data(), weights_.data(), kept, experts_, correction_.data());
     const float trust = power_ > 0 ? std::clamp(agreement_ / power_, 0.f, 1.f) : 0;
     for (int expert = 0; expert < experts_; ++expert) scores[expert] += trust * correction_[expert];
 }

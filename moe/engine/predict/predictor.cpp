@@ -6,6 +6,8 @@
 #include <numeric>
 #include <random>
 
+#include "engine/base/vectorized.h"
+
 namespace moe {
 namespace {
 
@@ -14,7 +16,7 @@ constexpr double kMissesWithDepth = 0.4;  // an exponent: Granite misses 1.3 tim
 // Returns the scale, which is 0 if any value is not finite. Magnitudes order as their bits do, and
 // comparing those lets the loop be vectorized.
 template <class Integer>
-MOE_VECTORIZED float quantize(const float* values, int count, float top, Integer* into) {
+float quantize(const float* values, int count, float top, Integer* into) {
     int32_t largest_bits = 0;
     for (int i = 0; i < count; ++i) {
         int32_t bits;
@@ -29,7 +31,7 @@ MOE_VECTORIZED float quantize(const float* values, int count, float top, Integer
     return largest / top;
 }
 
-MOE_VECTORIZED void dot_rows(const int8_t* rows, const int16_t* input, int count, int columns, float* output) {
+void dot_rows(const int8_t* rows, const int16_t* input, int count, int columns, float* output) {
     for (int row = 0; row < count; ++row, rows += columns) {
         int32_t sum = 0;
         for (int i = 0; i < columns; ++i) sum += int16_t(rows[i]) * input[i];
@@ -49,14 +51,15 @@ float sigmoid(float x) {
 
 Matrix::Matrix(const std::vector<float>& values, int columns) : columns_(columns), weights_(values.size()) {
     for (size_t at = 0; at < values.size(); at += columns)
-        scales_.push_back(quantize(&values[at], columns, 127, &weights_[at]));
+        scales_.push_back(vectorized<quantize<int8_t>>(&values[at], columns, 127.f, &weights_[at]));
 }
 
 void Matrix::multiply(const float* input, std::vector<int16_t>& scratch, std::vector<float>& output) const {
     scratch.resize(columns_);
     output.resize(rows());
-    const float scale = quantize(input, columns_, std::min(32000, INT32_MAX / 128 / columns_), scratch.data());
-    dot_rows(weights_.data(), scratch.data(), rows(), columns_, output.data());
+    const float scale =
+        vectorized<quantize<int16_t>>(input, columns_, std::min(32000, INT32_MAX / 128 / columns_), scratch.data());
+    vectorized<dot_rows>(weights_.data(), scratch.data(), rows(), columns_, output.data());
     for (int row = 0; row < rows(); ++row) output[row] *= scale * scales_[row];
 }
 

@@ -49,7 +49,7 @@ uint64_t Lender::step(bool has_turn) {
 }
 
 void Lender::balance() {
-    const uint64_t available = environment_.memory().available, now = environment_.now_ns();
+    const uint64_t available = environment_.memory().takeable(), now = environment_.now_ns();
     const uint64_t fall = minus(std::exchange(last_available_, available), available);
     const uint64_t spare = minus(available, uint64_t(kHighMark * reserve_));
     if (stats_.lent_bytes) cache_.lend_tier(0);  // what reads were still using

@@ -23,7 +23,7 @@ std::unique_ptr<Output> open_output(Environment& environment, const char* variab
 
 TraceWriter::TraceWriter(Environment& environment, const std::string& path, const Index& index, Log log)
     : index_(index), log_(std::move(log)), output_(open_output(environment, "ONEBIT_MOE_TRACE", path)) {
-    write(format("# pymoe-trace version=%d layers=%zu experts=%d top_k=%d expert_bytes=%lu\n", kVersion,
+    write(format("# pymoe-trace version=%d layers=%zu experts=%d top_k=%d expert_bytes=%" PRIu64 "\n", kVersion,
                  index.layers.size(), index.experts, index.top_k, index.total_bytes() / index.total_experts()));
 }
 
@@ -56,7 +56,8 @@ void TraceWriter::end_batch() {
         for (size_t layer = 0; layer < index_.layers.size(); ++layer) {
             const Columns& columns = line(token, int(layer));
             if (columns[0].empty()) continue;
-            text += format("%lu\t%d\t%c\t", step_, index_.layers[layer].block, prompt_ ? 'P' : 'D') + columns[0];
+            text +=
+                format("%" PRIu64 "\t%d\t%c\t", step_, index_.layers[layer].block, prompt_ ? 'P' : 'D') + columns[0];
             for (int depth = 1; depth <= kDepths && !prompt_; ++depth)
                 text += "\t" + (columns[depth].empty() ? "-" : columns[depth]);
             text += '\n';

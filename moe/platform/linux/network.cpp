@@ -86,12 +86,13 @@ std::unique_ptr<Listener> listen_on(const std::string& host, int port) {
 }
 
 std::unique_ptr<Connection> share_socket(NativeSocket socket) {
-    const int own = fcntl(socket, F_DUPFD_CLOEXEC, 0);
+    const int own = fcntl(int(socket), F_DUPFD_CLOEXEC, 0);
     if (own < 0) throw Error("cannot use a connection: " + describe_errno(errno));
     return std::make_unique<TcpConnection>(own);
 }
 
-void set_socket_patience(NativeSocket socket, uint64_t ns) {
+void set_socket_patience(NativeSocket native, uint64_t ns) {
+    const int socket = int(native);
     set_option(socket, SOL_SOCKET, SO_KEEPALIVE, ns > 0);
     set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 1);
     set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 1);

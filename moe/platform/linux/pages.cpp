@@ -52,6 +52,9 @@ void Pages::release(uint64_t offset, uint64_t bytes) const {
     madvise(data_ + first, minus(round_down(offset + bytes, page), first), MADV_DONTNEED);
 }
 
+// The pages return as they are written.
+void Pages::restore(uint64_t, uint64_t) const {}
+
 void Pages::populate(uint64_t offset, uint64_t bytes) const {
     madvise(data_ + offset, std::min(bytes, minus(size_, offset)), kPopulateWrite);
 }

@@ -1,10 +1,14 @@
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <thread>
 
-#include "platform/platform.h"
+#include "platform/system.h"
 
 namespace moe {
 
@@ -31,6 +35,20 @@ void call_on_stop(std::function<void()> last_words) {
         last_words();
         _exit(0);
     }).detach();
+}
+
+void become_background_thread(const char* name) {
+    pthread_setname_np(pthread_self(), name);
+    prctl(PR_SET_TIMERSLACK, 1);
+    // Since Linux 6.12 a thread with a shorter time slice preempts on waking. Older kernels ignore it.
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t slice_ns, deadline, period;
+    } attributes = {sizeof attributes, SCHED_OTHER, 0, getpriority(PRIO_PROCESS, 0), 0, 100'000, 0, 0};
+    if (sched_getscheduler(0) == SCHED_OTHER) syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
 }  // namespace moe

@@ -82,9 +82,10 @@ int usable_cores(const std::string& root) {
 }
 
 // Only amdgpu has such pools.
-std::optional<GpuPools> gpu_pools(const char* bus_address) {
+std::optional<GpuPools> gpu_pools(const GpuAddress& gpu) {
+    if (!gpu.on_bus) return {};
     const auto free_in = [&](const char* pool) -> std::optional<uint64_t> {
-        const std::string start = format("/sys/bus/pci/devices/%s/mem_info_%s_", bus_address, pool);
+        const std::string start = format("/sys/bus/pci/devices/%s/mem_info_%s_", gpu.on_bus, pool);
         const uint64_t total = read_number(start + "total").value_or(0);
         return total ? std::optional(minus(total, read_number(start + "used").value_or(0))) : std::nullopt;
     };

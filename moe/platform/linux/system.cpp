@@ -4,8 +4,6 @@
 #include <unistd.h>
 
 #include <filesystem>
-#include <mutex>
-#include <random>
 #include <thread>
 
 namespace moe {
@@ -71,7 +69,7 @@ private:
     int descriptor_;
 };
 
-class System final : public Environment {
+class System final : public SystemBase {
 public:
     std::optional<FileStatus> status(const std::string& path) override {
         struct stat facts;
@@ -159,30 +157,10 @@ public:
     }
 
     uint64_t now_ns() override { return nanoseconds(Clock::now().time_since_epoch()).count(); }
-    uint64_t date_ns() override { return nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count(); }
     void sleep_until(uint64_t ns) override { std::this_thread::sleep_until(Clock::time_point(nanoseconds(ns))); }
 
     HostMemory memory() override { return read_host_memory(); }
     int cores() override { return usable_cores(); }
-    uint64_t random_seed() override {
-        std::random_device source;
-        return uint64_t(source()) << 32 | source();
-    }
-
-    std::unique_ptr<Signal> make_signal() override { return make_system_signal(); }
-
-    std::unique_ptr<Worker> start_worker(const char* name, Worker::Step step) override {
-        return start_system_worker(name, std::move(step));
-    }
-
-    void keep_forever(std::shared_ptr<void> object) override {
-        const std::lock_guard lock(mutex_);
-        kept_.push_back(std::move(object));
-    }
-
-private:
-    std::mutex mutex_;
-    std::vector<std::shared_ptr<void>> kept_;
 };
 
 }  // namespace

@@ -3,7 +3,7 @@
 
 #include <sys/stat.h>
 
-#include "platform/platform.h"
+#include "platform/system.h"
 
 namespace moe {
 
@@ -27,11 +27,5 @@ uint64_t modification_ns(const struct stat& status);
 
 // Throws an Error where the kernel or a container forbids io_uring.
 std::unique_ptr<ReadQueue> open_uring_queue(const ReadQueue::Options& options, ReadQueue::Completion completion);
-std::unique_ptr<ReadQueue> open_thread_queue(int depth, ReadQueue::Completion completion);
-
-std::unique_ptr<Signal> make_system_signal();
-std::unique_ptr<Worker> start_system_worker(const char* name, Worker::Step step);
-// Names the calling thread, which mostly sleeps, and lets it get a core at once from ggml's spinning workers.
-void become_background_thread(const char* name);
 
 }  // namespace moe

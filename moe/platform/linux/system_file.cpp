@@ -134,6 +134,11 @@ SharedFile open_system_file(const std::string& path, bool sealed) {
     return std::make_shared<SystemFile>(path, path, sealed);
 }
 
+int64_t read_now(const Request& request) {
+    const ssize_t got = pread(descriptor_of(request), request.into, request.bytes, request.offset);
+    return got < 0 ? -errno : got;
+}
+
 void stop_read_ahead(int descriptor) {
     posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);
 }

@@ -4,6 +4,7 @@
 
 #include "backends/described.h"
 #include "bind/ggml/devices.h"
+#include "bind/llama/model_stream.h"
 #include "bind/llama/plan/rates.h"
 #include "ggml-backend-impl.h"
 #include "platform/platform.h"
@@ -71,6 +72,13 @@ Pretence::Pretence(Gpu described, size_t number)
     };
 }
 
+void keep_within(uint64_t commit, Machine& machine) {
+    static std::atomic<bool> said{false};
+    if (machine.shrink_to(commit) && !said.exchange(true))
+        log_line("Windows will commit only " + format_size(commit) +
+                 " more, for RAM and the GPUs together, so some memory stays unused: enlarge the page file");
+}
+
 }  // namespace
 
 Machine describe_machine(const std::vector<ggml_backend_dev_t>& gpus, int threads) {
@@ -92,6 +100,7 @@ Machine describe_machine(const std::vector<ggml_backend_dev_t>& gpus, int thread
             std::to_string(traits.driver_version);
         remembered.recall(gpu.rates);
     }
+    keep_within(memory.commit, machine);
     return machine;
 }
 

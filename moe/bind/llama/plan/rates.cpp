@@ -1,5 +1,6 @@
 #include "bind/llama/plan/rates.h"
 
+#include "engine/base/paths.h"
 #include "platform/platform.h"
 
 namespace moe {
@@ -42,7 +43,7 @@ std::optional<double> RememberedRates::drive(const std::string& key) const {
 std::string drive_key(const std::string& path) {
     Environment& environment = system_environment();
     const auto device = [&](const std::string& each) { return environment.status(each).value_or(FileStatus()).device; };
-    std::string top = environment.absolute(path);
+    std::string top = with_forward_slashes(environment.absolute(path));
     for (size_t end; (end = top.rfind('/')) != top.npos && device(top.substr(0, end + 1)) == device(path);)
         top.resize(end);
     return Json::parse(text_of("drive " + top + "/"));  // as it comes back from the file, if it is not UTF-8

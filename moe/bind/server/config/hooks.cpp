@@ -2,6 +2,7 @@
 
 #include <iostream>
 
+#include "engine/base/paths.h"
 #include "engine/base/settings.h"
 #include "json.h"
 
@@ -17,7 +18,7 @@ constexpr Option kOptions[] = {
     {"--moe-ram", "SIZE", "ONEBIT_MOE_RAM", "a RAM tier under a discrete GPU's slots"},
     {"--moe-subst", "R", "ONEBIT_MOE_SUBST", "substitute missing experts; not exact"},
     {"--moe-prefetch", "N", "ONEBIT_MOE_PREFETCH", "layers to predict ahead, or auto"},
-    {"--moe-mirror", "PATH:...", "ONEBIT_MOE_MIRRORS", "copies of the model on other drives"},
+    {"--moe-mirror", "PATHS", "ONEBIT_MOE_MIRRORS", "copies of the model on other drives, separated as in PATH"},
     {"--prompt-store", "SIZE", "ONEBIT_MOE_PROMPT_STORE", "the most to keep of conversations on the drive, or 0"},
 };
 enum Number { kSlots, kRam, kSubst, kPrefetch, kMirror, kPromptStore };
@@ -34,12 +35,13 @@ void check(const Option& option, const std::string& value) try {
 
 // No shell has seen a path in a file.
 std::string with_home(const std::string& paths) {
-    std::vector<std::string> each = string_split<std::string>(paths, ':');
+    std::vector<std::string> each = string_split<std::string>(paths, kConventions.between_paths);
     for (std::string& path : each) {
         path = string_strip(path);
-        if (string_starts_with(path, "~/")) path.replace(0, 1, common_get_env("HOME"));
+        if (string_starts_with(with_forward_slashes(path), "~/"))
+            path.replace(0, 1, common_get_env(kConventions.home_variable));
     }
-    return string_join(each, ":");
+    return string_join(each, {kConventions.between_paths});
 }
 
 template <Number number>

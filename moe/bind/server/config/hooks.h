@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "bind/server/config/installed.h"
+#include "engine/base/conventions.h"
 #include "preset.h"
 
 namespace moe {
@@ -15,6 +16,12 @@ const std::string* own_option(const common_preset& preset, std::string_view flag
 
 // Windows' editors begin a file with one.
 void drop_byte_order_mark(std::string& text);
+// Windows' separator would begin a comment. It does not where a full path follows at once.
+template <class Grammar>
+auto before_next_path(Grammar& p) {
+    return p.literal({kConventions.between_paths}) +
+           ((p.chars("[a-zA-Z]", 1, 1) + ":") | p.literal("\\\\") | p.literal("~"));
+}
 // Throws an error that names the file, the section and the key.
 void check_entry(const std::filesystem::path& file, const std::string& section, const std::string& key,
                  const common_arg& option, const std::string& value);

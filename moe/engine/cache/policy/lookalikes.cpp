@@ -6,6 +6,8 @@
 
 #include "engine/base/numbers.h"
 
+#include "engine/base/vectorized.h"
+
 namespace moe {
 namespace {
 
@@ -17,7 +19,7 @@ constexpr float kLikenessHalfLife = 0.3f;  // as a share of the layers
 constexpr int kMostRanks = 16;             // the comparison is quadratic in this
 
 template <int kTokens>
-MOE_VECTORIZED void compare(const uint16_t* rows, int ranks, int newest, float fading, float* likeness, int32_t* best) {
+void compare(const uint16_t* rows, int ranks, int newest, float fading, float* likeness, int32_t* best) {
     uint16_t shared[kTokens] = {};
     for (int i = 0; i < ranks; ++i) {
         const uint16_t expert = rows[i * kTokens + newest];
@@ -73,7 +75,7 @@ void Lookalikes::guess(float* chances) {
     const int newest = (tokens_ - 1) % kTokens;
     const uint16_t* rows = row(layer_, 0);
     int32_t neighbours[kNeighbours];
-    compare<kTokens>(rows, top_k_, newest, fading_, likeness_.data(), neighbours);
+    vectorized<compare<kTokens>>(rows, top_k_, newest, fading_, likeness_.data(), neighbours);
 
     float least = INFINITY, total = 1e-9f;
     for (int token : neighbours) least = std::min(least, likeness_[token]);

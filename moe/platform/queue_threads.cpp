@@ -1,11 +1,9 @@
-// One blocking pread per thread.
-#include <unistd.h>
-
+// One blocking read per thread.
 #include <condition_variable>
 #include <mutex>
 #include <thread>
 
-#include "platform/linux/system.h"
+#include "platform/system.h"
 
 namespace moe {
 namespace {
@@ -51,8 +49,7 @@ private:
             const size_t waiting = added_ - taken_;
             lock.unlock();
             wake(waiting);
-            const ssize_t got = pread(descriptor_of(request), request.into, request.bytes, request.offset);
-            completion_(request, got < 0 ? -errno : got);
+            completion_(request, read_now(request));
         }
     }
 

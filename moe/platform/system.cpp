@@ -1,16 +1,9 @@
-#include <pthread.h>
-#include <sched.h>
-#include <sys/prctl.h>
-#include <sys/resource.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+#include "platform/system.h"
 
 #include <atomic>
 #include <condition_variable>
-#include <mutex>
+#include <random>
 #include <thread>
-
-#include "platform/linux/system.h"
 
 namespace moe {
 namespace {
@@ -74,26 +67,26 @@ private:
 
 }  // namespace
 
-std::unique_ptr<Signal> make_system_signal() {
+uint64_t SystemBase::date_ns() {
+    return nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+uint64_t SystemBase::random_seed() {
+    std::random_device source;
+    return uint64_t(source()) << 32 | source();
+}
+
+std::unique_ptr<Signal> SystemBase::make_signal() {
     return std::make_unique<SystemSignal>();
 }
 
-std::unique_ptr<Worker> start_system_worker(const char* name, Worker::Step step) {
+std::unique_ptr<Worker> SystemBase::start_worker(const char* name, Worker::Step step) {
     return std::make_unique<SystemWorker>(name, std::move(step));
 }
 
-void become_background_thread(const char* name) {
-    pthread_setname_np(pthread_self(), name);
-    prctl(PR_SET_TIMERSLACK, 1);
-    // Since Linux 6.12 a thread with a shorter time slice preempts on waking. Older kernels ignore it.
-    struct {
-        uint32_t size, policy;
-        uint64_t flags;
-        int32_t nice;
-        uint32_t priority;
-        uint64_t slice_ns, deadline, period;
-    } attributes = {sizeof attributes, SCHED_OTHER, 0, getpriority(PRIO_PROCESS, 0), 0, 100'000, 0, 0};
-    if (sched_getscheduler(0) == SCHED_OTHER) syscall(SYS_sched_setattr, 0, &attributes, 0);
+void SystemBase::keep_forever(std::shared_ptr<void> object) {
+    const std::lock_guard lock(mutex_);
+    kept_.push_back(std::move(object));
 }
 
 }  // namespace moe
