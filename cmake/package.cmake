@@ -41,6 +41,7 @@ if(WIN32)
     endforeach()
     install(FILES ${PYMOE_RUNTIME_FILES} DESTINATION ${native})
     install(DIRECTORY ${PYMOE_RUNTIME_LICENSES} DESTINATION ${native}/licenses PATTERN *.DOCX EXCLUDE PATTERN *.RTF EXCLUDE)
+    install(FILES /usr/share/common-licenses/GPL-3 DESTINATION ${native}/licenses/gcc-libs)
     # CUDA is not shipped, but all of its back end that needs no toolkit must go on compiling.
     add_library(cuda-handover OBJECT ${moe}/backends/cuda/handover.cpp)
     bind(cuda-handover ${ggml_src})

@@ -14,8 +14,7 @@ set(SSL_EAY ${fetched}/Library/lib/libssl.lib CACHE FILEPATH "")
 set(PYMOE_RUNTIME_FILES libcrypto-3-x64.dll libssl-3-x64.dll vcruntime140.dll)
 list(TRANSFORM PYMOE_RUNTIME_FILES PREPEND ${fetched}/Library/bin/)
 list(APPEND PYMOE_RUNTIME_FILES ${PYMOE_MINGW_RUNTIME})
-set(PYMOE_RUNTIME_LICENSES ${fetched}/licenses/openssl ${fetched}/licenses/vc14_runtime
-    ${PYMOE_MINGW}/licenses/gcc_impl_win-64 ${PYMOE_MINGW}/share/licenses/libstdc++)
+set(PYMOE_RUNTIME_LICENSES ${fetched}/licenses/openssl ${fetched}/licenses/vc14_runtime ${PYMOE_MINGW}/share/licenses/gcc-libs)
 
 if(PYMOE_VULKAN)
     set(vulkan ${PYMOE_CACHE}/toolchain)

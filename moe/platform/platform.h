@@ -30,6 +30,8 @@ void call_on_stop(std::function<void()> last_words);
 // The network.
 
 using NativeSocket = intptr_t;
+// The flags for send(), with which a peer that has gone is an error and no signal.
+extern const int kQuietSend;
 
 class Listener {
 public:

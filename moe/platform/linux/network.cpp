@@ -31,7 +31,7 @@ public:
 
     bool send(const void* data, size_t size) override {
         return transfer_all(static_cast<const char*>(data), size,
-                            [&](const char* from, size_t left) { return ::send(socket_, from, left, MSG_NOSIGNAL); });
+                            [&](const char* from, size_t left) { return ::send(socket_, from, left, kQuietSend); });
     }
 
     bool receive(void* data, size_t size) override {
@@ -80,6 +80,8 @@ private:
 };
 
 }  // namespace
+
+const int kQuietSend = MSG_NOSIGNAL;
 
 std::unique_ptr<Listener> listen_on(const std::string& host, int port) {
     return std::make_unique<TcpListener>(host, port);

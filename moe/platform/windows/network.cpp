@@ -92,6 +92,8 @@ private:
 
 }  // namespace
 
+const int kQuietSend = 0;
+
 std::unique_ptr<Listener> listen_on(const std::string& host, int port) {
     start_sockets();
     return std::make_unique<TcpListener>(host, port);

@@ -5,6 +5,7 @@
 // After the above, which it would otherwise replace with an older one.
 #include <windows.h>
 
+#include <cstdint>
 #include <memory>
 #include <string>
 
