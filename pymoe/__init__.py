@@ -4,6 +4,7 @@ from importlib import import_module
 from pkgutil import extend_path
 from typing import TYPE_CHECKING, Any
 
+from pymoe import system as system  # on Windows, that lifts the limit on a path's length
 from pymoe.errors import Error, InputError
 
 if TYPE_CHECKING:

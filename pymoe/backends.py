@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pymoe import programs
+from pymoe import programs, system
 from pymoe.errors import InputError
 
 GPU_VENDORS = {0x1002: "AMD", 0x10DE: "NVIDIA", 0x8086: "Intel"}  # a server's or a virtual machine's display is no GPU
@@ -25,6 +25,8 @@ class Backend:
 
     @property
     def rebuild(self) -> str:
+        if system.WINDOWS and self.extra:
+            return "it is not shipped for Windows, where Vulkan drives the same card"
         install = f'run pip install "pymoe-stream[{self.extra}]", or ' if self.extra else ""
         return f"{install}rebuild with pip install -C cmake.define.{self.option}=ON ."
 
@@ -33,9 +35,9 @@ class Backend:
             raise InputError(f"{asked_by} needs {self.title}, which this build lacks: {self.rebuild}")
 
 
-VULKAN = Backend("the Vulkan back end", "PYMOE_VULKAN", ("libggml-vulkan.so",))
-CUDA = Backend("the CUDA back end", "PYMOE_CUDA", ("libggml-cuda.so",), "cuda")
-WORKERS = Backend("support for workers", "PYMOE_WORKERS", ("libggml-rpc.so", "pymoe-worker"))
+VULKAN = Backend("the Vulkan back end", "PYMOE_VULKAN", (system.library_file("ggml-vulkan"),))
+CUDA = Backend("the CUDA back end", "PYMOE_CUDA", (system.library_file("ggml-cuda"),), "cuda")
+WORKERS = Backend("support for workers", "PYMOE_WORKERS", (system.library_file("ggml-rpc"), "pymoe-worker"))
 
 
 def is_cuda(device: str) -> bool:

@@ -133,7 +133,9 @@ def ask(flags: Sequence[str], variables: Mapping[str, str], memory: int = 0, pre
     env |= {"PYMOE_PLAN": "pretend" if pretend else "print"}
     env |= {"PYMOE_PLAN_MEMORY": str(memory)} if memory else {}
     command = [str(programs.path("llama-server")), *flags]
-    done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    done = subprocess.run(
+        command, env=env, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace"
+    )
     last_line = done.stdout.rstrip().rpartition("\n")[2]
     if done.returncode or not last_line.startswith("{"):
         cause = cause_in(redact.text(done.stderr, flags))

@@ -1,19 +1,20 @@
-"""Where this system keeps its certificate authorities. A wheel's OpenSSL knows only where its build machine did."""
+"""The certificate authorities for a native program. A wheel's OpenSSL knows only where its build machine kept them."""
 
 import os
+import ssl
 from collections.abc import Mapping
 
-BUNDLES = (
-    "/etc/ssl/certs/ca-certificates.crt",  # Debian, Ubuntu, Arch
-    "/etc/pki/tls/certs/ca-bundle.crt",  # RHEL, Fedora
-    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",  # Fedora, where it has dropped that link
-    "/etc/ssl/ca-bundle.pem",  # SUSE
-    "/etc/ssl/cert.pem",
-)
+import certifi
+
+from pymoe import system
+
+SYSTEMS_OWN = "/etc/ssl/certs"  # which a Python from conda or uv does not know of
 
 
 def added_to(env: Mapping[str, str]) -> dict[str, str]:
-    """The environment for a native program. A user who has chosen the authorities keeps that choice."""
-    bundle = next(filter(os.path.isfile, BUNDLES), None)
-    chosen = env.get("SSL_CERT_FILE") or env.get("SSL_CERT_DIR")
-    return {**env, "SSL_CERT_FILE": bundle} if bundle and not chosen else dict(env)
+    """Those that Python trusts, unless the user has chosen others. On Windows the programs ask the system."""
+    if system.WINDOWS or env.get("SSL_CERT_FILE") or env.get("SSL_CERT_DIR"):
+        return dict(env)
+    trusted = ssl.get_default_verify_paths()
+    folders = os.pathsep.join(filter(None, [trusted.capath, SYSTEMS_OWN]))
+    return {**env, "SSL_CERT_FILE": trusted.cafile or certifi.where(), "SSL_CERT_DIR": folders}

@@ -10,7 +10,7 @@ from collections.abc import Container, Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from pymoe import redact
+from pymoe import redact, system
 from pymoe.arguments import Parser
 from pymoe.errors import Error, InputError
 
@@ -38,6 +38,7 @@ COMMANDS = {
     "fork": "materialise the llama.cpp fork, export its patches, or check them",
     "completion": "print the script that completes these commands in a shell",
 }
+UNAVAILABLE = ("bench", "guard", "fork") if system.WINDOWS else ()
 
 
 def make_parser(detailed: Container[str | None]) -> argparse.ArgumentParser:
@@ -47,7 +48,7 @@ def make_parser(detailed: Container[str | None]) -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND", dest="name")
     for name, summary in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name in detailed:
+        if name in detailed and name not in UNAVAILABLE:
             module = import_module(f"pymoe.commands.{name.replace('-', '_')}")
             import_module("pymoe.commands").add_json_flag(subparser)
             module.add_arguments(subparser)
@@ -55,11 +56,17 @@ def make_parser(detailed: Container[str | None]) -> argparse.ArgumentParser:
     return parser
 
 
+def command_in(argv: Sequence[str]) -> str | None:
+    return next((word for word in argv if not word.startswith("-")), None)
+
+
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     if "--version" in argv[:1]:
         print(f"pymoe {version('pymoe-stream')}")
         sys.exit(0)
-    chosen = next((word for word in argv if not word.startswith("-")), None)
+    chosen = command_in(argv)
+    if chosen in UNAVAILABLE:
+        raise InputError(f"{chosen} needs Linux")
     parser = make_parser([chosen])
     if chosen in ("serve", "plan"):  # they take llama-server's flags too
         return import_module(f"pymoe.commands.{chosen}").parse(parser, argv)
@@ -72,9 +79,11 @@ def show_commands(as_json: bool) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s")
+    system.prepare_output()
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="surrogateescape")  # a file's name need not be UTF-8
-    argv, as_json = sys.argv[1:] if argv is None else argv, False
+    argv = sys.argv[1:] if argv is None else argv
+    as_json = "--json" in argv and command_in(argv) in UNAVAILABLE  # the others' flags are parsed
     try:
         if set(argv) <= {"--json"}:
             show_commands(bool(argv))

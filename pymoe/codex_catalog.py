@@ -6,11 +6,12 @@ import os
 import subprocess
 import tempfile
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any
 
-from pymoe import files, folders, proxies
+from pymoe import files, folders, proxies, system
 from pymoe.endpoints import Endpoint
 from pymoe.errors import Error
 
@@ -26,7 +27,8 @@ def overrides(config: dict[str, Any]) -> list[str]:
 
 def run_codex(home: str, config: dict[str, Any], *arguments: str) -> int:
     """Away from the user's settings and sessions, and without the two features that go online as it starts."""
-    command = ["codex", *overrides(config | {"features.plugins": False, "analytics.enabled": False}), *arguments]
+    offline = {"features.plugins": False, "analytics.enabled": False}
+    command = system.runnable(["codex", *overrides(config | offline), *arguments])
     variables = os.environ | {"CODEX_HOME": home, "CODEX_SQLITE_HOME": home} | proxies.exemptions(LOOPBACK)
     try:
         return subprocess.run(command, cwd=home, env=variables, input=b"", capture_output=True, timeout=30).returncode
@@ -111,7 +113,9 @@ def store(server: Endpoint, instructions: str) -> Path:
 
 
 def write(server: Endpoint) -> Path:
-    with files.writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="pymoe-") as home:
+    # On Windows, what Codex has left running may still have its files open.
+    scratch = partial(tempfile.TemporaryDirectory, prefix="pymoe-", ignore_cleanup_errors=True)
+    with files.writing(Path(tempfile.gettempdir())), scratch() as home:
         path = store(server, default_instructions(home))
         # Its versions differ over the fields, and it would not start with a file that it cannot read.
         if run_codex(home, {"model_catalog_json": str(path)}, "features", "list"):

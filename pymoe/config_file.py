@@ -16,7 +16,7 @@ def words() -> list[str]:
         env=env | {"PYMOE_PLAN": "config"},
         stdin=subprocess.DEVNULL,
         capture_output=True,
-        text=True,
+        encoding="utf-8",
         errors="replace",
     )
     if done.returncode:

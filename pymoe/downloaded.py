@@ -1,6 +1,5 @@
 """The models on this machine, and their removal. Upstream sees one revision only, and removes more than is named."""
 
-import fcntl
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -9,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub
+from huggingface_hub import utils
 
-from pymoe import downloader, quants, snapshots
+from pymoe import downloader, quants, snapshots, system
 from pymoe.errors import Error
 from pymoe.folders import cache_folder, hub_folder, hub_repo_folder, repo_folder
 
@@ -51,7 +51,9 @@ def bytes_of(paths: Iterable[Path], follow: bool = True) -> int:
 
 
 def names_in(folder: Path) -> list[str]:
-    return [str(path.relative_to(folder)) for path in files_under(folder) if path.suffix == ".gguf" and path.is_file()]
+    return [
+        path.relative_to(folder).as_posix() for path in files_under(folder) if path.suffix == ".gguf" and path.is_file()
+    ]
 
 
 def revisions(repo: str) -> list[Path]:
@@ -109,10 +111,11 @@ def every_model() -> list[Download]:
 
 def require_idle(download: Download) -> None:
     for path in download.shards:
-        with suppress(FileNotFoundError), open(snapshots.lock_of(download.repo, path.name.split(".")[0])) as lock:
+        if (lock := snapshots.lock_of(download.repo, path.name.split(".")[0])).exists():
             try:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
+                with utils.WeakFileLock(lock, timeout=0.05):
+                    pass
+            except TimeoutError:
                 raise Error(f"{download.repo} is being downloaded: stop that first") from None
 
 
@@ -147,6 +150,8 @@ def remove(doomed: list[Download], kept: list[Download]) -> int:
         require_idle(download)
     entries = {path for each in doomed for path in each.files} - {path for each in kept for path in each.files}
     wanted = stored(entries)
+    if held := next(filter(system.is_held, sorted(wanted)), None):
+        raise Error(f"nothing was removed: a program has {held} open. Stop that first")
     blobs = {blob for blob in files_under(hub_repo_folder(repo) / "blobs") if stored([blob]) & wanted}
     counted = entries | blobs | set(map(Path, stored(blobs)))
     before = bytes_of(counted, follow=False)

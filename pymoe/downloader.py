@@ -18,7 +18,7 @@ from huggingface_hub import utils
 from pymoe import hf_rules, hub_client, remote
 from pymoe.display import printable, progress
 from pymoe.errors import Error
-from pymoe.files import writing
+from pymoe.files import replace, writing
 
 ATTEMPTS = 5
 PIECE = 1 << 20
@@ -82,7 +82,7 @@ def _attempt(repo: str, url: str, size: int, blob: Path, lock: Path, advance: Ad
                 return hub_client.status_of(error) or -1, hub_client.cause_of(error)
             if out.tell() < size:
                 return -1, "the file ends early"
-        partial.replace(blob)
+        replace(partial, blob)
     return 200, "status 200"
 
 
@@ -136,12 +136,14 @@ def link(blob: Path, entry: Path) -> None:
     """Enters a blob in a snapshot, as `hf` and `-hf` do."""
     with writing(entry):
         entry.parent.mkdir(parents=True, exist_ok=True)
+        cause = "no link was made"
         try:
             entry.symlink_to(os.path.relpath(blob, entry.parent))
         except OSError as error:
-            if not entry.exists():  # or another process was first
-                logger.warning("pymoe: cannot link %s (%s), so it is moved there", printable(entry), error.strerror)
-                blob.replace(entry)
+            cause = error.strerror or cause
+        if not entry.exists():  # or another process was first
+            logger.warning("pymoe: cannot link %s (%s), so it is moved there", printable(entry), cause)
+            replace(blob, entry)
 
 
 def call(*words: str | Path, lines: Iterable[str] = ()) -> dict[str, Any]:

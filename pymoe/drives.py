@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from pymoe import native
-from pymoe.files import writing
+from pymoe.files import sync, writing
 from pymoe.stream import Stream
+from pymoe.system import evict as evict
 
 
 def measure(
@@ -25,16 +26,10 @@ def probe_file(folder: Path) -> Iterator[Path]:
     with ExitStack() as cleanup:
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            file = cleanup.enter_context(tempfile.NamedTemporaryFile(dir=folder))
-            for _ in range(16):
-                file.write(os.urandom(16 << 20))
-            file.flush()
-            os.fsync(file.fileno())
-        evict(Path(file.name))
-        yield Path(file.name)
-
-
-def evict(path: Path) -> None:
-    """Drop a file from the page cache."""
-    with open(path, "rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            path = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=folder)), "probe")
+            with open(path, "wb") as file:
+                for _ in range(16):
+                    file.write(os.urandom(16 << 20))
+            sync(path)
+        evict(path)
+        yield path

@@ -1,7 +1,6 @@
 """One layer's expert block on a ggml device: up and gate, the activation, then down."""
 
 import ctypes
-import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -106,7 +105,8 @@ def time_experts(
         bench.set(inputs, random.standard_normal((tokens, kind.parts[0].columns), np.float32))
         for tensor, part in zip(weights, kind.parts, strict=True) if shards else ():
             with open(shards[part.shard], "rb") as file:
-                bench.set(tensor, np.frombuffer(os.pread(file.fileno(), part.bytes * experts, part.offset), np.uint8))
+                file.seek(part.offset)
+                bench.set(tensor, np.frombuffer(file.read(part.bytes * experts), np.uint8))
 
         def route() -> None:
             bench.set(ids, np.ascontiguousarray(random.random((tokens, experts)).argsort()[:, :top_k], np.int32))

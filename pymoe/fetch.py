@@ -10,6 +10,7 @@ from pymoe import downloader, remote
 from pymoe.downloader import ATTEMPTS as ATTEMPTS
 from pymoe.downloader import PIECE as PIECE
 from pymoe.errors import Error, InputError
+from pymoe.files import replace
 from pymoe.snapshots import blob_of, has_size
 
 
@@ -43,4 +44,4 @@ def fetch_file(repo: str, name: str, size: int, target: Path) -> None:
     downloader.transfer(file, blob, lock := Path(f"{blob}.lock"))
     lock.unlink(missing_ok=True)
     downloader.check(file, blob)
-    blob.replace(target)
+    replace(blob, target)

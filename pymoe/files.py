@@ -2,11 +2,15 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from pymoe import system
 from pymoe.errors import Error, InputError
+
+PATIENCE_S = 2  # with a file that is open
 
 
 def read_text(path: Path) -> str:
@@ -28,6 +32,26 @@ def writing(path: Path) -> Iterator[None]:
         raise (InputError if mistake else Error)(f"cannot write {path}: {error.strerror or error}") from error
 
 
+def sync(path: Path) -> None:
+    with open(path, "r+b") as file:  # Windows flushes only for a writer
+        os.fsync(file.fileno())
+
+
+def replace(source: Path, target: Path) -> None:
+    """On Windows a file that is open can be neither moved nor replaced, and virus scanners open each new one."""
+    deadline = time.monotonic() + PATIENCE_S
+    while True:
+        try:
+            source.replace(target)
+            return
+        except PermissionError as error:
+            if not system.WINDOWS:
+                raise
+            if time.monotonic() > deadline:
+                raise PermissionError(error.errno, "it is read-only, or a program has it open", str(target)) from error
+        time.sleep(0.05)
+
+
 @contextmanager
 def drafting(path: Path) -> Iterator[Path]:
     """A path to write to, which becomes `path` if the block succeeds. Nothing else in its folder is kept."""
@@ -42,9 +66,8 @@ def drafting(path: Path) -> Iterator[Path]:
                 if error.errno is None:  # numpy only says how many bytes it wrote
                     require_room(Path(scratch))
                 raise
-            with open(draft, "rb") as file:
-                os.fsync(file.fileno())  # some filesystems report a full disk only now
-            draft.replace(path)
+            sync(draft)  # some filesystems report a full disk only now
+            replace(draft, path)
 
 
 def require_room(scratch: Path) -> None:

@@ -3,9 +3,13 @@
 import os
 from pathlib import Path
 
+import platformdirs
+
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pymoe"
+    """The variable moves it on Windows too, as it does Hugging Face's. The native code chooses in the same way."""
+    chosen = os.environ.get("XDG_CACHE_HOME")
+    return Path(chosen, "pymoe") if chosen else platformdirs.user_cache_path("pymoe", appauthor=False, opinion=False)
 
 
 def prompts_folder() -> Path:
@@ -21,7 +25,7 @@ def hub_folder() -> Path:
     for name, below in (("LLAMA_CACHE", ""), ("HF_HUB_CACHE", ""), ("HUGGINGFACE_HUB_CACHE", ""), ("HF_HOME", "hub")):
         if value := os.environ.get(name):
             return Path(os.path.abspath(os.path.expanduser(value)), below)
-    return Path(os.path.abspath(cache_folder().parent), "huggingface/hub")
+    return Path(os.path.abspath(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"), "huggingface/hub")
 
 
 def hub_repo_folder(repo: str) -> Path:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pymoe import downloaded, installed, native, remote, snapshots
+from pymoe import downloaded, installed, native, remote, snapshots, system
 from pymoe.display import printable
 from pymoe.errors import Error, InputError
 from pymoe.facts import Facts
@@ -64,7 +64,11 @@ def fetch(model: str | os.PathLike[str], file: str | None = None) -> Fetched:
 
 def may_be_name(model: str | os.PathLike[str]) -> bool:
     """A file always wins over a name. A folder does not, since it is no model."""
-    if not isinstance(model, str) or model.startswith(("/", "./", "../", "~")):
+    if (
+        not isinstance(model, str)
+        or Path(model).anchor
+        or model.startswith(("./", "../", f".{os.sep}", f"..{os.sep}", "~"))
+    ):
         return False
     return os.path.isdir(model) or not os.path.lexists(model)
 
@@ -151,7 +155,7 @@ def download_headers(repo: str, files: Files, folder: Path, revision: str = "mai
             wanted = count if number == 0 else 1 << 20  # the vocabulary is in the first
             with reaching(repo), open(folder / Path(name).name, "wb") as file:
                 file.write(fetch_start(repo, name, min(size, wanted), revision))
-                file.truncate(size)
+                system.end_in_hole(file, size)
         try:
             return Path(inspect(folder / Path(next(iter(files))).name).shards[0])
         except InputError as error:

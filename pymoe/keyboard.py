@@ -1,20 +1,17 @@
 """Single keys from a terminal, without Enter."""
 
-import os
-import select
 import sys
-import termios
 import time
-import tty
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+
+from pymoe import system
 
 
-def _quit_within(terminal: int, seconds: float) -> bool:
+def _quit_within(seconds: float) -> bool:
     deadline = time.monotonic() + seconds
-    while select.select([terminal], [], [], max(0, deadline - time.monotonic()))[0]:
-        keys = os.read(terminal, 1024)
-        if not keys or b"q" in keys.lower():  # nothing is read from a terminal that has closed
+    while (keys := system.keys_within(max(0, deadline - time.monotonic()))) is not None:
+        if not keys or b"q" in keys.lower():
             return True
     return False
 
@@ -30,11 +27,5 @@ def quit_key(wanted: bool) -> Iterator[Callable[[float], bool]]:
     if not (wanted and sys.stdin and sys.stdin.isatty()):
         yield _sleep
         return
-    terminal = sys.stdin.fileno()
-    mode = termios.tcgetattr(terminal)
-    try:
-        tty.setcbreak(terminal, termios.TCSANOW)  # keeps a key that was pressed while starting
-        yield lambda seconds: _quit_within(terminal, seconds)
-    finally:
-        with suppress(termios.error):
-            termios.tcsetattr(terminal, termios.TCSAFLUSH, mode)
+    with system.single_keys():
+        yield _quit_within

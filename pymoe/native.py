@@ -5,6 +5,7 @@ import ctypes
 import json
 import logging
 import os
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -45,7 +46,7 @@ def take_logged_error() -> str:
 
 
 def text_of(result: Any) -> str:
-    return os.fsdecode(result or b"")
+    return (result or b"").decode(sys.getfilesystemencoding(), "surrogateescape")
 
 
 def call(function: str, *arguments: object, failure: type[Error] = InputError) -> dict[str, Any]:

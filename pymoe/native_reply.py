@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from pymoe import native, programs
+from pymoe import native, programs, system
 from pymoe.errors import Error, InputError
 
 
 @cache
 def library() -> ctypes.CDLL:
     """On first use, which plain generation never comes to."""
-    return ctypes.CDLL(str(programs.folder() / "libllama-server-impl.so"))
+    return ctypes.CDLL(str(programs.path(system.library_file("llama-server-impl"))))
 
 
 def call(name: str, *arguments: object, failure: type[Error] = Error) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import ctypes
 import os
 from contextlib import suppress
 
+from pymoe import system
 from pymoe.errors import Error
 
 OMP_PAUSE_HARD = 2
@@ -38,4 +39,5 @@ def _skip_the_drivers_exit() -> None:
         libc.on_exit(libc._exit, None)
 
 
-os.register_at_fork(before=_end_idle_workers, after_in_child=_skip_the_drivers_exit)
+if not system.WINDOWS:
+    os.register_at_fork(before=_end_idle_workers, after_in_child=_skip_the_drivers_exit)

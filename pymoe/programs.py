@@ -1,7 +1,6 @@
 """Upstream's programs, as built into this package, and the launchers that put them on the PATH."""
 
 import os
-import signal
 import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -9,12 +8,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
-from pymoe import certificates
+from pymoe import certificates, system
 from pymoe.errors import Error
 
 
 def folder() -> Path:
-    """Holds the programs and libllama.so, so it also serves as LLAMA_CPP_LIB_PATH."""
+    """Holds the programs and the libraries, so it also serves as LLAMA_CPP_LIB_PATH."""
     try:
         spec = find_spec("pymoe._native.bindings")
     except ModuleNotFoundError:
@@ -25,14 +24,13 @@ def folder() -> Path:
 
 
 def path(name: str) -> Path:
-    return folder() / name
+    """A program's, or a file's by its whole name."""
+    return folder() / (name if "." in name else system.program_file(name))
 
 
 def become(name: str, arguments: Sequence[str] | None = None, env: Mapping[str, str] = os.environ) -> NoReturn:
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
     words = [str(path(name)), *(sys.argv[1:] if arguments is None else arguments)]
-    os.execve(path(name), words, certificates.added_to(env))
+    system.become(words, certificates.added_to(env))
 
 
 server = partial(become, "llama-server")

@@ -7,7 +7,7 @@ import json
 import logging
 import re
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import PurePath
 from urllib.parse import quote, urljoin
 
 from huggingface_hub import utils
@@ -72,6 +72,6 @@ def list_files(repo: str) -> dict[str, File]:
                         files[name] = File(repo, commit, name, entry["size"], (entry.get("lfs") or entry)["oid"])
             url = urljoin(url, reply.links["next"]["url"]) if "next" in reply.links else ""
     for name in files:
-        if name.startswith("/") or ".." in PurePosixPath(name).parts or "\n" in name:
+        if PurePath(name).anchor or ".." in PurePath(name).parts or "\n" in name:
             raise Error(f"{repo} lists a file outside itself: {printable(name)}")
     return files

@@ -3,8 +3,10 @@
 import os
 import re
 import shutil
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
+
+from huggingface_hub import utils
 
 from pymoe import downloader, remote
 from pymoe.display import printable, size
@@ -30,12 +32,16 @@ def has_size(path: Path, count: int) -> bool:
 
 
 def adopt(file: remote.File, blob: Path) -> bool:
-    """Reuses what an earlier version fetched, if it is on the same drive. True if the blob is now there, checked."""
+    """Reuses what an earlier version fetched, if it is on the same drive, or what a cache without symlinks holds for
+    another revision. True if the blob is now there, checked."""
     old = repo_folder(file.repo) / file.name
+    others = (snapshot / file.name for snapshot in hub_repo_folder(file.repo).glob("snapshots/*"))
+    for copy in (old, *(each for each in others if len(file.oid) == 64 and not each.is_symlink())):
+        with suppress(OSError):
+            if copy.stat().st_dev == blob.parent.stat().st_dev and downloader.is_sound(file, copy):
+                os.link(copy, blob)
+                return True
     with suppress(OSError):
-        if old.exists() and old.stat().st_dev == blob.parent.stat().st_dev and downloader.is_sound(file, old):
-            os.link(old, blob)
-            return True
         if not downloader.arrived(blob):
             Path(f"{old}.{file.oid}.part").rename(f"{blob}{downloader.PARTIAL}")
     return False
@@ -62,10 +68,14 @@ def store(files: list[remote.File]) -> Path:
         raise Error(f"{repo} needs {size(needed)} more, and {hub_folder()} has {size(free)}: set HF_HUB_CACHE")
     for blob, file in unchecked.items():
         downloader.transfer(file, blob, lock_of(repo, file.oid))
-    for blob, file in unchecked.items():
-        downloader.check(file, blob)
-    for file, blob in missing.items():
-        downloader.link(blob, snapshot / file.name)
+    # Without symlinks a blob is moved, which must not happen while another process is checking it.
+    with utils.WeakFileLock(lock_of(repo, "snapshot")) if missing else nullcontext():
+        missing = {file: blob for file, blob in missing.items() if not has_size(snapshot / file.name, file.size)}
+        for blob, file in unchecked.items():
+            if file in missing:
+                downloader.check(file, blob)
+        for file, blob in missing.items():
+            downloader.link(blob, snapshot / file.name)
     ref = root / "refs/main"
     if not ref.exists() or ref.read_text() != commit:
         ref.parent.mkdir(exist_ok=True)

@@ -8,7 +8,7 @@ from typing import Any
 from pymoe import native
 from pymoe.errors import InputError
 
-_SEPARATORS = {"mirrors": ":", "pace": ","}
+_SEPARATORS = {"mirrors": os.pathsep, "pace": ","}
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Stream:
     overlap: bool | None = None
     repack: bool | str | None = None
     mirrors: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None
-    """Copies of the model on other drives. One string may hold several, separated by colons."""
+    """Copies of the model on other drives. One string may hold several, separated as in PATH."""
     pace: float | str | Sequence[float] | None = None
     """GB/s at which the model's drive answers, then each mirror's. For benchmarks."""
     one_pass: bool | str | None = None

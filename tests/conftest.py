@@ -8,17 +8,19 @@ import pytest
 os.environ.setdefault("GGML_VK_VISIBLE_DEVICES", "0")
 for name in [name for name in os.environ if name.startswith(("ONEBIT_MOE_", "LLAMA_ARG_"))]:
     del os.environ[name]
-os.environ["XDG_CONFIG_HOME"] = os.devnull  # the user's config.ini could make a resident run stream
+# The user's config.ini could make a resident run stream.
+os.environ["XDG_CONFIG_HOME"] = os.environ["APPDATA"] = str(Path(__file__, "nothing"))
 
 from support import TINY, Faults, build_fault_shim  # noqa: E402
 
-from pymoe import programs  # noqa: E402
+from pymoe import programs, system  # noqa: E402
 from pymoe.folders import cache_folder  # noqa: E402
 from pymoe.samples import granite as granite_source  # noqa: E402
 from pymoe.samples import hybrid as hybrid_source  # noqa: E402
 from pymoe.samples import synthetic  # noqa: E402
 
 USER_CACHE = cache_folder().parent
+collect_ignore = [] if system.WINDOWS else ["windows"]  # ci/windows runs those
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,6 @@ import http.client
 import io
 import json
 import os
-import resource
 import string
 import subprocess
 import sys
@@ -144,7 +143,9 @@ def assert_exact(path, stream, device="CPU", tokens=PROMPT[:12], batches=(1, 12)
 
 def pymoe_command(*arguments, env=None, **options):
     command = [sys.executable, "-m", "pymoe", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), timeout=600, **options)
+    done = subprocess.run(
+        command, capture_output=True, encoding="utf-8", env=os.environ | (env or {}), timeout=600, **options
+    )
     assert "Traceback" not in done.stderr, done.stderr
     return done
 
@@ -178,6 +179,8 @@ def call_json(*arguments, env=None):
 @contextmanager
 def full_disk(room):
     """No file grows past `room` bytes. The cause is then "File too large"."""
+    import resource  # which Windows lacks
+
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
     try:

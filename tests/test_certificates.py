@@ -1,9 +1,11 @@
-"""HTTPS to a hub whose authority is in the system's bundle, which is not where OpenSSL was built to look."""
+"""HTTPS to a hub whose authority is in Python's bundle, which is not where OpenSSL was built to look."""
 
 import math
 import os
+import ssl
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from mock_hub import make_certificate, serving
@@ -20,7 +22,8 @@ def bundle(tiny, tmp_path, monkeypatch):
     path = make_certificate(tmp_path / "bundle.pem")
     for name in ("SSL_CERT_FILE", "SSL_CERT_DIR"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(certificates, "BUNDLES", (str(tmp_path / "absent.pem"), str(path)))
+    trusted = ssl.get_default_verify_paths()._replace(cafile=str(path))
+    monkeypatch.setattr(certificates, "ssl", SimpleNamespace(get_default_verify_paths=lambda: trusted))
     with serving({"moe-Q8_0.gguf": tiny.read_bytes()}, monkeypatch, path) as site:
         site.largest_whole = math.inf
         yield path
@@ -30,8 +33,12 @@ def plan():
     return budget.ask(["-hf", Q8, "-c", "256", "-dev", "none"], {"ONEBIT_MOE_SLOTS": "auto"})
 
 
-def test_a_launcher_finds_it(bundle):
-    code = f"from pymoe import certificates, programs; certificates.BUNDLES = {certificates.BUNDLES}; programs.server()"
+def test_a_launcher_takes_certifis_where_python_has_none(bundle):
+    code = f"""import certifi, ssl
+from pymoe import programs
+none = ssl.get_default_verify_paths()._replace(cafile=None, capath=None)
+ssl.get_default_verify_paths, certifi.where = lambda: none, lambda: {str(bundle)!r}
+programs.server()"""
     command = [sys.executable, "-c", code, "-hf", Q8, "-c", "256", "-dev", "none"]
     env = os.environ | {"PYMOE_PLAN": "print", "ONEBIT_MOE_SLOTS": "auto"}
     done = subprocess.run(command, env=env, capture_output=True, text=True)

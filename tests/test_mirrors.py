@@ -1,6 +1,5 @@
 """Copies of a model on further drives: making them, reading from them, and doing without those that go wrong."""
 
-import fcntl
 import os
 import pty
 import re
@@ -15,11 +14,23 @@ from unittest import mock
 
 import gguf
 import pytest
-from support import DEVICES, PROMPT, STREAMED, assert_exact, call, call_json, full_disk, server_flags, wait_until
+from support import (
+    DEVICES,
+    PROMPT,
+    STREAMED,
+    assert_exact,
+    call,
+    call_json,
+    full_disk,
+    pymoe_command,
+    server_flags,
+    wait_until,
+)
 
 import pymoe
 from pymoe import hub
 from pymoe.bench.server import Server
+from pymoe.commands import mirror
 
 PYMOE = [sys.executable, "-m", "pymoe"]
 
@@ -313,10 +324,8 @@ def test_too_little_space_is_refused_with_a_size_that_fits(tiny, folder, whole):
 
 
 def test_a_folder_that_another_run_is_filling(tiny, tmp_path):
-    held = os.open(tmp_path, os.O_RDONLY)
-    fcntl.flock(held, fcntl.LOCK_EX)
-    done = call("mirror", tiny, tmp_path)
-    os.close(held)
+    with mirror.claiming(tmp_path):
+        done = pymoe_command("mirror", tiny, tmp_path)
     assert done.returncode == 1 and "another pymoe mirror" in done.stderr and not list(tmp_path.iterdir())
 
 

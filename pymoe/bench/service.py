@@ -37,11 +37,13 @@ class Service:
         self, name: str, words: Sequence[object], variables: Mapping[str, str] | None, ready: Callable[[], bool]
     ) -> None:
         """Returns once `ready` says so."""
-        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name, "log")
         self._words = words
         start = time.monotonic()
         env = certificates.added_to(without_settings() | dict(variables or {}))
-        self.process = subprocess.Popen(list(map(str, words)), env=env, stdout=self._log, stderr=self._log)
+        with open(self._log, "wb") as log:
+            self.process = subprocess.Popen(list(map(str, words)), env=env, stdout=log, stderr=log)
         try:
             while not ready():
                 if self.process.poll() is not None:
@@ -70,7 +72,7 @@ class Service:
         self.kill()
 
     def log(self) -> str:
-        return Path(self._log.name).read_text(errors="replace")
+        return self._log.read_text("utf-8", "replace")
 
     def last_lines(self) -> str:
         """For an error message."""

@@ -3,7 +3,7 @@ import json
 from contextlib import ExitStack
 from pathlib import Path
 
-from pymoe import drives, hub, programs
+from pymoe import drives, hub, programs, system
 from pymoe.commands import Result
 from pymoe.display import table
 from pymoe.doctor import Check, gpu, report, storage
@@ -27,7 +27,7 @@ def check_download_drive() -> list[Check]:
         try:
             probe, found = cleanup.enter_context(drives.probe_file(cache_folder())), []
         except Error as error:  # nothing else need be writable either, so read a file that is there
-            probe = max(programs.folder().glob("*.so*"), key=lambda path: path.stat().st_size)
+            probe = max(programs.folder().glob(system.library_file("*")), key=lambda path: path.stat().st_size)
             detail = f"{error}, so the drive checked is that of {probe.parent}"
             fix = "set XDG_CACHE_HOME to a folder on your fastest drive"
             found = [Check("cache folder", "warn", detail, fix, public="it cannot be written")]

@@ -1,12 +1,9 @@
 import argparse
 import os
-import shlex
-import shutil
-import signal
 import sys
 import time
 
-from pymoe import redact
+from pymoe import redact, system
 from pymoe.agents import AGENTS, KEY_VARIABLE
 from pymoe.agents import ROOMY_CONTEXT as ROOMY_CONTEXT
 from pymoe.commands import Result, add_json_flag
@@ -33,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Result:
     agent, showing = AGENTS[args.agent], args.print or args.json
-    if not showing and not shutil.which(args.agent):
+    if not showing and not system.is_installed(args.agent):
         raise InputError(f"{args.agent} is not on the PATH: npm install -g {agent.package}")
     names = {flag: name for flag in ("model", "small_model") if (name := getattr(args, flag)) is not None}
     if "" in names.values():
@@ -52,8 +49,7 @@ def run(args: argparse.Namespace) -> Result:
         command += redact.words(passed)
         if variables != settings.variables or redact.words(passed) != passed:
             print(f"pymoe: secrets among your own settings are shown as {redact.HIDDEN}", file=sys.stderr)
-        lines = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
-        lines += [f'{settings.key_variable}="${KEY_VARIABLE}"'] if server.keyed else []
+        key = {settings.key_variable: KEY_VARIABLE} if server.keyed else {}
         data = {
             "url": server.url,
             "model": server.model,
@@ -64,14 +60,12 @@ def run(args: argparse.Namespace) -> Result:
             "command": command,
             "warnings": warnings,
         }
-        return Result(data, " \\\n".join([*lines, shlex.join(command)]))
+        return Result(data, system.shell_command(command, variables, key, wrap=True))
 
     summary = f"{agent.title} on {server.model} at {server.url}, with a context of {server.context} tokens"
     summary += f", and {server.small.model} for small tasks" if server.small else ""
     print(f"pymoe: {printable(summary)}", file=sys.stderr, flush=True)
     if warnings and sys.stdout.isatty():
         time.sleep(READING_SECONDS)
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
     key = {settings.key_variable: args.api_key} if server.keyed else {}
-    os.execvpe(args.agent, command + passed, os.environ | settings.variables | key)
+    system.become(command + passed, os.environ | settings.variables | key)

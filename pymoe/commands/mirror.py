@@ -1,21 +1,22 @@
 import argparse
-import fcntl
 import os
-import shlex
 import shutil
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pymoe import hub, native
+import filelock
+
+from pymoe import hub, native, system
 from pymoe.commands import MODEL_HELP, Result
 from pymoe.display import printable, progress, size
 from pymoe.errors import Error, InputError
 from pymoe.files import writing
 
+LOCK = ".pymoe-mirror.lock"
 MIB = 1 << 20
 MARGIN = MIB  # for a whole mirror's header and part-filled blocks, and the filesystem's own records
 
@@ -29,21 +30,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @contextmanager
 def claiming(folder: Path) -> Iterator[None]:
     """Two runs at once would append to the same file."""
-    with ExitStack() as cleanup:
-        with writing(folder):
-            if folder.exists() and not folder.is_dir():
-                raise InputError(f"{folder} is not a folder")
-            folder.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(folder, os.O_RDONLY)
-        cleanup.callback(os.close, descriptor)
+    lock = filelock.FileLock(folder / LOCK, blocking=False)
+    with writing(folder):
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is not a folder")
+        folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):
             raise InputError(f"cannot write {folder}: it is read-only")
-        with suppress(OSError):  # some network filesystems have no such locks
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise Error(f"another pymoe mirror is writing to {folder}") from None
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise Error(f"another pymoe mirror is writing to {folder}") from None
+    try:
         yield
+    finally:
+        with suppress(OSError):  # on Windows it goes as it is released
+            (folder / LOCK).unlink()
+        lock.release()
 
 
 def require_room(folder: Path, files: list[Path], wanted: int) -> None:
@@ -73,7 +76,10 @@ def copy(model: str, folder: Path, limit: int) -> dict[str, Any]:
     callback = native.lib.pymoe_progress(report)
     with ExitStack() as bar, ThreadPoolExecutor(1) as pool:
         try:
-            return pool.submit(native.call, "mirror", model, folder, limit, callback, None, failure=Error).result()
+            copying = pool.submit(native.call, "mirror", model, folder, limit, callback, None, failure=Error)
+            while not wait([copying], 0.1).done:  # on Windows, Ctrl-C ends no wait
+                pass
+            return copying.result()
         except Error as error:
             if "needs at least" in str(error):
                 raise InputError(f"--size is too small: {error}") from error
@@ -84,8 +90,9 @@ def copy(model: str, folder: Path, limit: int) -> dict[str, Any]:
 
 def run(args: argparse.Namespace) -> Result:
     folder = Path(os.path.expanduser(args.folder))
-    if ":" in str(folder):
-        raise InputError(f"a mirror's folder cannot have a colon in its path, which separates mirrors: {folder}")
+    if os.pathsep in str(folder):
+        mark = "semicolon" if system.WINDOWS else "colon"
+        raise InputError(f"a mirror's folder cannot have a {mark} in its path, which separates mirrors: {folder}")
     limit = None if args.size is None else native.parse_size(args.size)
     if limit == 0:
         raise InputError("--size must be above 0: leave it out to copy every expert")
@@ -95,7 +102,7 @@ def run(args: argparse.Namespace) -> Result:
         require_room(folder, files, min(limit or facts.expert_bytes, facts.expert_bytes))
         made = copy(facts.shards[0], folder, limit or 0)
     resumed = f"; {size(made['resumed_bytes'])} was there already" if made["resumed_bytes"] else ""
-    command = shlex.join(["pymoe", "serve", "-m", args.model, "--moe-mirror", str(folder)])
+    command = system.shell_command(["pymoe", "serve", "-m", args.model, "--moe-mirror", str(folder)])
     return Result(
         made | {"files": [str(file) for file in files if file.exists()]},  # JSON text cannot hold every name
         f"{size(made['bytes'])} in {printable(folder)}, checked: {made['share']:.0%} of the experts' bytes{resumed}\n"

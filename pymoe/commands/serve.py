@@ -1,7 +1,6 @@
 import argparse
 import json
 import os
-import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +8,20 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from pymoe import backends, budget, config_file, hub, model_ids, native, network, programs, redact, server_flags, stream
+from pymoe import (
+    backends,
+    budget,
+    config_file,
+    hub,
+    model_ids,
+    native,
+    network,
+    programs,
+    redact,
+    server_flags,
+    stream,
+    system,
+)
 from pymoe.arguments import two_models
 from pymoe.commands import MODEL_HELP, SLOTS_HELP, Result
 from pymoe.display import printable, size
@@ -187,7 +199,7 @@ def run(args: argparse.Namespace) -> Result:
     lines += backends.hints(native.cuda_devices)
     flags += rest
     shown = redact.words(flags)
-    lines.append(shlex.join([*(f"{name}={value}" for name, value in variables.items()), "llama-server", *shown]))
+    lines.append(system.shell_command(["llama-server", *shown], variables))
     text = "\n".join(f"pymoe: {line}" for line in lines + store_lines(settings) + address_lines(answer["server"]))
     result = Result(data | {"variables": variables, "arguments": shown}, text)
     if args.dry_run:

@@ -3,7 +3,7 @@
 import ctypes
 from dataclasses import dataclass
 
-from pymoe import backends, native, programs
+from pymoe import backends, native, programs, system
 from pymoe.doctor import Check
 
 VENDOR = 0x10DE
@@ -80,6 +80,8 @@ def lack(driver: Driver | None) -> tuple[str, str]:
 
 def check(has_card: bool) -> Check | None:
     """None on a machine without an NVIDIA card. `has_card` is whether the bus or Vulkan shows one."""
+    if system.WINDOWS:
+        return Check("CUDA", "ok", backends.CUDA.rebuild) if has_card else None
     driver = read_driver()
     if devices := native.cuda_devices():
         names = ", ".join(card.name for card in driver.cards) if driver else ""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pymoe import backends, native
+from pymoe import backends, native, system
 from pymoe.display import size
 from pymoe.doctor import Check, amd, check, cuda
 
@@ -69,7 +69,7 @@ def describe(vulkan: ctypes.CDLL, device: ctypes.c_void_p) -> Gpu:
 def list_gpus() -> list[Gpu]:
     """From the loader itself: ggml does not tell heaps apart."""
     try:
-        vulkan = ctypes.CDLL("libvulkan.so.1")
+        vulkan = ctypes.CDLL(system.VULKAN_LOADER)
     except OSError:
         return []
     instance, count, devices = ctypes.c_void_p(), ctypes.c_uint32(16), (ctypes.c_void_p * 16)()
@@ -112,11 +112,9 @@ def check_gpus(gpus: list[Gpu], gtt_bytes: int | None, ram: int) -> Iterator[Che
         ", ".join(gpu.name for gpu in real)
         or ("only a software device" if gpus else "no device") + ", so models run on the CPU"
     )
+    on_linux = "libvulkan1 and its driver (mesa-vulkan-drivers, or NVIDIA's) and join the render group"
     yield check(
-        "Vulkan",
-        bool(real),
-        found,
-        "with a GPU, install libvulkan1 and its driver (mesa-vulkan-drivers, or NVIDIA's) and join the render group",
+        "Vulkan", bool(real), found, f"with a GPU, install {'its latest driver' if system.WINDOWS else on_linux}"
     )
     for gpu in gpus:
         yield Check("heaps", "ok", f"{gpu.name}: {', '.join(map(size, gpu.heaps))}")
@@ -152,7 +150,7 @@ def checks(root: Path = Path("/")) -> Iterator[Check]:
     if not backends.VULKAN.built:
         yield check_build(gpus, root)
         return
-    yield from check_gpus(gpus, None, meminfo["MemTotal"])
+    yield from check_gpus(gpus, None, 0)
     yield from check_order(gpus)
     # llama.cpp computes on an integrated GPU only where there is no discrete one.
     computing = [gpu for gpu in in_use(gpus) if gpu.kind == DISCRETE] or in_use(gpus)

@@ -12,9 +12,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from pymoe import display, native
+from pymoe import display, native, system
 from pymoe.doctor import Check, amd, gpu, trial
-from pymoe.files import writing
+from pymoe.files import sync, writing
 from pymoe.folders import cache_folder
 from pymoe.samples import synthetic
 
@@ -36,8 +36,7 @@ def trial_model() -> Iterator[Path]:
         path = Path(folder, "trial.gguf")
         with writing(path):
             synthetic.write(path, GEOMETRY)
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())  # or the first direct reads would wait for the writes
+            sync(path)  # or the first direct reads would wait for the writes
         yield path
 
 
@@ -57,19 +56,21 @@ def anonymous(message: str) -> str:
         names.append(getpass.getuser())
     for folder in (os.path.expanduser("~"), str(cache_folder().parent), tempfile.gettempdir()):
         message = re.sub(rf"{re.escape(folder)}\b", "/", message) if len(folder) > 1 else message
-    message = re.sub(r"(?<!\w)/(.*/)?\S*", "<path>", message)
+    message = re.sub(r"(?<!\w)([A-Za-z]:)?[/\\](.*[/\\])?\S*", "<path>", message)
     for name in filter(None, names):
-        message = re.sub(rf"\b{re.escape(name)}\b", "<name>", message)
+        message = re.sub(rf"\b{re.escape(name)}\b", "<name>", message, flags=re.IGNORECASE if system.WINDOWS else 0)
     return message
 
 
 def describe_system() -> dict[str, Any]:
-    distribution = ""
+    distribution, kernel = "", platform.release()
+    if system.WINDOWS:
+        distribution, kernel = f"Windows {platform.release()}", platform.version()
     with suppress(OSError):
         distribution = platform.freedesktop_os_release()["PRETTY_NAME"]
     return {
         "distribution": distribution,
-        "kernel": ".".join(re.findall(r"\d+", platform.release())[:3]),  # the rest is its builder's choice
+        "kernel": ".".join(re.findall(r"\d+", kernel)[:3]),  # the rest is its builder's choice
         "architecture": platform.machine(),
         "libc": " ".join(platform.libc_ver()),
         "python": platform.python_version(),

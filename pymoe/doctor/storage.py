@@ -1,19 +1,25 @@
-"""The drive, the filesystem and the kernel's limits."""
+"""The drive, the filesystem and the memory."""
 
 import ctypes
 import mmap
 import os
 import re
-import resource
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import psutil
 
-from pymoe import drives, native
+from pymoe import drives, native, system
 from pymoe.display import size
 from pymoe.doctor import Check, check
 from pymoe.facts import Facts
+
+if sys.platform == "win32":
+    from pymoe.doctor import windows_limits as limits
+else:
+    from pymoe.doctor import linux_limits as limits
 
 GOOD_RATE = 1.5e9
 PROBE_BYTES = 1 << 20
@@ -30,11 +36,10 @@ FILESYSTEM_FIXES = {
 
 
 def filesystem_of(path: Path) -> str:
-    mounts = [line.split() for line in Path("/proc/self/mounts").read_text(errors="replace").splitlines()]
     above = [
-        (len(point), order, kind)
-        for order, (_, point, kind, *_) in enumerate(mounts)
-        if path.resolve().is_relative_to(point.replace("\\040", " "))
+        (len(mount.mountpoint), order, mount.fstype)
+        for order, mount in enumerate(psutil.disk_partitions(all=True))
+        if path.resolve().is_relative_to(mount.mountpoint)
     ]
     return max(above)[2] if above else "an unknown filesystem"  # a chroot need not be a mount
 
@@ -72,10 +77,6 @@ def is_old_zfs(path: Path) -> bool:
 
 def reaches_the_drive(path: Path, offset: int = 0) -> bool:
     """A filesystem may accept O_DIRECT and buffer all the same. Then reading twice costs the drive once."""
-
-    def read_bytes() -> int:
-        return int(Path("/proc/self/io").read_text().split("read_bytes:")[1].split()[0])
-
     if is_old_zfs(path):
         return False
     offset -= offset % mmap.PAGESIZE
@@ -85,9 +86,9 @@ def reaches_the_drive(path: Path, offset: int = 0) -> bool:
             mmap.mmap(-1, PROBE_BYTES) as aligned,
         ):
             length = os.preadv(file.fileno(), [aligned], offset)
-            before = read_bytes()
+            before = psutil.Process().io_counters().read_bytes
             os.preadv(file.fileno(), [aligned], offset)
-            return read_bytes() - before >= 0.9 * length
+            return psutil.Process().io_counters().read_bytes - before >= 0.9 * length
     except OSError:
         return False
 
@@ -103,11 +104,19 @@ def check_direct(places: Sequence[Place], accepted: bool) -> Check:
     return check("O_DIRECT", not buffered, detail + where, FILESYSTEM_FIXES.get(kind, MOVE), public=detail)
 
 
+def check_unbuffered(path: Path, accepted: bool) -> Check:
+    """Windows has no count of what reaches the drive, but says of a whole file whether it is compressed."""
+    detail = f"reads on {filesystem_of(path)} {'bypass' if accepted else 'go through'} the cache"
+    return check(
+        "unbuffered reads", accepted, detail, "undo any compression with compact /u, or move the model to NTFS"
+    )
+
+
 def checks(path: Path, places: Sequence[Place] = ()) -> Iterator[Check]:
     """Of the drive that holds `path`. Buffering is looked for at `places`, or else at the file's start."""
-    measured = drives.measure(path, chunk_kb=min(256, max(4, path.stat().st_size >> 12)), engine="uring")
-    rate = measured["bytes_per_s"]
-    direct = check_direct(places or [(path, 0)], measured["direct_io"])
+    measured = drives.measure(path, chunk_kb=min(256, max(4, path.stat().st_size >> 12)), engine=limits.ENGINE)
+    rate, accepted = measured["bytes_per_s"], measured["direct_io"]
+    direct = check_unbuffered(path, accepted) if system.WINDOWS else check_direct(places or [(path, 0)], accepted)
     yield check(
         "drive",
         rate >= GOOD_RATE,
@@ -115,30 +124,13 @@ def checks(path: Path, places: Sequence[Place] = ()) -> Iterator[Check]:
         "streaming wants an NVMe drive in a slot with four PCIe lanes, not shared with other work",
     )
     yield direct
-    uring = measured["engine"] == "uring"
-    yield check(
-        "io_uring",
-        uring,
-        "available" if uring else "forbidden, so threads do the reads",
-        "set kernel.io_uring_disabled=0, or allow io_uring in the container's seccomp profile",
-    )
+    yield limits.check_engine(measured["engine"])
 
     memory = native.call("host_memory")
     detail = f"{size(memory['available'])} available of {size(memory['total'])}" + (
-        ", a cgroup's limit" if memory["limited"] else ""
+        f", a {'job' if system.WINDOWS else 'cgroup'}'s limit" if memory["limited"] else ""
     )
     yield check(
         "memory", memory["available"] > memory["total"] / 2, detail, "close other programs: free memory becomes slots"
     )
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-    capabilities = int(Path("/proc/self/status").read_text().split("CapEff:")[1].split()[0], 16)
-    unlimited = limit == resource.RLIM_INFINITY or bool(capabilities >> 14 & 1)  # CAP_IPC_LOCK
-    yield check(
-        "memlock",
-        unlimited or limit >= memory["usable"],
-        "no limit" if unlimited else f"{size(limit)}, so slots could be swapped out",
-        "raise memlock in /etc/security/limits.conf; LimitMEMLOCK=infinity in systemd; --ulimit memlock=-1 in Docker",
-    )
-    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-    huge = setting.exists() and "[never]" not in setting.read_text()
-    yield check("huge pages", huge, "available" if huge else "off", f"echo madvise | sudo tee {setting}")
+    yield from limits.checks(memory)

@@ -57,7 +57,9 @@ class Library:
     def copies(self, repo: str, wanted: str | None, file: str | None = None) -> Iterator[Installed]:
         """Those that `repo:wanted` on Hugging Face stands for."""
         same = [model for model in self.models if model.repository.lower() == repo.lower() and not model.trouble]
-        files = {str(model.path.relative_to(model.folder)): model for model in same if model.program != ollama.PROGRAM}
+        files = {
+            model.path.relative_to(model.folder).as_posix(): model for model in same if model.program != ollama.PROGRAM
+        }
         try:
             yield files[quants.choose(repo, files, wanted, file).shards[0]]
         except InputError:

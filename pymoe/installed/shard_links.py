@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from pymoe import system
 from pymoe.errors import Error, InputError
 from pymoe.files import writing
 from pymoe.folders import cache_folder
@@ -42,5 +43,6 @@ def link_shards(blobs: Sequence[Path]) -> tuple[Path, ...]:
                 with suppress(FileExistsError):
                     link.symlink_to(numbered[number])
     except Error as error:
-        raise InputError(f"its shards need links: {error}") from error
+        allowing = ", which Windows allows in Developer Mode" if system.WINDOWS else ""
+        raise InputError(f"its shards need links{allowing}: {error}") from error
     return links

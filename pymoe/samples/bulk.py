@@ -9,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
 import numpy as np
+import psutil
 
 LARGE, PIECE = 64 << 20, 2 << 20  # bytes
 
 
 def in_pieces(count: int, work: Callable[[slice], None]) -> None:
-    with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
+    with ThreadPoolExecutor(min(16, len(psutil.Process().cpu_affinity()))) as pool:
         list(pool.map(work, (slice(start, min(count, start + PIECE)) for start in range(0, count, PIECE))))
 
 

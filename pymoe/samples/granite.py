@@ -47,7 +47,7 @@ def renamed_tensors(folder: Path, config: dict[str, Any]) -> Iterator[tuple[str,
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
     tokens, types = [""] * size, [gguf.TokenType.NORMAL] * size
     for text, index in tokenizer["model"]["vocab"].items():
         tokens[index] = text
@@ -61,7 +61,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
 
 
 def convert(folder: Path, out: Path) -> None:
-    config = json.loads((folder / "config.json").read_text())
+    config = json.loads((folder / "config.json").read_bytes())
     writer = gguf.GGUFWriter(out, "granitemoe")
     writer.add_name("Granite 3.1 1B-A400M Instruct")
     writer.add_block_count(config["num_hidden_layers"])
@@ -108,7 +108,12 @@ def fetch(quant: str = "Q4_K_M") -> Path:
     with drafting(target) as narrow:
         wide = narrow.with_name("bf16.gguf")
         convert(folder, wide)
-        done = subprocess.run([programs.path("llama-quantize"), wide, narrow, quant], capture_output=True, text=True)
+        done = subprocess.run(
+            [programs.path("llama-quantize"), wide, narrow, quant],
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+        )
         if done.returncode:
             require_room(narrow.parent)
             raise Error(f"cannot quantize to {quant}: {done.stderr[-300:]}")
