@@ -30,7 +30,7 @@ from support import (
 import pymoe
 from pymoe import hub
 from pymoe.bench.server import Server
-from pymoe.commands import mirror
+from pymoe.commands.mirror import claiming
 
 PYMOE = [sys.executable, "-m", "pymoe"]
 
@@ -324,7 +324,7 @@ def test_too_little_space_is_refused_with_a_size_that_fits(tiny, folder, whole):
 
 
 def test_a_folder_that_another_run_is_filling(tiny, tmp_path):
-    with mirror.claiming(tmp_path):
+    with claiming(tmp_path):
         done = pymoe_command("mirror", tiny, tmp_path)
     assert done.returncode == 1 and "another pymoe mirror" in done.stderr and not list(tmp_path.iterdir())
 

@@ -7,8 +7,9 @@ namespace moe {
 
 using Json = common_json;
 
-inline const Json& field(const Json& object, const std::string& key) {
+inline const Json& field(const Json& object, std::string_view name) {
     static const Json absent;
+    const std::string key(name);
     return object.is_object() && object.contains(key) ? object.at(key) : absent;
 }
 
@@ -16,9 +17,10 @@ inline std::string text(const Json& object, const std::string& key) {
     return field(object, key).is_string() ? object.at(key).get<std::string>() : "";
 }
 
-inline const Json& list(const Json& object, const std::string& key) {
+inline const Json& list(const Json& object, std::string_view key) {
     static const Json empty = Json::array();
-    return field(object, key).is_array() ? object.at(key) : empty;
+    const Json& found = field(object, key);
+    return found.is_array() ? found : empty;
 }
 
 // To change in place. None where there is no such list.

@@ -161,7 +161,7 @@ void OnePass::plan() {
     const Shape shape = stream_.live_shape();
     blindly_dense_ = stream_.workers && surely_dense(shape, tokens_from(first_));
     stages_.reset();
-    if (!stops.empty()) stages_.emplace(shape, stops, int(graphs_.size()), cuts);
+    if (!stops.empty()) stages_ = std::make_unique<Stages>(shape, stops, int(graphs_.size()), cuts);
     if (!stages_ || !stages_->cramped_layers()) return;
     const std::string reason = "the slots cannot hold a layer's experts, or those of layers that share their state";
     note_rereading(stream_,

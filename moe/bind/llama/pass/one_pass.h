@@ -63,7 +63,7 @@ private:
 
     MemoryMark mark_;
     MemoryMark::Restore rewind_;
-    std::optional<Stages> stages_;
+    std::unique_ptr<Stages> stages_;
     std::vector<PausedGraph> graphs_;  // of the micro-batches from first_ on
     PausedGraph::Buffers buffers_;     // of the graph that was built last
     size_t first_ = 0, position_ = 0;
