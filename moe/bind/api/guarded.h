@@ -5,7 +5,10 @@
 
 namespace moe {
 
-inline thread_local std::string last_error;
+inline std::string& last_error() {
+    thread_local std::string cause;
+    return cause;
+}
 
 template <class Producer>
 const char* guarded(Producer produce) {
@@ -14,7 +17,7 @@ const char* guarded(Producer produce) {
         result = produce();
         return result.c_str();
     } catch (const std::exception& error) {
-        last_error = error.what();
+        last_error() = error.what();
         return nullptr;
     }
 }

@@ -45,7 +45,7 @@ bool moe::caller_warms_up() {
 }
 
 const char* pymoe_error(void) {
-    return last_error.c_str();
+    return last_error().c_str();
 }
 
 void pymoe_use_variables(const char* const* variables) {

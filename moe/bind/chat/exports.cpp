@@ -19,7 +19,7 @@ std::string text_of(const common_chat_msg& message, bool goes_on) {
 }  // namespace
 
 const char* pymoe_reply_error() {
-    return last_error.c_str();
+    return last_error().c_str();
 }
 
 const char* pymoe_chat_format_open(const llama_model* model, server_chat_params** format) {
