@@ -44,7 +44,8 @@ def main(out: Path, libraries: list[str], includes: list[str], headers: list[str
     if count != 1 or missing:
         out.unlink()
         sys.exit(f"ctypesgen did not generate usable bindings; missing: {missing or 'its loader section'}")
-    out.write_text(text)
+    # The headers are read as Linux's, and on Windows a long has 32 bits.
+    out.write_text(re.sub(r"(?m)^(__u?int64_t = c_u?)long\b", r"\1int64", text))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ constexpr int kRewrittenPart = 2;  // host slots add 1 to its first byte, so a r
 
 }  // namespace
 
+thread_local std::string Rig::error;
+
 Rig::Rig(Environment& environment, const ToyModel& toy, Index installed, const Settings& settings, Slots slots,
          std::vector<Mirror> mirrors)
     : model(toy),

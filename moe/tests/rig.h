@@ -34,8 +34,8 @@ public:
     uint64_t used() { return stats().hits + stats().prefetch_hits + stats().misses; }
     int count_lines(const char* piece);
 
-    std::function<void()> compute = [] {};         // runs wherever a backend would take time
-    static inline thread_local std::string error;  // of the last batch
+    std::function<void()> compute = [] {};  // runs wherever a backend would take time
+    static thread_local std::string error;  // of the last batch
     std::atomic<int> rewrites{0};
     const ToyModel& model;
     const Index index;

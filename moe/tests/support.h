@@ -14,7 +14,10 @@ namespace moe::test {
 class Folder {
 public:
     Folder() { REQUIRE(std::filesystem::create_directory(std::filesystem::u8path(path_))); }
-    ~Folder() { std::filesystem::remove_all(std::filesystem::u8path(path_)); }
+    ~Folder() {
+        std::error_code held;  // on Windows, by a reader that was given up
+        std::filesystem::remove_all(std::filesystem::u8path(path_), held);
+    }
 
     const std::string& path() const { return path_; }
     void write(const std::string& name, const std::string& content) const {

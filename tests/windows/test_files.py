@@ -42,7 +42,7 @@ def test_the_commands_take_an_awkward_path(model, awkward):
 def test_two_mirrors_are_separated_by_a_semicolon(model, awkward, caplog):
     folders = [awkward / "miroir é", awkward / "second"]
     for folder in folders:
-        assert call_json("mirror", model, folder)["share"] == 1
+        assert call_json("mirror", model, folder, "--size", f"{2**32 + 1}B")["share"] == 1  # more than a long holds
         assert [path.name for path in folder.iterdir()] == [f"{model.name}.mirror"]
     stream = pymoe.Stream(slots="25%", mirrors=";".join(map(str, folders)), pace=[0.05, 1, 1])
     assert assert_exact(model, stream).mirror_bytes > 0

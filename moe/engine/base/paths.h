@@ -8,7 +8,8 @@ namespace moe {
 
 // What a file of that name would be called in this folder.
 inline std::string namesake_in(const std::string& folder, const std::string& file) {
-    return (std::filesystem::u8path(folder) / std::filesystem::u8path(file).filename()).u8string();
+    const bool needs_slash = std::filesystem::u8path(folder).has_filename();
+    return folder + (needs_slash ? "/" : "") + std::filesystem::u8path(file).filename().u8string();
 }
 
 inline std::string with_forward_slashes(const std::string& path) {
