@@ -28,10 +28,11 @@ def overrides(config: dict[str, Any]) -> list[str]:
 def run_codex(home: str, config: dict[str, Any], *arguments: str) -> int:
     """Away from the user's settings and sessions, and without the two features that go online as it starts."""
     offline = {"features.plugins": False, "analytics.enabled": False}
-    command = system.runnable(["codex", *overrides(config | offline), *arguments])
+    command = ["codex", *overrides(config | offline), *arguments]
     variables = os.environ | {"CODEX_HOME": home, "CODEX_SQLITE_HOME": home} | proxies.exemptions(LOOPBACK)
     try:
-        return subprocess.run(command, cwd=home, env=variables, input=b"", capture_output=True, timeout=30).returncode
+        options = system.runnable(command, variables)
+        return subprocess.run(**options, cwd=home, input=b"", capture_output=True, timeout=30).returncode
     except OSError as error:
         raise Error(f"codex did not start: {error.strerror}") from error
     except subprocess.TimeoutExpired as error:

@@ -11,7 +11,7 @@ from awkward_words import WORDS
 from pymoe.system import windows_commands
 
 pytestmark = pytest.mark.skipif("PYMOE_POWERSHELL" not in os.environ, reason="ci/windows fetches it, and runs these")
-PLAIN = [word for word in WORDS if "Start-Process" not in windows_commands.call_in_powershell(["/x.exe", word])]
+PLAIN = [word for word in WORDS if "Start-Process" not in windows_commands.call_in_powershell(["x", word])]
 
 
 @pytest.mark.parametrize("wrap", [False, True])

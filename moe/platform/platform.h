@@ -11,8 +11,8 @@ Environment& system_environment();
 
 // Files.
 
-// The very file that the C library has open, whatever has its name by now.
-SharedFile share_file(int descriptor);
+// The very file that the C library has open, whatever has its name by now. It was opened as `path`, if that is known.
+SharedFile share_file(int descriptor, const std::string& path);
 void stop_read_ahead(int descriptor);
 // Its full path, size and time. The prompt store's keys hold this text, so it must not change.
 std::string stamp_file(const std::string& path);

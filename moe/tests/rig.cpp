@@ -12,8 +12,6 @@ constexpr int kRewrittenPart = 2;  // host slots add 1 to its first byte, so a r
 
 }  // namespace
 
-thread_local std::string Rig::error;
-
 Rig::Rig(Environment& environment, const ToyModel& toy, Index installed, const Settings& settings, Slots slots,
          std::vector<Mirror> mirrors)
     : model(toy),
@@ -86,9 +84,9 @@ std::string Rig::run(const std::vector<int32_t>& ids, Streamer::Batch batch) {
     streamer->begin_batch(batch);
     size_t served = 0;
     for (size_t layer = 0; layer < index.layers.size(); ++layer) served += run_layer(int(layer), ids);
-    error = streamer->end_batch();
-    if (error.empty()) REQUIRE(served == ids.size() * index.layers.size());
-    return error;
+    const std::string cause = streamer->end_batch();
+    if (cause.empty()) REQUIRE(served == ids.size() * index.layers.size());
+    return cause;
 }
 
 int Rig::run_random(std::minstd_rand& random, int tokens, float drift, Streamer::Batch batch) {
@@ -111,8 +109,7 @@ int Rig::run_random(std::minstd_rand& random, int tokens, float drift, Streamer:
         served += run_layer(layer, ids, streamer->wants_input(layer) ? input : std::vector<float>());
         distinct += int(std::set(ids.begin(), ids.end()).size());
     }
-    error = streamer->end_batch();
-    if (!error.empty()) return -1;
+    if (std::string cause = streamer->end_batch(); !cause.empty()) return error = std::move(cause), -1;
     REQUIRE(served == tokens * index.top_k * layers);
     return distinct;
 }

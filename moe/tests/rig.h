@@ -35,7 +35,7 @@ public:
     int count_lines(const char* piece);
 
     std::function<void()> compute = [] {};  // runs wherever a backend would take time
-    static thread_local std::string error;  // of the last batch
+    std::string error;                      // of the last random batch that failed
     std::atomic<int> rewrites{0};
     const ToyModel& model;
     const Index index;

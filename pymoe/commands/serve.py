@@ -44,6 +44,7 @@ OWN_FLAGS = (
 )
 OWN_SWITCHES = ("-h", "--help", "--json", "--dry-run", "serve")
 ROUTER_FLAGS = {"MODELS_DIR": "--models-dir", "MODELS_PRESET": "--models-preset", "MODELS_MAX": "--models-max"}
+LONGEST_LISTED = 255  # of a folder's path, for GCC's library on Windows
 # By the field of a Stream. llama-server takes them too, as do its presets and config.ini.
 SETTING_FLAGS = {
     "slots": "--moe-slots",
@@ -122,6 +123,11 @@ def model_flags(args: argparse.Namespace, configured: Sequence[str] = ()) -> lis
     if model is None:
         if all(given(told, variable, flag) is None for variable, flag in ROUTER_FLAGS.items()):
             raise InputError(f"serve needs -m MODEL, or for router mode one of {', '.join(ROUTER_FLAGS.values())}")
+        folder = given(told, "MODELS_DIR", "--models-dir")
+        if system.WINDOWS and folder and len(os.path.abspath(folder)) > LONGEST_LISTED:
+            raise InputError(
+                f"--models-dir can have {LONGEST_LISTED} characters at most: use --models-preset, or subst"
+            )
         return []
     if other := given(told, "DOCKER_REPO", "-dr", "--docker-repo"):
         raise InputError(two_models(model, other))

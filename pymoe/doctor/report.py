@@ -64,10 +64,10 @@ def anonymous(message: str) -> str:
 
 def describe_system() -> dict[str, Any]:
     distribution, kernel = "", platform.release()
-    if system.WINDOWS:
-        distribution, kernel = f"Windows {platform.release()}", platform.version()
     with suppress(OSError):
         distribution = platform.freedesktop_os_release()["PRETTY_NAME"]
+    if system.WINDOWS:
+        distribution, kernel = f"Windows {platform.release()}", platform.version()
     return {
         "distribution": distribution,
         "kernel": ".".join(re.findall(r"\d+", kernel)[:3]),  # the rest is its builder's choice

@@ -9,7 +9,7 @@ import tty
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
 VULKAN_LOADER = "libvulkan.so.1"
 
@@ -26,9 +26,9 @@ def is_installed(name: str) -> bool:
     return bool(shutil.which(name))
 
 
-def runnable(words: Sequence[str]) -> Sequence[str] | str:
-    """What subprocess takes, for the program to get exactly these words. The first may be a name on the PATH."""
-    return words
+def runnable(words: Sequence[str], env: Mapping[str, str]) -> dict[str, Any]:
+    """subprocess's arguments, for the program to get exactly these words. The first may be a name on the PATH."""
+    return {"args": words, "env": env}
 
 
 def become(words: Sequence[str], env: Mapping[str, str]) -> NoReturn:

@@ -65,7 +65,7 @@ def _end_with_this_process(child: subprocess.Popen[bytes]) -> None:
 
 def become(words: Sequence[str], env: Mapping[str, str]) -> NoReturn:
     """Windows has no exec, so this process waits. The child hears of Ctrl-C and of a closing console by itself."""
-    child = subprocess.Popen(runnable(words), env={name.upper(): value for name, value in env.items()}, close_fds=False)
+    child = subprocess.Popen(**runnable(words, env), close_fds=False)
 
     @ctypes.WINFUNCTYPE(wintypes.BOOL, wintypes.DWORD)
     def leave_to_child(event: int) -> bool:

@@ -5,6 +5,7 @@ import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from pymoe.errors import InputError
 
@@ -13,7 +14,7 @@ MOST_CMD_CHARACTERS = 8191
 NPM_START = "@ECHO off\nGOTO start\n:find_dp0\nSET dp0=%~dp0\nEXIT /b\n:start\nSETLOCAL\nCALL :find_dp0\n"
 NPM_PROGRAM = re.compile(r'"%dp0%\\([^"%]+\.exe)" +%\*\n')
 NPM_SCRIPT = re.compile(r'\nIF EXIST "%dp0%\\node\.exe" .*& "%_prog%" +"%dp0%\\([^"%]+)" %\*\n', re.DOTALL)
-# cmd.exe has no escape for it. It finds no variable between two of these, and the second part comes to nothing.
+# cmd.exe has no escape for the sign. As in Rust's standard library, an empty expansion follows each, so none pairs up.
 PERCENT = "%%cd:~,%"
 
 
@@ -41,7 +42,7 @@ def behind_npm_shim(shim: Path) -> list[str] | None:
 def quote_for_cmd(word: str) -> str:
     """cmd.exe never leaves these quotes, however often the line is expanded, and a program reads "" as one quote."""
     doubled = re.sub(r'(\\*)("|\Z)', r"\1\1\2\2", word)
-    return f'"{doubled.replace("%", PERCENT)}"'
+    return '"' + doubled.replace("%", PERCENT) + '"'
 
 
 def resolve(words: Sequence[str]) -> tuple[str, list[str] | str]:
@@ -60,9 +61,10 @@ def resolve(words: Sequence[str]) -> tuple[str, list[str] | str]:
     return str(Path(os.environ["SYSTEMROOT"], "System32", "cmd.exe")), f'/d /e:on /v:off /s /c "{line}"'
 
 
-def runnable(words: Sequence[str]) -> Sequence[str] | str:
+def runnable(words: Sequence[str], env: Mapping[str, str]) -> dict[str, Any]:
     program, arguments = resolve(words)
-    return f'"{program}" {arguments}' if isinstance(arguments, str) else [program, *arguments]
+    command = f'"{program}" {arguments}' if isinstance(arguments, str) else [program, *arguments]
+    return {"args": command, "env": {name.upper(): value for name, value in env.items()}}  # names have no case there
 
 
 def quote_for_powershell(text: str) -> str:
@@ -71,10 +73,12 @@ def quote_for_powershell(text: str) -> str:
 
 
 def call_in_powershell(words: Sequence[str]) -> str:
-    """Its versions differ over what they make of a word with a double quote, so such a line is handed over whole."""
-    if all(re.fullmatch(r'[^"%&|<>^\r\n]*[^"%&|<>^\r\n\\]', word) for word in words):
-        bare = r"--?[A-Za-z][\w-]*|[A-Za-z][\w-]*|[1-9]\d{0,8}"
-        return " ".join(word if re.fullmatch(bare, word, re.ASCII) else quote_for_powershell(word) for word in words)
+    """Its versions differ over a word that is empty, has a double quote or ends in a backslash, and none guards a word
+    from a shim. So such a line is handed over whole."""
+    risky = r'^$|"|\\$' + (r"|[%&|<>^\r\n]" if str(find(words[0])).endswith(SCRIPTS) else "")
+    if not any(re.search(risky, word) for word in words):
+        bare = re.compile(r"-{0,2}[A-Za-z][\w-]*|[1-9]\d{0,8}", re.ASCII)
+        return " ".join(word if bare.fullmatch(word) else quote_for_powershell(word) for word in words)
     program, arguments = resolve(words)
     line = arguments if isinstance(arguments, str) else subprocess.list2cmdline(arguments)
     return f"Start-Process -NoNewWindow -Wait {quote_for_powershell(program)} {quote_for_powershell(line)}"

@@ -6,9 +6,15 @@ import pytest
 
 
 @pytest.fixture
-def awkward(tmp_path):
-    """A folder with spaces, accents and Chinese in a path of over 260 characters."""
-    folder = tmp_path / "Mes modèles & 模型" / ("a" * 120) / ("b" * 120)
+def foreign(tmp_path):
+    (folder := tmp_path / "Mes modèles & 模型").mkdir()
+    return folder
+
+
+@pytest.fixture
+def awkward(foreign):
+    """Over 260 characters, too. Wine cannot resolve such a path, which the hub's cache and the prompts' notes need."""
+    folder = foreign / ("a" * 120) / ("b" * 120)
     folder.mkdir(parents=True)
     return folder
 

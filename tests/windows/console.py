@@ -1,9 +1,13 @@
 """Gives one of the test's own processes a console's event, in the way that Windows does: on a new thread."""
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import wintypes
+from pathlib import Path
 
 import psutil
+
+from pymoe import programs
 
 CTRL_C, CTRL_BREAK, CLOSE = 0, 1, 2
 GRACE_MS = 5000  # after a console has closed
@@ -25,17 +29,24 @@ def send(pid, event):
         kernel.CloseHandle(handle)
 
 
+def file_of(process):
+    """Under Wine, psutil cannot tell."""
+    handle, name = (
+        wintypes.HANDLE(kernel.OpenProcess(ALL_ACCESS, False, process.pid)),
+        ctypes.create_unicode_buffer(999),
+    )
+    kernel.QueryFullProcessImageNameW(handle, 0, name, ctypes.byref(wintypes.DWORD(len(name))))
+    kernel.CloseHandle(handle)
+    return Path(name.value)
+
+
 def family(popen):
-    """A launcher, its Pythons and the program."""
+    """From pip's launcher down to the program."""
     return [parent := psutil.Process(popen.pid), *parent.children(recursive=True)]
 
 
-def send_to_all(popen, event):
-    """The oldest first, which is the order that could cut the program short."""
-    for each in family(popen):
-        if each.name().lower().startswith(("python", "llama")) and not is_redirector(each):
-            send(each.pid, event)
-
-
-def is_redirector(process):
-    return any(child.name().lower().startswith("python") for child in process.children())
+def send_to_both(popen, event):
+    """The program, and the Python that waits for it. They get it at once, which could cut the program short."""
+    program = next(each for each in family(popen) if file_of(each).parent == programs.folder())
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(send, [program.ppid(), program.pid], [event] * 2))

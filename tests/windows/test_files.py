@@ -31,7 +31,7 @@ def site(shards, monkeypatch):
 
 def test_the_commands_take_an_awkward_path(model, awkward):
     assert call_json("inspect", model)["shards"] == [str(model)]
-    assert call_json("verify", "-m", model, "--tokens", 8, "--device", "cpu")["identical"]
+    assert call_json("verify", "-m", model, "--tokens", 8, "--device", "cpu")["exact"]
     assert call_json("plan", model, "-c", 256, "-ub", 8)["plans"][0]["fits"]
     assert pymoe_json("run", "-m", model, "-n", 4, "--moe-slots", "25%", "--device", "cpu")["stats"]["evictions"] > 0
     assert call_json("sample", "synthetic", awkward / "新.gguf")["path"] == str(awkward / "新.gguf")
@@ -62,8 +62,8 @@ def test_a_mirror_and_a_trace_are_as_on_linux(tmp_path):
     assert call_json("policy", tmp_path / "trace", "--policy", "g-lru", "--slots", 4)["results"]
 
 
-def test_a_cache_without_symlinks(site, awkward, monkeypatch):
-    monkeypatch.setenv("HF_HUB_CACHE", str(awkward))
+def test_a_cache_without_symlinks(site, foreign, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(foreign))
     whole = sum(map(len, site.files.values()))
     first = Path(call_json("pull", NAME)["path"])
     assert not first.is_symlink() and site.sent == whole
@@ -76,7 +76,7 @@ def test_a_cache_without_symlinks(site, awkward, monkeypatch):
         refused = call("rm", NAME)
         assert refused.returncode == 1 and "nothing was removed" in refused.stderr
         assert opened.logits(PROMPT).std() > 0
-    assert len(list(awkward.rglob("*.gguf"))) == 2 * len(site.files)
+    assert len(list(foreign.rglob("*.gguf"))) == 2 * len(site.files)
     assert call_json("rm", NAME)["freed_bytes"] == whole and not list(hub_folder().glob("models--*"))
 
 
@@ -113,7 +113,8 @@ def test_a_model_in_use_cannot_be_changed(model, other_tiny):
     shutil.copyfile(other_tiny, model)
 
 
-def test_python_and_the_native_code_agree_on_the_usual_folder(model, monkeypatch):
+def test_python_and_the_native_code_agree_on_the_usual_folder(tiny, foreign, monkeypatch):
+    model = shutil.copyfile(tiny, foreign / "modèle.gguf")
     monkeypatch.delenv("XDG_CACHE_HOME")
     assert_exact(model, pymoe.Stream(slots="25%"))
     assert cache_folder() == Path(os.environ["LOCALAPPDATA"], "pymoe")
@@ -127,13 +128,13 @@ def test_the_budget_is_within_the_commit_limit(tiny):
 
 
 def test_the_doctors_report(awkward):
-    found = call_json("doctor", "--report", awkward / "rapport é.json")
+    found = pymoe_json("doctor", "--report", awkward / "rapport é.json", env={"GGML_VK_VISIBLE_DEVICES": " "})
     checks = {each["name"]: each["status"] for each in found["checks"]}
     assert {checks[name] for name in ("unbuffered reads", "overlapped reads", "long paths")} == {"ok"}
     assert {"drive", "memory", "page file", "Vulkan"} <= checks.keys()
     text = (awkward / "rapport é.json").read_text()
     report = json.loads(text)
-    assert report["exact"] and [each["device"] for each in report["trials"]] == list(native.devices())
+    assert report["exact"] and [each["device"] for each in report["trials"]] == ["CPU"]
     assert all(each["stats"]["evictions"] > 0 and each["stats"]["direct_io"] for each in report["trials"])
     assert report["system"]["distribution"].startswith("Windows") and ":\\" not in text
 

@@ -20,6 +20,7 @@ AGENT = """#!/usr/bin/env node
 console.log(JSON.stringify([process.argv.slice(2), process.env]));
 process.exitCode = 7;
 """
+WINE = "WINEPREFIX" in os.environ
 NODE = Path(shutil.which("node"))
 
 
@@ -71,8 +72,9 @@ def other_folder(tmp_path):
 
 def test_so_does_one_behind_any_other_script(url, other_folder):
     assert not windows_commands.behind_npm_shim(other_folder / "opencode.cmd")
-    done = launch("opencode", url, other_folder, ONE_LINE, cwd=other_folder)
-    assert (done.returncode, json.loads(done.stdout)) == (7, ONE_LINE) and not list(other_folder.glob("made*"))
+    words = [word for word in ONE_LINE if not (WINE and "%" in word)]  # Wine's cmd.exe expands its own results again
+    done = launch("opencode", url, other_folder, words, cwd=other_folder)
+    assert (done.returncode, json.loads(done.stdout)) == (7, words) and not list(other_folder.glob("made*"))
 
 
 @pytest.mark.parametrize("word", ["two\nlines", "x" * 9000], ids=["lines", "long"])
@@ -83,7 +85,7 @@ def test_what_such_a_script_cannot_take_is_refused(url, other_folder, word):
 
 @pytest.mark.parametrize("shell", ["powershell", "pwsh"])
 def test_the_printed_command_runs_in_powershell(url, npm_folder, tmp_path, shell):
-    if not shutil.which(shell) or "WINEPREFIX" in os.environ:
+    if not shutil.which(shell) or WINE:
         pytest.skip("Wine has no PowerShell")
     printed = launch("claude", url, npm_folder, WORDS, "--print").stdout
     (script := tmp_path / "start.ps1").write_text(printed, encoding="utf-8-sig", newline="")

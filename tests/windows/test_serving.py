@@ -40,7 +40,7 @@ def test_a_conversation_survives_a_restart(model, awkward, monkeypatch, event):
     with Server(flags, command=SERVE) as server:
         assert ask_chat(server, SYSTEM, TURNS[0]) == first
         assert not list(awkward.glob("pymoe/hot/*"))
-        console.send_to_all(server.process, event)
+        console.send_to_both(server.process, event)
         assert server.process.wait(30) in (0, 99 if event == console.CLOSE else 0)
     assert len(list(awkward.glob("pymoe/hot/*"))) == 1 and not complaints(server)  # saved as the server ends
     with Server(flags, command=SERVE) as server:
@@ -48,7 +48,7 @@ def test_a_conversation_survives_a_restart(model, awkward, monkeypatch, event):
         counters, view = server.counters(), call_json("top", server.url, "--interval", 0.1)
     assert counters["misses"] > 0 and counters["evictions"] > 0 and counters["direct_io"] == 1
     assert view["slots"] == 16 and view["model"] == "modèle 1"
-    assert call_json("rm", "--prompts-of", model)["freed_bytes"] > 0 and not files_in(awkward / "pymoe/prompts")
+    assert call_json("rm", "--prompts")["freed_bytes"] > 0 and not files_in(awkward / "pymoe/prompts")
 
 
 def test_serve_with_no_flags(model):
@@ -59,14 +59,18 @@ def test_serve_with_no_flags(model):
 
 def test_killing_pymoe_ends_its_server(tiny):
     with Server(light_flags(tiny), command=[SCRIPTS / "llama-server.exe"]) as server:
-        (program,) = (each for each in console.family(server.process) if Path(each.exe()).parent == programs.folder())
+        (program,) = (
+            each for each in console.family(server.process) if console.file_of(each).parent == programs.folder()
+        )
     wait_until(lambda: not program.is_running(), 30)
 
 
-def test_a_router_starts_a_model_with_an_awkward_name(model, awkward):
-    with Server(["--models-dir", awkward, "-c", 256, "-dev", "none", "--moe-slots", "25%"], command=SERVE) as router:
+def test_a_router_starts_a_model_with_a_foreign_name(model, foreign, awkward):
+    assert "255 characters at most" in pymoe_command("serve", "--models-dir", awkward).stderr
+    model.rename(foreign / model.name)
+    with Server(["--models-dir", foreign, "-c", 256, "-dev", "none", "--moe-slots", "25%"], command=SERVE) as router:
         assert len(router.complete("Hi", 3, model="modèle 1")["tokens"]) == 3
-        console.send_to_all(router.process, console.CTRL_C)
+        console.send_to_both(router.process, console.CTRL_C)
         assert router.process.wait(60) == 0
     assert "streaming with 16 of 64" in router.log() and len(list(cache_folder().glob("hot/*"))) == 1
 

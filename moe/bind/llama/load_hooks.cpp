@@ -89,7 +89,11 @@ void open(llama_model& model, llama_model_loader& loader, const llama_model_para
         return;
     }
     Shards shards;
-    for (const auto& file : loader.files) shards.push_back(share_file(file->file_id()));
+    const std::vector<std::string> names = splits.empty() ? shard_paths(path) : splits;
+    for (const auto& file : loader.files) {
+        const bool is_later = !shards.empty() && shards.size() < names.size();
+        shards.push_back(share_file(file->file_id(), is_later ? names[shards.size()] : path));
+    }
     if (!settings.file.empty() && !is_named_file(given, shards, path, loader.no_alloc)) return;
 
     // Upstream would leave a large per-layer embedding table on the drive for some devices only.
@@ -109,7 +113,7 @@ void open(llama_model& model, llama_model_loader& loader, const llama_model_para
     options.settings = settings;
     stream->on_cpu = given.on_cpu;
     if (plan) follow(*plan, *stream);
-    if (!path.empty()) options.shard_names = splits.empty() ? shard_paths(path) : splits;
+    if (!path.empty()) options.shard_names = names;
     options.dry = loader.no_alloc;
     options.log = log_line;
     // Upstream prefers a GPU's pinned memory to repacking.

@@ -143,7 +143,7 @@ void stop_read_ahead(int descriptor) {
     posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);
 }
 
-SharedFile share_file(int descriptor) {
+SharedFile share_file(int descriptor, const std::string&) {
     std::error_code ignored;
     const std::string name = descriptor_path(descriptor);
     return std::make_shared<SystemFile>(std::filesystem::read_symlink(name, ignored), name, false);

@@ -15,14 +15,11 @@ constexpr uint64_t kLongestRead = GiB;
 
 using Opener = std::function<HANDLE(DWORD sharing, DWORD flags)>;
 
-std::wstring final_path(HANDLE file) {
-    const auto named = [&](DWORD volume) {
-        std::wstring path(GetFinalPathNameByHandleW(file, nullptr, 0, volume), 0);
-        path.resize(GetFinalPathNameByHandleW(file, path.data(), DWORD(path.size()), volume));
-        return path;
-    };
-    const std::wstring path = named(VOLUME_NAME_DOS);
-    return path.empty() ? LR"(\\?\GLOBALROOT)" + named(VOLUME_NAME_NT) : path;  // some RAM disks have no other
+// Past links, and in the filesystem's own spelling. Some RAM disks and shares cannot say.
+std::string real_path(HANDLE file, const std::string& opened_as) {
+    std::wstring path(GetFinalPathNameByHandleW(file, nullptr, 0, 0), 0);
+    path.resize(GetFinalPathNameByHandleW(file, path.data(), DWORD(path.size()), 0));
+    return plain_path(path.empty() ? unlimited_path(opened_as) : path);
 }
 
 int64_t read_at(HANDLE file, uint64_t offset, DWORD bytes, void* into) {
@@ -83,7 +80,7 @@ public:
         return content;
     }
 
-    std::string lasting_name() const override { return to_utf8(final_path(handle_.get())); }
+    std::string lasting_name() const override { return real_path(handle_.get(), path()); }
     Handle open_overlapped() const override { return encrypted_ ? nullptr : reopen(kDirect); }
 
     int64_t read_now(const Request& request) const override {
@@ -151,10 +148,10 @@ SharedFile open_system_file(const std::string& path, bool sealed) {
 // That can be chosen only as a file is opened.
 void stop_read_ahead(int) {}
 
-SharedFile share_file(int descriptor) {
+SharedFile share_file(int descriptor, const std::string& path) {
     const auto file = reinterpret_cast<HANDLE>(_get_osfhandle(descriptor));
     const Opener open = [&](DWORD sharing, DWORD flags) { return ReOpenFile(file, GENERIC_READ, sharing, flags); };
-    return std::make_shared<SystemFile>(plain_path(final_path(file)), open, false);
+    return std::make_shared<SystemFile>(real_path(file, path), open, false);
 }
 
 std::string stamp_file(const std::string& path) {
@@ -162,7 +159,7 @@ std::string stamp_file(const std::string& path) {
         own(CreateFileW(unlimited_path(path).c_str(), 0, kShareAll, nullptr, OPEN_EXISTING, 0, nullptr));
     if (!file) return path;
     const FileStatus status = status_of(file.get()).value_or(FileStatus());
-    return plain_path(final_path(file.get())) + format(" %" PRIu64 " %" PRIu64, status.size, status.modified_ns);
+    return real_path(file.get(), path) + format(" %" PRIu64 " %" PRIu64, status.size, status.modified_ns);
 }
 
 }  // namespace moe

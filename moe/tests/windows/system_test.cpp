@@ -214,7 +214,7 @@ TEST_CASE("upstream can write and read a scratch file, which goes with its owner
     fclose(stream);
     char text[9] = {};
     REQUIRE((stream = moe_open_stream(name.c_str(), "rb")));
-    CHECK((fread(text, 1, 8, stream) == 3 && share_file(fileno(stream))->read(1, 8) == "\nb"));
+    CHECK((fread(text, 1, 8, stream) == 3 && share_file(fileno(stream), name)->read(1, 8) == "\nb"));
     fclose(stream);
     scratch.reset();
     CHECK((!moe_open_stream(name.c_str(), "rb") && errno == ENOENT));
