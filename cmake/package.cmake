@@ -37,8 +37,11 @@ install(DIRECTORY ${PYMOE_LLAMA_DIR}/licenses DESTINATION ${native})
 
 if(WIN32)
     foreach(program ${programs})
-        target_sources(${program} PRIVATE $<TARGET_OBJECTS:moe-program>)
+        add_inside(${program} ${moe}/platform/windows/program/long_paths.cpp)
     endforeach()
+    if(PYMOE_WORKERS)  # which makes its arguments UTF-8
+        target_sources(pymoe-worker PRIVATE $<TARGET_OBJECTS:llama-win-app-manifest-res>)
+    endif()
     install(FILES ${PYMOE_RUNTIME_FILES} DESTINATION ${native})
     install(DIRECTORY ${PYMOE_RUNTIME_LICENSES} DESTINATION ${native}/licenses PATTERN *.DOCX EXCLUDE PATTERN *.RTF EXCLUDE)
     install(FILES /usr/share/common-licenses/GPL-3 DESTINATION ${native}/licenses/gcc-libs)

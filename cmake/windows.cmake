@@ -6,7 +6,8 @@ set(GGML_CUDA OFF CACHE BOOL "" FORCE)
 set(GGML_OPENMP OFF CACHE BOOL "" FORCE)  # libgomp sleeps at every barrier there, and ggml's own threads spin
 set(CMAKE_SHARED_LIBRARY_PREFIX "")
 # MinGW's own destructors for thread_local. Those of this libstdc++ run twice for the thread that ends the process.
-add_link_options(LINKER:--undefined=__cxa_thread_atexit -lmingw32)
+# A program must have none, since Windows tells it of a thread's end only after libgcc has freed them.
+add_link_options("$<$<NOT:$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>>:LINKER:--undefined=__cxa_thread_atexit;-lmingw32>")
 
 set(fetched ${PYMOE_CACHE}/windows/libraries)
 require_tools(${fetched} --windows openssl=3)

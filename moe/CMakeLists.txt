@@ -47,14 +47,7 @@ set(usual_headers <algorithm> <atomic> <condition_variable> <deque> <functional>
     <random> <set> <string> <thread> <vector>)
 target_precompile_headers(moe-core PRIVATE ${usual_headers})
 
-# What each program needs on Windows.
-if(WIN32)
-    enable_language(RC)
-    add_library(moe-program OBJECT platform/windows/program/long_paths.cpp platform/windows/program/manifest.rc)
-    set_source_files_properties(platform/windows/program/manifest.rc PROPERTIES
-                                OBJECT_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/platform/windows/program/manifest.xml)
-    target_include_directories(moe-program PRIVATE .)
-    # GCC exports all that a library holds, where on Linux the core is hidden.
+if(WIN32)  # GCC exports all that a library holds, where on Linux the core is hidden
     target_link_options(moe-core INTERFACE LINKER:--exclude-libs,libmoe-core.a)
 endif()
 
@@ -73,6 +66,6 @@ if(PROJECT_IS_TOP_LEVEL)
     target_compile_options(moe-tests PRIVATE ${MOE_WARNINGS})
     target_precompile_headers(moe-tests PRIVATE ${usual_headers} <filesystem> <fstream>)
     target_include_directories(moe-tests SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/include)
-    target_link_libraries(moe-tests PRIVATE moe-core $<TARGET_NAME_IF_EXISTS:moe-program>)
+    target_link_libraries(moe-tests PRIVATE moe-core)
     file(COPY ${PYMOE_MINGW_RUNTIME} DESTINATION .)
 endif()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -10,7 +11,7 @@ from awkward_words import WORDS
 
 from pymoe.system import windows_commands
 
-pytestmark = pytest.mark.skipif("PYMOE_POWERSHELL" not in os.environ, reason="ci/windows fetches it, and runs these")
+pytestmark = pytest.mark.skipif(not shutil.which("pwsh"), reason="there is no PowerShell, which ci/test fetches")
 PLAIN = [word for word in WORDS if "Start-Process" not in windows_commands.call_in_powershell(["x", word])]
 
 
@@ -28,7 +29,7 @@ def test_every_word_and_variable_arrives_as_it_is(tmp_path, words, wrap):
         patch.setenv("KEY", "$s3cret")
         printed = windows_commands.shell_command(["agent", *words], variables, {"COPY": "KEY"}, wrap)
         (script := tmp_path / "start.ps1").write_text(printed, encoding="utf-8-sig")
-        done = subprocess.run([os.environ["PYMOE_POWERSHELL"], "-File", script], capture_output=True, check=True)
+        done = subprocess.run(["pwsh", "-File", script], capture_output=True, check=True)
     arguments, found = json.loads(done.stdout)
     assert arguments == words and len(words) > 5 and ("Start-Process" in printed) == (words == WORDS)
     assert (variables | {"COPY": "$s3cret"}).items() <= found.items()

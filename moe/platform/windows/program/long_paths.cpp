@@ -1,6 +1,6 @@
-// Linked into each program, for the files that upstream opens by itself. The manifest lifts the limit of 260 characters
-// only where a setting that is off by default allows it. This is the flag that Windows then sets, and which Go's
-// runtime sets in the same way.
+// Linked into each program, for the files that upstream opens by itself. A manifest would lift the limit of 260
+// characters only where a setting that is off by default allows it. This is the flag that Windows then sets, and which
+// Go's runtime sets in the same way.
 #include "platform/windows/win32.h"
 // After windows.h, which it needs.
 #include <winternl.h>
