@@ -22,8 +22,8 @@ MAY_INCLUDE = {folder: ENGINE[:rank] for rank, folder in enumerate(ENGINE)} | {
 SEE_UPSTREAM = ("include", "backends", "bind")
 PORTABLE_HEADERS = r"\w+|string\.h|xxhash\.h|nlohmann/json\.hpp|[\w-]+\.cpp"
 SYSTEM_CALLS = (
-    r"(?<![\w>])::(open|close|read|write|stat|send|recv)\(|\"/(proc|sys|dev|tmp)\b|__linux__|_WIN32|fstream\b"
-    r"|\b(fs|filesystem)::(?!path\b)|\bstd::(thread\b(?!::id)|async|this_thread::sleep)|\berrno\b"
+    r"(?<![\w>])::(open|close|read|write|stat|send|recv)\(|\"/(proc|sys|dev|tmp)\b|__linux__|__unix__|_WIN(32|64)|__MINGW|_MSC_VER|fstream\b"
+    r"|\b(fs|filesystem)::(?!(u8)?path\b)|\bstd::(thread\b(?!::id)|async|this_thread::sleep)|\berrno\b"
     r"|(?<![\w.>])(fopen|get(env|pid|rlimit)|setenv|p(read|write)|f?stat|m(map|unmap|advise|lock)|fsync|fcntl|ioctl"
     r"|sys(conf|call)|u?sleep|socket|setsockopt|sigaction|dl(open|sym)|(pthread|sched|posix|io_uring)_\w+)\("
 )
@@ -91,6 +91,8 @@ def test_the_sources_keep_the_layout():
         ("engine/plan/x.cpp", 'text_of("/proc/meminfo");', "system"),
         ("bind/llama/x.cpp", 'const char* plan = getenv("PYMOE_PLAN");', "system"),
         ("cluster/x.cpp", "std::thread beat(send);", "system"),
+        ("engine/io/x.cpp", "#ifdef _WIN32", "system"),
+        ("bind/server/x.cpp", "#include <windows.h>", "system"),
         ("bind/ggml/x.cpp", 'if (name == "Vulkan") limit = 1;', "device"),
         ("bind/llama/x.cpp", "ggml_backend_is_cuda(backend);", "device"),
         ("bind/llama/x.cpp", "thread_local int batch;", "hidden argument"),

@@ -31,9 +31,38 @@ jobs:
         with:
           name: cuda
           path: dist/*.whl
+  windows-wheel:
+    runs-on: ubuntu-24.04
+    container: debian:12  # for its Wine
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - run: ci/windows
+      - uses: actions/upload-artifact@v4
+        with:
+          name: windows
+          path: dist/*.whl
+  windows:
+    needs: windows-wheel
+    runs-on: windows-2025
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - uses: actions/download-artifact@v4
+        with:
+          name: windows
+          path: dist
+      - run: python -m pip install (Get-Item dist/*.whl) pytest
+      - name: Limit paths to 260 characters, as users' machines do
+        run: Set-ItemProperty HKLM:/SYSTEM/CurrentControlSet/Control/FileSystem LongPathsEnabled 0
+      - run: python -m pytest -k "not vulkan" (Get-Content windows/suite.txt)  # the runner has no Vulkan driver
+        working-directory: tests
   draft:
     if: github.ref_type == 'tag'
-    needs: [wheel, cuda]
+    needs: [wheel, cuda, windows]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
