@@ -38,6 +38,7 @@ install(DIRECTORY ${PYMOE_LLAMA_DIR}/licenses DESTINATION ${native})
 if(WIN32)
     foreach(program ${programs})
         add_inside(${program} ${moe}/platform/windows/program/long_paths.cpp)
+        target_link_libraries(${program} PRIVATE ntdll)
     endforeach()
     if(PYMOE_WORKERS)  # which makes its arguments UTF-8
         target_sources(pymoe-worker PRIVATE $<TARGET_OBJECTS:llama-win-app-manifest-res>)

@@ -1,14 +1,11 @@
 // Linked into each program, for the files that upstream opens by itself. A manifest would lift the limit of 260
 // characters only where a setting that is off by default allows it. This is the flag that Windows then sets, and which
 // Go's runtime sets in the same way.
-#include "platform/windows/win32.h"
-// After windows.h, which it needs.
-#include <winternl.h>
+extern "C" __declspec(dllimport) unsigned char* RtlGetCurrentPeb();
 
 namespace {
 
 constexpr int kFlagsAt = 3, kLongPaths = 0x80;
-[[maybe_unused]] const BYTE flags = reinterpret_cast<BYTE*>(NtCurrentTeb()->ProcessEnvironmentBlock)[kFlagsAt] |=
-    kLongPaths;
+[[maybe_unused]] const int flags = RtlGetCurrentPeb()[kFlagsAt] |= kLongPaths;
 
 }  // namespace
