@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "engine/base/numbers.h"
-
 #include "engine/base/vectorized.h"
 
 namespace moe {
