@@ -44,6 +44,8 @@ if(WIN32)
         target_sources(pymoe-worker PRIVATE $<TARGET_OBJECTS:llama-win-app-manifest-res>)
     endif()
     install(FILES ${PYMOE_RUNTIME_FILES} DESTINATION ${native})
+    install(CODE "execute_process(COMMAND \"${CMAKE_STRIP}\" --strip-debug libstdc++-6.dll  # most of its size
+                  WORKING_DIRECTORY \"\${CMAKE_INSTALL_PREFIX}/${native}\" COMMAND_ERROR_IS_FATAL ANY)")
     install(DIRECTORY ${PYMOE_RUNTIME_LICENSES} DESTINATION ${native}/licenses PATTERN *.DOCX EXCLUDE PATTERN *.RTF EXCLUDE)
     install(FILES /usr/share/common-licenses/GPL-3 DESTINATION ${native}/licenses/gcc-libs)
     # CUDA is not shipped, but all of its back end that needs no toolkit must go on compiling.
