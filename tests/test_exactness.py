@@ -21,7 +21,7 @@ from support import (
 )
 
 import pymoe
-from pymoe import hub, programs, quality, samples
+from pymoe import hub, programs, quality, samples, system
 from pymoe.quality import identical
 
 # Tokens for each batch size. Software Vulkan takes seconds for one token of the real model, and has a
@@ -107,7 +107,8 @@ MODES += [{"engine": "threads"}, {"io": 1, "chunk_kb": 1}, {"chunk_kb": 0}, {"st
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_mode(tiny, device, mode, caplog):
     stats = assert_exact(tiny, pymoe.Stream(slots="40%", **mode), device, PROMPT[:10], (1, 10))
-    assert stats.engine == mode.get("engine", "threads" if "with threads instead" in caplog.text else "uring")
+    usual = "overlapped" if system.WINDOWS else "uring"
+    assert stats.engine == mode.get("engine", "threads" if "with threads instead" in caplog.text else usual)
     if mode.get("prefetch") == 0:
         assert stats.prefetched == stats.prefetch_hits == 0
 
