@@ -1,6 +1,7 @@
 #include "engine/os/pages.h"
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -43,7 +44,7 @@ bool Pages::lock() const {
 
 // The kernel would fill a hole in a huge page again.
 void Pages::allow_holes(bool allow) const {
-    if (allow) munlock(data_, size_);
+    if (allow) syscall(SYS_munlock, data_, size_);  // the sanitizers' munlock() does nothing
     allow ? void(madvise(data_, size_, MADV_NOHUGEPAGE)) : prefer_huge_pages(data_, size_);
 }
 
