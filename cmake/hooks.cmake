@@ -139,6 +139,7 @@ target_link_libraries(moe-server PRIVATE moe-core llama-common mtmd server-conte
 target_link_libraries(server-context PRIVATE $<LINK_ONLY:moe-server>)
 wrap(server-context ${server}/server-context.cpp ${moe}/bind/server/inside/server_context.cpp ${server_headers})
 declare_hooks(server-context bind/server/recovery.h ${server}/server-queue.cpp)
+declare_hooks(server-context bind/server/stopping.h ${server}/server-queue.cpp)
 declare_hooks(server-context bind/server/request_hooks.h ${server}/server-chat.cpp ${server}/server-common.cpp
               ${server}/server-task.cpp)
 declare_hooks(server-context bind/server/main_hooks.h ${server}/server.cpp)

@@ -228,3 +228,11 @@ def evict(path):
     with open(path, "rb") as file:
         os.fsync(file.fileno())  # dirty pages cannot be evicted
     drives.evict(path)
+
+
+def start_request(server, prompt=PROMPT, count=8, **options):
+    """Without waiting for its answer."""
+    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    body = {"prompt": prompt, "n_predict": count, "ignore_eos": True, **options}
+    connection.request("POST", "/completion", json.dumps(body))
+    return connection

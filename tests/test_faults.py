@@ -1,6 +1,5 @@
 """Reads that fail or stall, files that change, signals, and clients that leave."""
 
-import http.client
 import json
 import os
 import shutil
@@ -12,12 +11,13 @@ import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import DEVICES, PROMPT, ROOT, STREAMED, evict, server_flags, tokens_for, wait_until
+from support import DEVICES, PROMPT, ROOT, STREAMED, evict, server_flags, start_request, tokens_for, wait_until
 
 import pymoe
 from pymoe import programs
 from pymoe.bench.server import Server
 from pymoe.doctor.storage import cached_bytes
+from pymoe.folders import cache_folder
 
 
 def tokens(server, **options):
@@ -35,12 +35,6 @@ def failure_of(server):
         tokens(server)
     assert failure.value.code == 500
     return json.load(failure.value)["error"]["message"]
-
-
-def start_request(server, prompt=PROMPT, count=8):
-    connection = http.client.HTTPConnection("127.0.0.1", server.port)
-    connection.request("POST", "/completion", json.dumps({"prompt": prompt, "n_predict": count, "ignore_eos": True}))
-    return connection
 
 
 @pytest.mark.parametrize("fault", ["refuse-open", "refuse-read"])
@@ -104,6 +98,21 @@ def test_signals_with_reads_in_flight(tiny, faults, expected, number):
     with Server(server_flags(tiny), variables) as server:
         assert tokens(server) == expected
     assert "ignoring" not in server.log()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_signal_does_not_wait_for_clients(tiny, stream):
+    with Server([*server_flags(tiny), "-np", 1], {"ONEBIT_MOE_SLOTS": "25%", "ONEBIT_MOE_PACE": "0.02"}) as server:
+        running = start_request(server, count=900, stream=stream)
+        wait_until(lambda: server.counters()["decode_tokens"] > 2, 30)
+        queued = start_request(server)
+        wait_until(lambda: server.get("/metrics").count("requests_deferred 1"), 30)
+        server.process.terminate()
+        assert server.process.wait(20) == 0
+        for request in [queued] if stream else [queued, running]:
+            answer = request.getresponse()
+            assert (answer.status, json.load(answer)["error"]["message"]) == (503, "The server is stopping")
+    assert len(list(cache_folder().glob("hot/*"))) == 1
 
 
 def test_a_stalled_read_of_a_router_holds_up_neither_requests_nor_sigterm(tiny, faults, expected):

@@ -17,6 +17,7 @@ from support import (
     light_flags,
     pymoe_command,
     server_flags,
+    start_request,
     wait_until,
 )
 
@@ -49,6 +50,16 @@ def test_a_conversation_survives_a_restart(model, awkward, monkeypatch, event):
     assert counters["misses"] > 0 and counters["evictions"] > 0 and counters["direct_io"] == 1
     assert view["slots"] == 16 and view["model"] == "modèle 1"
     assert call_json("rm", "--prompts")["freed_bytes"] > 0 and not files_in(awkward / "pymoe/prompts")
+
+
+def test_a_console_that_closes_in_mid_reply_saves(tiny):
+    with Server(server_flags(tiny), {"ONEBIT_MOE_SLOTS": "25%", "ONEBIT_MOE_PACE": "0.02"}, command=SERVE) as server:
+        request = start_request(server, count=900, stream=True)
+        wait_until(lambda: server.counters()["decode_tokens"] > 2, 30)
+        console.send_to_both(server.process, console.CLOSE)
+        server.process.wait(30)
+        request.close()
+    assert len(list(cache_folder().glob("hot/*"))) == 1
 
 
 def test_serve_with_no_flags(model):
