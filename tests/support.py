@@ -232,7 +232,7 @@ def evict(path):
 
 def start_request(server, prompt=PROMPT, count=8, **options):
     """Without waiting for its answer."""
-    connection = http.client.HTTPConnection("127.0.0.1", server.port)
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
     body = {"prompt": prompt, "n_predict": count, "ignore_eos": True, **options}
     connection.request("POST", "/completion", json.dumps(body))
     return connection

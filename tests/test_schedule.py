@@ -4,12 +4,11 @@ import json
 import re
 import time
 from contextlib import closing
-from http.client import HTTPConnection
 from itertools import islice
 
 import pytest
 from adapters import add_mtp_head
-from support import GPUS, STREAMED, TINY, is_software, light_flags, tokens_for, wait_until
+from support import GPUS, STREAMED, TINY, is_software, light_flags, start_request, tokens_for, wait_until
 
 from pymoe import hub
 from pymoe.bench.server import Server
@@ -43,10 +42,7 @@ def words(count, seed):
 
 def send(server, prompt, count, **options):
     """Does not wait for the reply, whose headers come only once the request has started."""
-    body = {"prompt": prompt, "n_predict": count, "temperature": 0, "ignore_eos": True, "n_probs": 5} | options
-    connection = HTTPConnection("127.0.0.1", server.port, timeout=120)
-    connection.request("POST", "/completion", json.dumps(body | {"stream": True}))
-    return connection
+    return start_request(server, prompt, count, stream=True, **{"temperature": 0, "n_probs": 5} | options)
 
 
 def events(connection):
