@@ -7,11 +7,9 @@ tests/test_compatibility.py and tests/test_released_files.py find by themselves.
 """
 
 import argparse
-import ast
 import inspect
 import json
 import os
-import pkgutil
 import re
 import shutil
 import subprocess
@@ -19,11 +17,9 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import fields
-from importlib import import_module
+from dataclasses import fields, is_dataclass
 from importlib.metadata import distribution
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -35,13 +31,13 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 import mock_hub
 from released import interface, stored
-from support import TINY, call_json, tokens_for, wait_until
+from support import STREAMED, TINY, call_json, tokens_for, wait_until
 
 import pymoe
-from pymoe import cli, downloader, native
+from pymoe import cli, downloader, native, programs, rates
 from pymoe.bench.server import Server
 from pymoe.commands import serve
-from pymoe.folders import cache_folder, hub_folder, prompts_folder
+from pymoe.folders import cache_folder, hub_folder, prompt_notes_folder, prompts_folder
 from pymoe.samples import hybrid, synthetic
 
 CHECKOUT = Path(pymoe.__file__).parents[1]
@@ -67,20 +63,6 @@ def arguments(function: Any) -> str:
     return f"({','.join(positional + (['*', *named] if named else []))})"
 
 
-def public_names(module: ModuleType) -> list[str]:
-    """Those that it defines, or imports under their own name in order to offer them."""
-    names = list(getattr(module, "__all__", ()))
-    for node in ast.parse(inspect.getsource(module)).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            names.append(node.name)
-        elif isinstance(node, ast.ImportFrom):
-            names += [each.name for each in node.names if each.asname == each.name]
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            names += [each.id for target in targets for each in ast.walk(target) if isinstance(each, ast.Name)]
-    return [name for name in dict.fromkeys(names) if not name.startswith("_")]
-
-
 def is_ours(value: object) -> bool:
     return str(getattr(value, "__module__", "")).partition(".")[0] == "pymoe"
 
@@ -90,17 +72,30 @@ def entries(name: str, value: Any) -> Iterator[str]:
         yield name + (arguments(value) if inspect.isroutine(value) and is_ours(value) else "")
         return
     ours = [base for base in value.__mro__ if is_ours(base)]
-    yield name + (arguments(value) if any("__init__" in vars(base) for base in ours) else "")
+    yield name + (arguments(value) if ours and (is_dataclass(value) or f"pymoe.{name}(" in manual()) else "")
     for member in dict.fromkeys(member for base in ours for member in vars(base)):
         if not member.startswith("_") and member not in getattr(value, "__dataclass_fields__", ()):
             yield from entries(f"{name}.{member}", getattr(value, member))
 
 
+def manual() -> str:
+    return "".join(path.read_text() for path in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))])
+
+
 def python_lines() -> Iterator[Line]:
-    found = [each.name for each in pkgutil.walk_packages([str(CHECKOUT / "pymoe")], "pymoe.") if "._" not in each.name]
-    for module in map(import_module, ["pymoe", *found]):
-        words = [entry for name in public_names(module) for entry in entries(name, getattr(module, name))]
-        yield f"python {module.__name__}", words
+    """Only what the manual shows is promised."""
+    shown = {"Stats", "ToolCall"}  # as `stats` and `tool_calls`
+    shown |= set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`.*?`", manual()))))
+    for module, names in ((pymoe, pymoe.__all__), (programs, ["folder"])):
+        found = [entry for name in names for entry in entries(name, getattr(module, name))]
+        yield f"python {module.__name__}", [each for each in found if each.partition("(")[0].split(".")[-1] in shown]
+
+
+def manual_lines(server: Server) -> Iterator[Line]:
+    """llama-server's own flags and routes that the manual shows."""
+    yield "upstream flags", sorted(interface.flags_in(manual()) & interface.server_flags())
+    paths = set(re.findall(r"(?:`|\d|GET |POST )(/[a-z0-9/]+)", manual()))
+    yield "upstream routes", sorted(path for path in paths if interface.has_route(server, path))
 
 
 def flag_lines(parser: argparse.ArgumentParser, command: str = "") -> Iterator[Line]:
@@ -136,16 +131,8 @@ def machines() -> list[str]:
     try:
         native.call("machine", "no-such-machine")
     except pymoe.InputError as error:
-        return str(error).partition(" one of ")[2].split(", ")
+        return str(error).partition(" one of ")[2].replace("V-R", "20-48").split(", ")  # which stands for any sizes
     sys.exit("the built-in machines are not listed")
-
-
-def c_lines() -> Iterator[Line]:
-    header = (CHECKOUT / "moe/include/pymoe.h").read_text()
-    functions = re.findall(r"(?m)^PYMOE_API .*?(pymoe_\w+)\(", header)
-    structs = re.findall(r"(?m)^struct (pymoe_\w+) {", header.partition("#ifdef __cplusplus\n}")[0])
-    yield "c prototypes", [f"{name}={interface.c_prototype(name)}" for name in functions]
-    yield "c layouts", [f"{name}={interface.c_layout(name)}" for name in structs]
 
 
 def lines(scratch: Path) -> Iterator[Line]:
@@ -160,13 +147,14 @@ def lines(scratch: Path) -> Iterator[Line]:
     yield "names policies", policies
     yield "names contenders", sorted(interface.contenders(model))
     with interface.running(model, scratch / "cache") as running:
-        for name in interface.ANSWERS:
+        for name in [each for each in interface.ANSWERS if each != "PYMOE_PLAN=print"]:  # which no page shows
             found = interface.json_keys(name, running, Path(tempfile.mkdtemp(dir=scratch)))
             leaves = [key for key in found if not any(other.startswith(f"{key}.") for other in found)]
             yield f"json {name}", sorted({OF_A_GPU.sub(r".\1\n", key).partition("\n")[0] for key in leaves})
         yield "metrics server", sorted(interface.metrics(running.server))
+    with Server(["--models-max", 1]) as router:
+        yield from manual_lines(router)
     yield from variable_lines(policies)
-    yield from c_lines()
 
 
 def finish_model(writer: gguf.GGUFWriter, plan: list[synthetic.Tensor]) -> None:
@@ -211,6 +199,20 @@ def store_prompts(files: Path) -> None:
             server.process.terminate()  # which saves
             server.process.wait()
         shutil.move(prompts_folder(), files / "prompts" / kind)
+        (note,) = prompt_notes_folder().iterdir()
+        (files / f"note-{kind}.txt").write_text(note.read_text().replace(str(files), "{files}"))
+        note.unlink()
+
+
+def store_schedule(files: Path) -> None:
+    recording = {"ONEBIT_MOE_SCHEDULE": "always", "ONEBIT_MOE_SCHEDULE_RECORD": str(files / "schedule.txt")}
+    with Server(stored.schedule_flags(files), STREAMED | recording) as server:
+        stored.crowd(server, files)
+
+
+def store_rates(files: Path) -> None:
+    call_json("plan", files.parent / "tiny.gguf", "-c", 256, "-ub", 8, "--device", "cpu")
+    shutil.move(rates.file(), files)
 
 
 def store_mirrors(files: Path) -> None:
@@ -247,7 +249,7 @@ def store_files(files: Path, archive: Path) -> None:
 
     files.mkdir()
     write_models(files / "models")
-    for store in (store_prompts, store_mirrors, store_downloads):
+    for store in (store_prompts, store_schedule, store_rates, store_mirrors, store_downloads):
         store(files)
     with tarfile.open(archive, "w:xz") as packed:
         for path in sorted(files.iterdir()):
@@ -268,7 +270,7 @@ def git(*words: str) -> str:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
-    if git("status", "--porcelain", "--untracked-files=no"):
+    if git("status", "--porcelain", "--untracked-files=no", ":!ci", ":!tests"):
         sys.exit(f"{CHECKOUT} has changes that are not committed")
     commit = git("rev-parse", "--short=7", "HEAD")
     if (target := interface.RELEASED / commit).exists():

@@ -20,6 +20,7 @@ from support import PROMPT, call_json, wait_until
 
 import pymoe
 from pymoe import cli, native
+from pymoe.bench.server import Server
 from pymoe.native import lib
 
 
@@ -76,6 +77,13 @@ def test_commands_and_flags():
     lost = {name: words - interface.flags(name) for name, words in released("flags").items()}
     assert {name: words for name, words in lost.items() if words} == {}
     assert "--size" not in interface.flags("pull") and "--json" not in interface.flags("lost")
+
+
+def test_llama_servers_flags_and_routes():
+    shown = released("upstream")
+    assert (shown["flags"] | {"--lost"}) - interface.server_flags() == {"--lost"}
+    with Server(["--models-max", 1]) as router:
+        assert [path for path in [*shown["routes"], "/lost"] if not interface.has_route(router, path)] == ["/lost"]
 
 
 def test_serves_aliases():

@@ -12,13 +12,15 @@ import xxhash
 from released import stored
 from released.interface import RELEASED
 from released.stored import DOWNLOADED, INTERRUPTED, MODIFIED_NS
-from support import STREAMED, assert_exact, call, call_json
+from support import STREAMED, assert_exact, call, call_json, wait_until
 
 import pymoe
-from pymoe import hub, native
+from pymoe import budget, hub, native, rates
 from pymoe.bench.server import Server
+from pymoe.folders import prompt_notes_folder
 
 RELEASES = sorted(path.parent.name for path in RELEASED.glob("*/files.tar.xz"))
+SINCE_FDD2ECA = pytest.mark.parametrize("release", [each for each in RELEASES if each != "b0835ad"], indirect=True)
 TOKENS = list(range(260, 272))
 
 
@@ -35,7 +37,7 @@ def files(release, tmp_path):
 
 def test_the_releases_are_found():
     """Without them, the other tests would be skipped."""
-    assert "b0835ad" in RELEASES
+    assert {"b0835ad", "fdd2eca"} <= set(RELEASES)
 
 
 def flip(path, place):
@@ -91,6 +93,32 @@ def test_a_doctors_report_is_planned_for(release, tiny, tmp_path):
     machine["usable_bytes"] //= 2
     (halved := tmp_path / "halved.json").write_text(json.dumps(report))
     assert plan_for(halved)["budget_bytes"] == machine["usable_bytes"]
+
+
+# Rates and schedules.
+
+
+@SINCE_FDD2ECA
+def test_rates_are_planned_with_and_not_measured_again(files, tiny, caplog):
+    content = json.loads((files / "rates.json").read_text())
+    drive, cpu = (content["rates"][key] for key in sorted(content["rates"], key=lambda key: key[:6] != "drive "))
+    flags = ["-m", str(tiny), "-dev", "none"]
+    keys = budget.ask(flags, {"ONEBIT_MOE_SLOTS": "auto"})["unmeasured"]  # as this machine calls them
+    content["rates"] = {key: drive if key.startswith("drive ") else cpu for key in keys}
+    rates.file().parent.mkdir(parents=True, exist_ok=True)
+    rates.file().write_text(json.dumps(content))
+    plan = call_json("plan", tiny, "-c", 256, "-ub", 8, "--device", "cpu")["plans"][0]
+    assert plan["drive_bytes_per_s"] == pytest.approx(drive["drive_rate"]) and "measuring" not in caplog.text
+    assert len(keys) == 2 and not budget.ask(flags, {"ONEBIT_MOE_SLOTS": "auto"})["unmeasured"]
+
+
+@SINCE_FDD2ECA
+def test_a_schedule_is_replayed_to_its_end(files):
+    assert "\naside\n" in (files / "schedule.txt").read_text()
+    with Server(stored.schedule_flags(files), {"ONEBIT_MOE_SCHEDULE_REPLAY": str(files / "schedule.txt")}) as server:
+        stored.crowd(server, files)
+        wait_until(lambda: "replayed" in server.log(), 10)
+        assert "replayed to its end" in server.log()
 
 
 # Downloads.
@@ -157,7 +185,7 @@ CELLS, HEAD, CHECKPOINT = range(3)
 CLOSE = 0.02  # in a log-probability. Other CPUs round otherwise
 
 
-def key_of(model):
+def key_of(model, revision):
     """The folder's name at b0835ad, for stored.prompt_flags(). Moving upstream's pin changes the first line."""
     cpu = native.text_of(native.lib.ggml_backend_dev_description(native.devices()["CPU"]))
     text = (
@@ -166,7 +194,7 @@ def key_of(model):
         "rope 1 0x1.388p+13 0x1p+0 32768 0x0p+0 0x1p+0 0x1p+5 0x1p+0 0\n"
         "attention 1 1 1 1\n"
         f"CPU {cpu}\n"
-        "kv 1 1 0\n"
+        f"kv 1 1 0\n{revision}"
     )
     return xxhash.xxh3_64_hexdigest(os.fsencode(text))
 
@@ -185,10 +213,11 @@ def sealed(data, key):
 class Conversation:
     """A released one, moved to where that release would have kept it on this machine."""
 
-    def __init__(self, files, kind, cache):
+    def __init__(self, release, files, kind, cache):
         self.model, self.prompt = files / f"models/{kind}.gguf", json.loads((files / "prompt.json").read_text())
         (self.original,) = (files / "prompts" / kind).iterdir()
-        self.folder = cache / "pymoe/prompts" / key_of(self.model)
+        revision = "window 2\n" if kind == "windowed" and release.name != "b0835ad" else ""
+        self.folder = cache / "pymoe/prompts" / key_of(self.model, revision)
         self.folder.mkdir(parents=True)
         for path in self.original.iterdir():
             data = path.read_bytes()
@@ -207,8 +236,8 @@ class Conversation:
 
 
 @pytest.fixture
-def conversation(files, kind, tmp_path):
-    return Conversation(files, kind, tmp_path / "cache")
+def conversation(release, files, kind, tmp_path):
+    return Conversation(release, files, kind, tmp_path / "cache")
 
 
 def next_token(server, prompt, **options):
@@ -248,6 +277,21 @@ def assert_restored(conversation, shared, reused, variables=STREAMED):
 )
 def test_a_stored_prompt_is_restored(conversation, shared, reused, variables):
     assert_restored(conversation, shared, reused, variables)
+
+
+@SINCE_FDD2ECA
+@pytest.mark.parametrize("kind", ["windowed"])
+def test_a_sliding_windows_prompt_is_restored(conversation):
+    assert_restored(conversation, 300, 300)
+
+
+@SINCE_FDD2ECA
+@pytest.mark.parametrize("kind", ["plain"])
+def test_a_note_says_whose_a_stored_prompt_is(conversation, files):
+    (note := prompt_notes_folder() / conversation.folder.name).parent.mkdir()
+    note.write_text((files / "note-plain.txt").read_text().format(files=files))
+    assert call_json("rm", "--prompts-of", conversation.model)["freed_bytes"] > 0
+    assert not conversation.files(CELLS) and not note.exists()
 
 
 @pytest.mark.parametrize("kind", ["hybrid"])

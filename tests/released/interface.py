@@ -1,10 +1,12 @@
 """How the interface is observed, both by ci/capture_release.py and by the tests of what it wrote."""
 
 import ctypes
+import http.client
 import json
 import re
+import subprocess
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ import mock_hub
 import pytest
 from support import ROOT, STREAMED, TINY, call, call_json, light_flags, pymoe_json
 
-from pymoe import budget, hub, native
+from pymoe import budget, hub, native, programs
 from pymoe.bench import lineup
 from pymoe.bench.server import Server
 from pymoe.bench.worker import Worker
@@ -118,10 +120,27 @@ def json_keys(name: str, at: Running, folder: Path) -> set[str]:
     return {key.replace(at.worker.address, "ADDRESS") for key in keys(answer)}
 
 
+def flags_in(text: str) -> set[str]:
+    return set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", text))
+
+
+def server_flags() -> set[str]:
+    return flags_in(subprocess.run([programs.path("llama-server"), "--help"], capture_output=True, text=True).stdout)
+
+
+def has_route(router: Server, path: str) -> bool:
+    def status(method: str) -> int:
+        with closing(http.client.HTTPConnection("127.0.0.1", router.port, timeout=20)) as connection:
+            connection.request(method, path, "{" if method == "POST" else None)
+            return connection.getresponse().status
+
+    return any(status(method) != 404 for method in ("GET", "POST"))
+
+
 def flags(command: str) -> set[str]:
     usage = call(*command.split(), "--help").stdout
     choices = ",".join(re.findall(r"{([\w,-]+)}", usage))
-    return {*re.findall(r"(?<![\w-])--?[a-z][\w-]*", usage), *filter(None, choices.split(","))}
+    return {*flags_in(usage), *filter(None, choices.split(","))}
 
 
 def metrics(server: Server) -> set[str]:
