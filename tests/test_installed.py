@@ -3,7 +3,10 @@
 import json
 import os
 
+import gguf
+import numpy as np
 import pytest
+from adapters import finish
 from other_programs import add_to_lm_studio, add_to_ollama, layer, manifest, put, use_home
 from support import PROMPT, call, call_json
 
@@ -122,6 +125,26 @@ def test_every_ollama_store_is_read_and_the_first_keeps_a_name(home, store, tiny
     name, by_id, *rest = listed()
     assert (name, rest) == ("moe:latest", ["a:1", "b:1"]) and by_id.startswith("moe:latest@")
     assert (hub.resolve("moe"), hub.resolve(by_id)) == (first, second)
+
+
+@pytest.mark.parametrize(
+    ("family", "tensor", "is_own"),
+    [
+        ("glm4moelite", "output.weight", True),
+        ("qwen35moe", "v.blk.0.attn_q.weight", True),
+        ("qwen3next", "blk.0.ssm_dt", True),
+        ("qwen3next", "blk.0.ssm_dt.bias", False),
+        ("laguna", "blk.0.attn_g.weight", True),
+        ("nemotron_h_moe", "blk.1.ffn_latent_in.weight", True),
+    ],
+)
+def test_ollamas_own_layouts_are_told_from_the_usual_ones(store, tmp_path, family, tensor, is_own):
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", family)
+    writer.add_tensor(tensor, np.ones(8, np.float32))
+    finish(writer)
+    add_to_ollama(store, "model/1", tmp_path / "model.gguf", family=family)
+    (model,) = ollama.models([])
+    assert ("only Ollama reads" in model.trouble) == is_own
 
 
 def test_damage_is_named_and_hides_no_other_model(store, tiny, other_tiny, shards, caplog):

@@ -36,7 +36,13 @@ SERVICE_STORES = (
 OWN_HOSTS, HUB_HOSTS = ("registry.ollama.ai", "ollama.com"), ("hf.co", "huggingface.co")
 LAYER = "application/vnd.ollama.image."
 SETTINGS = {"template": "template", "system": "system prompt", "params": "parameters", "messages": "messages"}
-OWN_ARCHITECTURES = ("gptoss",)  # with other names for the keys and the tensors too
+OWN_ARCHITECTURES = ("gptoss", "glm4moelite", "deepseekocr", "nemotron_h_omni", "qwen25vl", "glmocr", "olmo3")
+# Ollama's own files of these have the usual architecture, but a projector inside or other names for some tensors.
+SHARED_ARCHITECTURES = (
+    *("qwen35moe", "qwen3next", "qwen3vlmoe", "gemma4", "llama4", "laguna", "nemotron_h_moe"),
+    *("qwen35", "qwen3vl", "gemma3", "mistral3"),
+)
+OWN_TENSOR = re.compile(r"(a|v|mm|mtp|model\.vision_tower)\..*|blk\.\d+\.(ssm_dt|(attn_g|ffn_latent_in)\.weight)")
 
 
 def service_stores(problems: Problems) -> list[Path]:
@@ -104,6 +110,14 @@ def architecture_of(store: Path, manifest: dict[str, Any]) -> object:
     return None
 
 
+def has_own_layout(architecture: object, shards: tuple[Path, ...]) -> bool:
+    if architecture not in SHARED_ARCHITECTURES:
+        return architecture in OWN_ARCHITECTURES
+    from pymoe import native  # slow to load, and seldom needed
+
+    return any(OWN_TENSOR.fullmatch(name) for shard in shards for name in native.call("tensor_names", shard)["names"])
+
+
 def with_files(model: Installed, path: Path) -> Installed:
     store, manifest = model.folder, read_manifest(model.folder, path)
     shards, projectors, adapters = (
@@ -118,7 +132,7 @@ def with_files(model: Installed, path: Path) -> Installed:
         projector=next(iter(projectors), None),
         adapters=adapters,
         unused=tuple(words for kind, words in SETTINGS.items() if layers_of(manifest, kind)),
-        trouble=foreign if architecture_of(store, manifest) in OWN_ARCHITECTURES else "",
+        trouble=foreign if has_own_layout(architecture_of(store, manifest), shards) else "",
     )
 
 
