@@ -179,6 +179,11 @@ def test_sweep(tiny, tmp_path):
     assert [row["kl"] == 0 for row in result["results"]] == [False, False, True, False]
     assert result["best"] == result["results"][2] and "$small$" in (tmp_path / "plot.svg").read_text()
     assert best_pick(result["results"], hub.inspect(small).dense_bytes, 1) is None
+    for asked, picked in (([], 0), (["--subst", 0.5], 0.5)):
+        assert (
+            call_json("sweep", tiny, "--slots", 8, "--tokens", 32, "--max-kl", 100, *asked, *CPU)["best"]["subst"]
+            == picked
+        )
 
 
 def test_plan_narrows_with_a_trace(granite):

@@ -13,7 +13,13 @@ from pymoe.model import Model
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", metavar="MODEL", help=f"{MODEL_HELP}; the largest is the reference")
     parser.add_argument("--slots", nargs="+", default=["25%", "50%", "75%"], metavar="N")
-    parser.add_argument("--subst", nargs="+", type=number(0, 1, float), default=[0.0, 0.5], metavar="R")
+    parser.add_argument(
+        "--subst",
+        nargs="+",
+        type=number(0, 1, float),
+        metavar="R",
+        help="default: 0 and 0.5, of which only the exact one can be picked",
+    )
     parser.add_argument("--subst-rule", metavar="RULE")
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: a built-in sample")
     parser.add_argument("--tokens", type=number(4, 1 << 16), default=256)
@@ -38,7 +44,7 @@ def run(args: argparse.Namespace) -> Result:
     memory = native.parse_size(args.memory) if args.memory else native.call("host_memory")["usable"]
     grid = [
         stream.from_environment(slots=slots, subst=ratio, subst_rule=args.subst_rule, warm=False)
-        for slots, ratio in product(args.slots, args.subst)
+        for slots, ratio in product(args.slots, args.subst or [0.0, 0.5])
     ]
     facts = {name: hub.inspect_moe(name) for name in args.models}
     if len({(f.architecture, f.layers, f.experts) for f in facts.values()}) != 1:
@@ -70,7 +76,7 @@ def run(args: argparse.Namespace) -> Result:
             )
             advance(1)
 
-    pick = best_pick(rows, memory, args.max_kl)
+    pick = best_pick([row for row in rows if args.subst or not row["subst"]], memory, args.max_kl)
     verdict = f"best in {display.size(memory)}: {label(pick) if pick else 'nothing fits'}"
     if args.plot:
         series: dict[str, list[tuple[float, float]]] = {}
