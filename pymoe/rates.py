@@ -33,6 +33,8 @@ def known() -> dict[str, Any]:
     """By the planner's keys. Whatever is lost is measured again."""
     try:
         content = json.loads(file().read_bytes())
+        if content["version"] > VERSION:
+            raise Error(f"{file()} is from a later version of pymoe, and is left as it is")
         return dict(content["rates"]) if content["version"] == VERSION else {}
     except (OSError, ValueError, KeyError, TypeError):
         return {}
@@ -58,16 +60,20 @@ def measure_device(device: str, threads: int) -> dict[str, float]:
     return json.loads(done.stdout.rstrip().rpartition("\n")[2])
 
 
+def measure(key: str, what: Mapping[str, Any]) -> dict[str, float]:
+    log.warning("pymoe: measuring %s, once", printable(key))
+    try:
+        return measure_drive(Path(what["path"])) if "path" in what else measure_device(**what)
+    except (Error, OSError, subprocess.TimeoutExpired) as error:
+        log.warning("pymoe: that failed, so the plan takes a nominal speed for it: %s", error)
+        return {}
+
+
 def remember(unmeasured: Mapping[str, Mapping[str, Any]]) -> bool:
     """Takes a plan's `unmeasured`. False if nothing could be added; the planner then goes by nominal rates."""
-    found = {}
-    for key, what in unmeasured.items():
-        log.warning("pymoe: measuring %s, once", printable(key))
-        try:
-            found[key] = measure_drive(Path(what["path"])) if "path" in what else measure_device(**what)
-        except (Error, OSError, subprocess.TimeoutExpired) as error:
-            log.warning("pymoe: that failed, so the plan takes a nominal speed for it: %s", error)
     try:
+        known()  # spares measuring what could not be kept
+        found = {key: rates for key, what in unmeasured.items() if (rates := measure(key, what))}
         with writing(file()):
             file().parent.mkdir(parents=True, exist_ok=True)
         with drafting(file()) as draft:

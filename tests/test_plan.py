@@ -120,6 +120,9 @@ def test_this_machine_is_measured_once(tiny, monkeypatch):
     (anew,) = call_json("plan", tiny, "--device", "cpu")["plans"]
     assert anew["decode_compute_s"] == again["decode_compute_s"]
 
+    rates.file().write_text(later := json.dumps(stored | {"version": 2}))
+    assert call_json("plan", tiny, "--device", "cpu")["plans"] and rates.file().read_text() == later
+
 
 @pytest.mark.parametrize("flags", [[], ["-ngl", 2], ["-ot", "exps=CPU"]])
 def test_a_plan_for_a_small_vulkan_card_loads(tiny, tmp_path, flags):
