@@ -23,13 +23,12 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import gguf
-import numpy as np
 import pytest
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 import mock_hub
+import narrow_models
 from released import interface, stored
 from support import STREAMED, TINY, call_json, tokens_for, wait_until
 
@@ -38,17 +37,14 @@ from pymoe import cli, downloader, native, programs, rates
 from pymoe.bench.server import Server
 from pymoe.commands import serve
 from pymoe.folders import cache_folder, hub_folder, prompt_notes_folder, prompts_folder
-from pymoe.samples import hybrid, synthetic
+from pymoe.samples import synthetic
 
 CHECKOUT = Path(pymoe.__file__).parents[1]
 # Each variable is offered all of these and the policies' names, and what it takes is recorded.
 VALUES = "0 1 8 0.5 3.7,0.37 25% 512M 24G 24GiB on off yes no true false auto always uring threads next light"
 # A machine without a GPU has none of these keys.
 OF_A_GPU = re.compile(r"\.(gpus|amdgpu)\.")
-# Every expert is used, so no rounding on another CPU can change a route.
-GEOMETRY = dict(layers=4, embd=32, ff=128, experts=4, used=4, heads=2, kv_heads=1, vocab=300)
-HEAD, WINDOW, PROMPT_TOKENS = 16, 32, 300
-PERIOD = 1021  # of the weights, so that they compress. It is prime, so that no two rows of a matrix are alike
+PROMPT_TOKENS = 300
 Line = tuple[str, Iterable[str]]
 
 
@@ -157,41 +153,8 @@ def lines(scratch: Path) -> Iterator[Line]:
     yield from variable_lines(policies)
 
 
-def finish_model(writer: gguf.GGUFWriter, plan: list[synthetic.Tensor]) -> None:
-    """In place of synthetic.finish. It keeps the shapes, which are too narrow for quantized blocks."""
-    rng = np.random.default_rng(0)
-    pool = rng.standard_normal(PERIOD).astype(np.float16).astype(np.float32)
-    for name, shape, kind, make in plan:
-        if len(shape) == 1 and kind == gguf.GGMLQuantizationType.F32:
-            weights = make() * (2 if "attn_q_norm" in name else 1)  # sharper attention, so that a wrong cell shows
-        else:
-            scale = 1 if "token_embd" in name else 2.0 ** -round(np.log2(shape[-1]) / 2)
-            weights = np.resize(np.roll(pool, rng.integers(PERIOD)), shape) * np.float32(scale)
-        writer.add_tensor(name, weights)
-    if sections := writer.kv_data[0].get("qwen4exp.rope.dimension_sections"):
-        sections.value = [HEAD // 4, HEAD // 8, HEAD // 8, 0]
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def write_models(folder: Path) -> None:
-    """The synthetic models, with heads so small that a conversation's state takes tens of KB."""
-    folder.mkdir()
-    table = hybrid.Table(2, GEOMETRY["embd"] // 2, 1024, np.random.default_rng(0))
-    with (
-        mock.patch.multiple(synthetic, HEAD=HEAD, finish=finish_model),
-        mock.patch.multiple(hybrid, HEAD=HEAD, table_of=lambda *_: table),
-    ):
-        synthetic.write(folder / "plain.gguf", GEOMETRY | {"layers": 2})
-        synthetic.write(folder / "windowed.gguf", GEOMETRY, window=WINDOW)
-        hybrid.write(folder / "hybrid.gguf", GEOMETRY, table_bytes=0)
-    stored.set_times(*folder.iterdir())
-
-
 def store_prompts(files: Path) -> None:
-    prompt = tokens_for(PROMPT_TOKENS, GEOMETRY["vocab"])
+    prompt = tokens_for(PROMPT_TOKENS, narrow_models.GEOMETRY["vocab"])
     (files / "prompt.json").write_text(json.dumps(prompt))
     for kind in stored.KINDS:
         with Server(stored.prompt_flags(files / f"models/{kind}.gguf"), stored.STORING) as server:
@@ -248,7 +211,8 @@ def store_files(files: Path, archive: Path) -> None:
         return member
 
     files.mkdir()
-    write_models(files / "models")
+    narrow_models.write(files / "models")
+    stored.set_times(*(files / "models").iterdir())
     for store in (store_prompts, store_schedule, store_rates, store_mirrors, store_downloads):
         store(files)
     with tarfile.open(archive, "w:xz") as packed:

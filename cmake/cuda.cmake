@@ -16,12 +16,10 @@ endif()
 
 # Apart, because a search that fails leaves its half of a toolkit in the cache.
 execute_process(
-    COMMAND sh -c [[echo '#include <cublas_v2.h>
-#include <nvml.h>
-static_assert(__CUDACC_VER_MAJOR__ == 13);' | "$0" -x cu -c - -o /dev/null]] ${nvcc}
-    RESULT_VARIABLE unsuitable OUTPUT_QUIET ERROR_QUIET)
+    COMMAND ${nvcc} -include cublas_v2.h -include nvml.h -x cu -c ${PROJECT_SOURCE_DIR}/moe/backends/cuda/toolkit.h -o /dev/null
+    RESULT_VARIABLE unsuitable OUTPUT_QUIET ERROR_VARIABLE objection)
 if(unsuitable AND PYMOE_CUDA STREQUAL AUTO)
-    message(WARNING "${nvcc} is not CUDA 13 with cuBLAS, so CUDA is left out. PYMOE_CUDA=ON fetches one that is.")
+    message(WARNING "CUDA is left out, and PYMOE_CUDA=ON fetches a toolkit that will do. ${nvcc} says: ${objection}")
     return()
 elseif(unsuitable)
     set(CUDAToolkit_ROOT ${PYMOE_CACHE}/cuda)
@@ -41,6 +39,7 @@ set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "")
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND cards AND NOT PYMOE_CUDA_ALONE)
     set(CMAKE_CUDA_ARCHITECTURES ${cards})
 elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-    # The RTX 20, 30, 40 and 50 series. The driver compiles the second entry for any other card since Ampere.
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-virtual 86-real 89-real 120a-real)
+    # The RTX 20, 30, 40 and 50 series. For any other card the driver compiles a virtual entry, which must be
+    # the latest that is no later than the card: upstream's host code launches the kernels by that one's limits.
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-virtual 86-real 89-real 90-virtual 120a-real)
 endif()

@@ -2,7 +2,7 @@
 find_package(Python REQUIRED COMPONENTS Interpreter)
 cmake_path(GET CMAKE_CURRENT_LIST_DIR PARENT_PATH checkout)
 set(PYMOE_LLAMA_DIR ${checkout}/vendor/llama.cpp)
-file(GLOB patches CONFIGURE_DEPENDS ${checkout}/patches/*.patch)
+file(GLOB_RECURSE patches CONFIGURE_DEPENDS ${checkout}/patches/*.patch)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${patches} ${checkout}/vendor/pin.json)
 # Through runpy, because a script's own folder would shadow the standard library.
 execute_process(

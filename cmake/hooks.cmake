@@ -47,7 +47,7 @@ set_source_files_properties(${ggml_src}/ggml-alloc.c TARGET_DIRECTORY ggml-base 
 add_inside(ggml-base ${moe}/bind/ggml/inside/alloc.c SYSTEM ${ggml_src})
 set(contract "")
 foreach(file ${moe}/include/expert_stream.h ${moe}/include/copy_queue.h ${moe}/include/device_traits.h
-        ${PROJECT_SOURCE_DIR}/vendor/pin.json)
+        ${moe}/include/ballast.h ${PROJECT_SOURCE_DIR}/vendor/pin.json)
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
     file(READ ${file} text)
     string(SHA1 contract "${contract}${text}")
@@ -75,6 +75,10 @@ if(GGML_CUDA)
     declare_hooks(ggml-cuda backends/cuda/kernel_hooks.h ${matmuls})
     declare_hooks(ggml-cuda backends/cuda/hooks.h ${cuda}/ggml-cuda.cu)
     target_link_libraries(ggml-cuda PRIVATE $<LINK_ONLY:moe-core>)
+    foreach(call __cudaRegisterFatBinary __cudaRegisterFunction __cudaGetKernel __cudaLaunchKernel cudaLaunchKernelExC
+            cudaLaunchCooperativeKernel)
+        target_link_options(ggml-cuda PRIVATE LINKER:--wrap=${call})  # for relaunch.cu
+    endforeach()
     # Where NVIDIA's wheels put the runtime and cuBLAS. A source build may use its toolkit's.
     set_property(TARGET ggml-cuda APPEND PROPERTY INSTALL_RPATH "$ORIGIN/../../nvidia/cu13/lib")
     if(NOT PYMOE_CUDA_ALONE)
@@ -109,6 +113,7 @@ target_link_libraries(llama PRIVATE moe-llama moe-ggml)
 wrap(llama ${upstream}/src/llama.cpp ${moe}/bind/llama/inside/llama.cpp ${upstream}/include)
 declare_hooks(llama bind/llama/hooks.h ${upstream}/src/llama-model.cpp ${upstream}/src/llama-graph.cpp
               ${upstream}/src/llama-context.cpp ${upstream}/src/llama-batch.cpp)
+declare_hooks(llama bind/llama/quote_mark.h ${upstream}/src/llama-vocab.cpp)
 
 # A server and its workers must agree on upstream's graphs and on every message, so on all that could shape either.
 file(GLOB_RECURSE agreed CONFIGURE_DEPENDS ${moe}/*.h ${moe}/*.cpp ${PROJECT_SOURCE_DIR}/patches/*.patch)
@@ -123,7 +128,7 @@ add_custom_command(
 # Upstream's programs.
 declare_hooks(llama-common bind/server/common_hooks.h ${upstream}/common/common.cpp ${upstream}/common/speculative.cpp)
 declare_hooks(llama-common bind/server/hub_hooks.h ${upstream}/common/hf-cache.cpp)
-declare_hooks(llama-common bind/server/memo.h ${upstream}/common/json-schema-to-grammar.cpp)
+declare_hooks(llama-common bind/server/memo.h ${upstream}/common/json-schema-to-grammar.cpp ${upstream}/common/json.cpp)
 declare_hooks(llama-common bind/server/config/hooks.h ${upstream}/common/arg.cpp ${upstream}/common/preset.cpp)
 file(GLOB in_common CONFIGURE_DEPENDS ${moe}/bind/server/config/*.cpp)
 add_inside(llama-common ${in_common} SYSTEM ${upstream}/common)
@@ -139,7 +144,6 @@ target_link_libraries(moe-server PRIVATE moe-core llama-common mtmd server-conte
 target_link_libraries(server-context PRIVATE $<LINK_ONLY:moe-server>)
 wrap(server-context ${server}/server-context.cpp ${moe}/bind/server/inside/server_context.cpp ${server_headers})
 declare_hooks(server-context bind/server/recovery.h ${server}/server-queue.cpp)
-declare_hooks(server-context bind/server/stopping.h ${server}/server-queue.cpp)
 declare_hooks(server-context bind/server/request_hooks.h ${server}/server-chat.cpp ${server}/server-common.cpp
               ${server}/server-task.cpp)
 declare_hooks(server-context bind/server/main_hooks.h ${server}/server.cpp)

@@ -39,17 +39,8 @@ def require_tools(tools: Sequence[Any]) -> None:
             raise InputError(f'tools[{number}] must be {{"type": "function", "function": {{"name": ..., ...}}}}')
 
 
-def only_tool(tools: Sequence[Any], choice: Mapping[str, Any]) -> dict[str, Any]:
-    """The server knows no choice of one function."""
-    function = choice.get("function")
-    name = function.get("name") if isinstance(function, Mapping) else None
-    if not (chosen := [tool for tool in tools if tool["function"]["name"] == name]):
-        raise InputError('tool_choice must be {"type": "function", "function": {"name": ...}}, with a name from tools')
-    return {"tools": chosen, "tool_choice": "required"}
-
-
 def chat_body(messages: Messages, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The server would ignore much of what this refuses."""
+    """The server would refuse most of this too, in the terms of JSON."""
     require_messages(messages)
     for name, value in options.items():
         if not isinstance(value, KINDS[name][0]):
@@ -59,7 +50,4 @@ def chat_body(messages: Messages, options: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(f"tool_choice={options['tool_choice']!r} needs tools")
     if options.get("response_format", {"type": "text"}).get("type") not in FORMATS:
         raise InputError(f'response_format needs a "type", one of {", ".join(FORMATS)}')
-    choice = options.get("tool_choice")
-    return {"messages": messages, **options} | (
-        only_tool(options["tools"], choice) if isinstance(choice, Mapping) else {}
-    )
+    return {"messages": messages, **options}

@@ -31,6 +31,14 @@ def special_text(vocabulary: Any, token: int) -> str:
     return native.text_of(lib.llama_vocab_get_text(vocabulary, token)) if token >= 0 else ""
 
 
+def require_text(messages: Messages) -> None:
+    if not isinstance(messages, Sequence) or not all(
+        isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+        for message in messages
+    ):
+        raise InputError('messages must be a list of dicts, each with text as its "role" and its "content"')
+
+
 class ChatTemplate:
     def __init__(self, model: Any) -> None:
         vocabulary = lib.llama_model_get_vocab(model)
@@ -43,11 +51,7 @@ class ChatTemplate:
 
     def apply(self, messages: Messages) -> str:
         """Up to where the reply starts, and without the start token that the tokenizer will add."""
-        if not isinstance(messages, Sequence) or not all(
-            isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
-            for message in messages
-        ):
-            raise InputError('messages must be a list of dicts, each with text as its "role" and its "content"')
+        require_text(messages)
         if "{" not in self._source:
             return self._apply_built_in(messages, f"there is no format called {self._source!r}")
         try:

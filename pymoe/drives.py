@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,21 @@ from pymoe.files import sync, writing
 from pymoe.stream import Stream
 from pymoe.system import evict as evict
 
+MOST_IN_HOLES = 0.05
+
+
+def holes(path: Path) -> list[range]:
+    return [range(*hole) for hole in native.call("holes", path)["holes"]]
+
 
 def measure(
     path: Path, chunk_kb: int = 256, depth: int = 16, engine: str = "auto", seconds: float = 0.5
 ) -> dict[str, Any]:
+    """A hole is read without the drive, so a file with many is replaced by a probe beside it."""
     variables = native.variable_list(Stream(chunk_kb=chunk_kb, io=depth, engine=engine).variables())
-    return {"chunk_kb": chunk_kb, "depth": depth} | native.call("measure_drive", path, variables, seconds)
+    hollow = sum(map(len, holes(path))) > MOST_IN_HOLES * path.stat().st_size
+    with probe_file(path.resolve().parent) if hollow else nullcontext(path) as solid:
+        return {"chunk_kb": chunk_kb, "depth": depth} | native.call("measure_drive", solid, variables, seconds)
 
 
 @contextmanager

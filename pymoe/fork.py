@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 UPSTREAM_TAG = "upstream"
+HOOK_SUBJECT = "pymoe: "  # how a hook's commit begins. Any other is a fix for upstream
 
 
 class ForkError(Exception):
@@ -34,7 +35,8 @@ def run(*command: str | Path, cwd: Path) -> str:
 
 
 def read_patches(folder: Path) -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in sorted(folder.glob("*.patch"))}
+    """In the order in which they apply: fixes/, then hooks/."""
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(folder.rglob("*.patch"))}
 
 
 class Fork:
@@ -73,6 +75,7 @@ class Fork:
         for name in read_patches(self.patches):
             (self.patches / name).unlink()
         for name, content in exported.items():
+            (self.patches / name).parent.mkdir(exist_ok=True)
             (self.patches / name).write_bytes(content)
         self.write_stamp()
         return f"exported {len(exported)} patches"
@@ -87,9 +90,14 @@ class Fork:
             raise ForkError("there is no fork yet: run pymoe fork prepare")
         if self.is_dirty():
             raise ForkError(f"{self.tree} has uncommitted edits: commit them there, then export")
+        subjects = run("git", "log", "--format=%s", f"{UPSTREAM_TAG}..", cwd=self.tree).splitlines()
+        hooks = sum(subject.startswith(HOOK_SUBJECT) for subject in subjects)
+        if not all(subject.startswith(HOOK_SUBJECT) for subject in subjects[:hooks]):
+            raise ForkError(f"a fix comes after a hook: move it before the commits that begin with '{HOOK_SUBJECT}'")
         flags = ["--zero-commit", "--no-signature", "--no-numbered", "--full-index"]
         with tempfile.TemporaryDirectory() as scratch:
-            run("git", "format-patch", *flags, "-o", scratch, UPSTREAM_TAG, cwd=self.tree)
+            for folder, commits in (("fixes", f"{UPSTREAM_TAG}..HEAD~{hooks}"), ("hooks", f"HEAD~{hooks}..HEAD")):
+                run("git", "format-patch", *flags, "-o", Path(scratch, folder), commits, cwd=self.tree)
             return read_patches(Path(scratch))
 
     def build_repository(self, scratch: Path) -> Path:

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from pymoe import backends, hub, limits, native, processes
 from pymoe.chat_request import chat_body, has_wordless_call, require_messages
-from pymoe.chat_template import ChatTemplate, Messages
+from pymoe.chat_template import ChatTemplate, Messages, require_text
 from pymoe.errors import Error, InputError
 from pymoe.native import lib
-from pymoe.native_reply import ChatFormat, NativeReply
+from pymoe.native_reply import ChatFormat, NativeReply, quoted
 from pymoe.reply import Ending, Reply
 from pymoe.sampling import Sampler, sampling_body, stop_strings, text_until
 from pymoe.stream import Stats, Stream
@@ -183,6 +183,13 @@ class Model:
         with self._open():
             return self._template.apply(messages)
 
+    def chat_tokens(self, messages: Messages) -> list[int]:
+        """That prompt as tokens. A control token that a user's or a tool's message quotes stays text."""
+        require_text(messages)
+        with self._open():
+            prompt = self._template.apply(quoted(self._model, messages))
+        return self.tokenize(prompt)
+
     def logits(self, tokens: Sequence[int], batch: int | None = None, skip: int = 0) -> NDArray[np.float32]:
         """[tokens, vocabulary], from an empty context, `batch` tokens at a time.
 
@@ -262,7 +269,7 @@ class Model:
         most, ending = self.context_size if max_tokens is None else max_tokens, Ending()
         if named or has_wordless_call(messages):
             return Reply(self._parsed_text(chat_body(messages, named), most, ending, **options), ending)
-        prompt = self.chat_prompt(messages)
+        prompt = self.chat_tokens(messages)
         require_messages(messages)
         return Reply(self._text(prompt, most, ending, **options), ending)
 

@@ -42,6 +42,15 @@ def as_json(request: Mapping[str, Any]) -> bytes:
     return f"{{{', '.join(parts)}}}".encode(errors="replace")
 
 
+def quoted(model: Any, messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Marks the control tokens in all but the model's own messages, so that the tokenizer takes them as text."""
+    texts = call("quote_texts", model, as_json({"texts": [each["content"] for each in messages]}))["texts"]
+    return [
+        each if each["role"] == "assistant" else {**each, "content": text}
+        for each, text in zip(messages, texts, strict=True)
+    ]
+
+
 class ChatFormat:
     """A model's chat template, as the server has analysed it."""
 

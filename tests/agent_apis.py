@@ -71,8 +71,8 @@ def body_for(api, turns, tools=(), most=32, **options):
     return body | {"model": "local", "stream": True}
 
 
-def send(server, api, body):
-    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=20)
+def send(server, api, body, timeout=20):
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=timeout)
     connection.request("POST", APIS[api], json.dumps(body), {"Content-Type": "application/json"})
     return connection
 

@@ -1,5 +1,8 @@
 import os
+import signal
 import subprocess
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -10,10 +13,15 @@ for name in [name for name in os.environ if name.startswith(("ONEBIT_MOE_", "LLA
     del os.environ[name]
 # The user's config.ini could make a resident run stream.
 os.environ["XDG_CONFIG_HOME"] = os.environ["APPDATA"] = str(Path(__file__, "nothing"))
+# Under nohup the servers would inherit that SIGHUP is ignored. A handler is not inherited.
+if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
+import narrow_models  # noqa: E402
 from support import TINY, Faults, build_fault_shim  # noqa: E402
 
 from pymoe import programs, system  # noqa: E402
+from pymoe.bench.server import Server  # noqa: E402
 from pymoe.folders import cache_folder  # noqa: E402
 from pymoe.samples import granite as granite_source  # noqa: E402
 from pymoe.samples import hybrid as hybrid_source  # noqa: E402
@@ -64,6 +72,30 @@ def windowed(tiny):
     path = tiny.with_name("windowed.gguf")
     synthetic.write(path, TINY, window=32)
     return path
+
+
+@pytest.fixture(scope="session")
+def narrow(tmp_path_factory):
+    """A folder of narrow models for each of two names, and KIND.lora."""
+    folder = tmp_path_factory.mktemp("narrow")
+    for seed, name in enumerate(("first", "second")):
+        narrow_models.write(folder / name, seed)
+    for kind in narrow_models.ARCHITECTURES:
+        narrow_models.write_lora(folder / f"{kind}.lora", kind)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def oracles(narrow):
+    """A resident server for each of them."""
+
+    @cache
+    def oracle(kind, name="first", adapter=False):
+        flags = ["-m", narrow / name / f"{kind}.gguf", *narrow_models.FLAGS, "-c", 2048, "-np", 1, "--cache-ram", 0]
+        return stack.enter_context(Server([*flags, *["--lora", narrow / f"{kind}.lora"] * adapter]))
+
+    with ExitStack() as stack:
+        yield oracle
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@
 
 struct Faults {
     std::atomic<bool> no_room{false}, refuse_copies{false};
+    std::atomic<int> pins_left{0};
 };
 inline Faults faults;
 
@@ -65,7 +66,9 @@ struct ggml_copy_queue {
 inline const ggml_copy_calls kFakeCopyCalls = {
     [](const ggml_tensor*) -> void* { return nullptr; },
     [](const ggml_tensor*) { return new ggml_copy_queue; },
-    [](ggml_copy_queue* queue, size_t bytes) -> void* { return queue->pinned.emplace_back(bytes).data(); },
+    [](ggml_copy_queue* queue, size_t bytes) -> void* {
+        return faults.pins_left-- > 0 ? queue->pinned.emplace_back(bytes).data() : nullptr;
+    },
     [](ggml_copy_queue*, void*) {},
     [](ggml_copy_queue* queue, const ggml_copy* copies, size_t count, bool to_device) {
         return faults.refuse_copies ? 0 : queue->submit(copies, count, to_device);

@@ -1,5 +1,6 @@
 // The CUDA hand-over's host side, over the real streamer and a fake runtime, in seeded runs with faults.
 // Usage: fake-cuda SCRATCH_FILE SEEDS. It prints how often each path was taken, and aborts at the first wrong result.
+#include <climits>
 #include <map>
 #include <numeric>
 #include <random>
@@ -120,7 +121,8 @@ Run::Run(const std::string& path, int seed)
     options.settings.warm = false;
     options.settings.overlap = chance(0.8);
     options.choice.usual = [](int) { return fake_device(); };
-    options.log = [](const std::string&) {};
+    options.log = [](const std::string& line) { seen["refused pin"] += line.find("refuses to pin") != line.npos; };
+    faults.pins_left = chance(0.3) ? 2 : INT_MAX;  // those for staging come first
     streamed_.emplace(environment, Index({environment.open(path)}, entries, kTopK), placeholders, options);
     card_->eager = chance(0.5);
 }

@@ -17,6 +17,7 @@ import numpy as np
 
 import pymoe
 from pymoe import cli, drives, hub, native
+from pymoe.bench.server import Server
 from pymoe.quality import identical
 from pymoe.samples import synthetic
 
@@ -236,3 +237,35 @@ def start_request(server, prompt=PROMPT, count=8, **options):
     body = {"prompt": prompt, "n_predict": count, "ignore_eos": True, **options}
     connection.request("POST", "/completion", json.dumps(body))
     return connection
+
+
+class Answer(NamedTuple):
+    status: int
+    body: object  # parsed, if it is JSON
+    headers: object
+
+    @property
+    def message(self):
+        return self.body["error"]["message"]
+
+
+def request(port, route, body=None, headers=None, method=None, timeout=60):
+    """`body` is sent as it is if it is text."""
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=timeout)) as connection:
+        text = body if body is None or isinstance(body, str) else json.dumps(body)
+        connection.request(method or ("GET" if body is None else "POST"), route, text, headers or {})
+        response = connection.getresponse()
+        content = response.read().decode()
+    is_json = content and "json" in response.getheader("Content-Type", "")
+    return Answer(response.status, json.loads(content) if is_json else content, response.headers)
+
+
+@contextmanager
+def pymoe_serve(folder, flags, variables=None):
+    """With none of the user's own models. Stopping a router ends its children."""
+    home = {name: str(folder) for name in ("HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "HF_HUB_CACHE")}
+    with Server(flags, home | (variables or {}), [sys.executable, "-m", "pymoe", "serve"]) as server:
+        try:
+            yield server
+        finally:
+            server.stop()

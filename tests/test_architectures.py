@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from itertools import product
 
 import gguf
 import numpy as np
@@ -185,3 +186,34 @@ def test_the_docs_list_what_was_tested(architectures):
         PAGE.write_text(f"{start}<!-- generated -->\n{table}")
     else:
         assert rest == table
+
+
+def test_every_architecture_opens_with_three_sequences(architectures):
+    """Three do not divide a micro-batch."""
+    lib = native.lib
+    for path in moe_models(architectures):
+        model = lib.llama_model_load_from_file(os.fsencode(path), native.model_params("cpu"))
+        params = lib.llama_context_default_params()
+        params.n_ctx, params.n_batch, params.n_ubatch, params.n_seq_max = 768, 32, 32, 3
+        context = lib.llama_init_from_model(model, params)
+        assert context, path.stem
+        lib.llama_free(context)
+        lib.llama_model_free(model)
+
+
+def test_a_copied_sequence_is_whole_when_a_draft_takes_its_checkpoint(architectures):
+    """inkling2 has a window and a recurrent state. Without a shared context, a copy waits for the next batch."""
+    path = architectures / "inkling2-moe.gguf"
+    flags = ["-m", path, "-c", 768, "-t", 1, "-dev", "none", "-fa", "off", "-np", 3, "--no-kv-unified"]
+    draft = ["-md", path, "--spec-type", "draft-simple", "--spec-draft-p-min", 0, "--spec-draft-n-max", 3, "-td", 1]
+    with Server(flags) as oracle, Server([*flags, *draft]) as server:
+        for seed in range(4):
+            body = {"prompt": tokens_for(5 + 7 * seed, 100, seed), "max_tokens": 10, "n": 2, "seed": seed}
+            choices = server.post("/completion", **body, n_probs=3, ignore_eos=True, return_tokens=True)
+            for choice, place in product(choices, range(10)):
+                right = oracle.complete(body["prompt"] + choice["tokens"][:place], 1, n_probs=3, cache_prompt=False)
+                got, expected = (
+                    [top["logprob"] for top in step["top_logprobs"]]
+                    for step in (choice["completion_probabilities"][place], *right["completion_probabilities"])
+                )
+                assert got == pytest.approx(expected, abs=1e-3)

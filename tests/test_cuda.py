@@ -34,7 +34,7 @@ CASES = [*product(SMALL_BLOCKS + LARGE_BLOCKS, ("stream-k", "whole-tiles")), *pr
 CASES += product(("Q4_K", "Q8_0"), ["shared"])
 FUSED = [("gpt-oss", "mxfp4"), ("gpt-oss", "f16"), ("qwen35moe", "q4_0"), ("qwen35moe", "nvfp4")]
 # Tokens for each batch size. A graph is captured the second time that it runs, and replayed from the third.
-LENGTHS = {1: 6, 2: 8, 5: 20, 8: 8, 13: 52, 24: 24, 37: 37, 100: 100, 512: 512}
+LENGTHS = {1: 6, 2: 8, 5: 20, 6: 6, 7: 7, 8: 8, 13: 52, 24: 24, 37: 37, 100: 100, 512: 512}
 IN_PASSES = {1: 2, 5: 5, 13: 13, 37: 37, 100: 100}
 
 

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+import re
 import subprocess
 import tarfile
 
 import pytest
 from support import ROOT
 
-from pymoe.fork import Fork, ForkError, run
+from pymoe.fork import Fork, ForkError, read_patches, run
 
 
 @pytest.fixture
@@ -32,9 +33,9 @@ def fork(tmp_path):
     return made
 
 
-def commit(fork, text):
+def commit(fork, text, subject="Change a"):
     (fork.tree / "a.c").write_text(text)
-    run("git", "commit", "-qam", "Change a", "--author", "test <>", cwd=fork.tree)
+    run("git", "commit", "-qam", subject, "--author", "test <>", cwd=fork.tree)
 
 
 def test_patches_round_trip_and_unchanged_files_keep_their_times(fork):
@@ -42,7 +43,7 @@ def test_patches_round_trip_and_unchanged_files_keep_their_times(fork):
     with pytest.raises(ForkError, match="differ"):
         fork.check()
     fork.export()
-    (patch,) = fork.patches.iterdir()
+    (patch,) = fork.patches.rglob("*.patch")
     patch.write_text(patch.read_text().replace("+two", "+three"))
     with pytest.raises(ForkError, match="would undo"):
         fork.export()
@@ -70,7 +71,24 @@ def test_an_archive_with_another_hash_is_refused(fork):
         fork.prepare()
 
 
-def test_the_patches_hold_only_hooks():
-    for patch in (ROOT / "patches").iterdir():
-        added = [line for line in patch.read_text().splitlines() if line.startswith("+") and not line.startswith("+++")]
-        assert len(added) < 50, patch.name
+def test_fixes_are_kept_apart_from_hooks_and_come_first(fork):
+    commit(fork, "two\n")
+    commit(fork, "three\n", "pymoe: call")
+    fork.export()
+    assert list(read_patches(fork.patches)) == ["fixes/0001-Change-a.patch", "hooks/0001-pymoe-call.patch"]
+    commit(fork, "four\n")
+    with pytest.raises(ForkError, match="a fix comes after a hook"):
+        fork.export()
+
+
+def test_hooks_are_thin_and_fixes_know_nothing_of_pymoe():
+    patches = read_patches(ROOT / "patches")
+    assert {name.partition("/")[0] for name in patches} == {"fixes", "hooks"}
+    for name, content in patches.items():
+        message, _, changes = content.decode().partition("\n---\n")
+        added = [line for line in changes.splitlines() if line.startswith("+") and not line.startswith("+++")]
+        if name.startswith("hooks/"):
+            assert len(added) < 50, name
+        else:
+            assert message.partition("\n\n")[2].strip(), f"{name} does not say why"
+            assert not re.search(r"(?i)pymoe|onebit|\bmoe(::|_)", "\n".join([message, *added])), name

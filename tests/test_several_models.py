@@ -2,42 +2,44 @@
 
 import http.client
 import json
+import random
 import re
 import shutil
-import sys
+import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
+from itertools import islice
 from pathlib import Path
 from urllib.parse import quote
 
+import psutil
 import pytest
 from agent_apis import APIS, body_for, events, read, send
 from other_programs import add_to_ollama
-from support import CHAT_FLAGS, STREAMED, TINY, Faults, call_json, light_flags, wait_until, write_hollow
+from support import (
+    CHAT_FLAGS,
+    STREAMED,
+    TINY,
+    Faults,
+    call_json,
+    light_flags,
+    pymoe_serve,
+    request,
+    wait_until,
+    write_hollow,
+)
 
-from pymoe.bench.server import Server
-
-SERVE = [sys.executable, "-m", "pymoe", "serve"]
 BUDGET = 400 << 20
 GREETING = [("user", "Hello")]
 LETTERS = {"grammar": "root ::= [a-z]{9}"}
 
 
-@contextmanager
-def serving(folder, flags, variables):
-    """With none of the user's own models. Stopping the router ends its children."""
-    home = {name: str(folder) for name in ("HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "HF_HUB_CACHE")}
-    with Server(flags, home | variables, SERVE) as server:
-        try:
-            yield server
-        finally:
-            server.stop()
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("router")
+    folder = tmp_path_factory.mktemp("router")
+    write_hollow(folder / "big.gguf", TINY | {"layers": 8, "embd": 1024, "ff": 512, "experts": 64})
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +49,6 @@ def stalls(fault_shim, folder):
 
 @pytest.fixture(scope="module")
 def router(folder, tiny, other_tiny, stalls):
-    write_hollow(folder / "big.gguf", TINY | {"layers": 8, "embd": 1024, "ff": 512, "experts": 64})
     (folder / "llama.cpp").mkdir()
     (folder / "llama.cpp/config.ini").write_text("[*]\nmoe-slots = 8\nprompt-store = 0\n")
     (folder / "models.ini").write_text(
@@ -60,7 +61,7 @@ def router(folder, tiny, other_tiny, stalls):
     studio.mkdir(parents=True)
     (studio / "Other-Q4_K_M.gguf").symlink_to(other_tiny)
     flags = ["--models-preset", folder / "models.ini", *CHAT_FLAGS]
-    with serving(folder, flags, stalls.variables | {"PYMOE_PLAN_MEMORY": str(BUDGET)}) as server:
+    with pymoe_serve(folder, flags, stalls.variables | {"PYMOE_PLAN_MEMORY": str(BUDGET)}) as server:
         yield server
 
 
@@ -151,7 +152,7 @@ def test_a_section_gives_settings_to_ollamas_model(tiny, other_tiny, tmp_path):
     add_to_ollama(store, "taken/latest", tiny)
     (tmp_path / "models.ini").write_text(f"[moe:30b-a3b]\nmoe-slots = 32\n[taken]\nmodel = {other_tiny}\n")
     names = ["moe:30b-a3b", "taken", "taken:latest"]
-    with serving(tmp_path, ["--models-preset", tmp_path / "models.ini", *light_flags(tiny)[2:]], {}) as router:
+    with pymoe_serve(tmp_path, ["--models-preset", tmp_path / "models.ini", *light_flags(tiny)[2:]], {}) as router:
         assert metric(router, "moe:30b-a3b", "slots") == 32
         assert [router.complete([300], 1, model=name)["model"] for name in names] == names
         assert set(running(router)) == set(names)
@@ -161,7 +162,7 @@ def test_a_section_gives_settings_to_ollamas_model(tiny, other_tiny, tmp_path):
 
 
 def during_a_stall(server, faults, path, model, then=lambda: None):
-    """Each API's streamed reply and a whole one, whose headers must all come while the load is stalled."""
+    """Each API's streamed reply and a whole one. Only the streams get their headers while the load is stalled."""
     bodies = [(api, body_for(api, GREETING, most=4, **LETTERS) | {"model": model}) for api in APIS]
     bodies.append(
         ("chat", {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4} | LETTERS)
@@ -169,7 +170,7 @@ def during_a_stall(server, faults, path, model, then=lambda: None):
     faults.set("stall", "any", path)
     with ExitStack() as stack:
         connections = [stack.enter_context(closing(send(server, api, body))) for api, body in bodies]
-        *streams, whole = [connection.getresponse() for connection in connections]
+        streams = [connection.getresponse() for connection in connections[:-1]]
         readers = [events(response) for response in streams]
         openings = [[next(reader), next(reader)] for reader in readers]
         wait_until(lambda: faults.stalled, 10)
@@ -177,7 +178,10 @@ def during_a_stall(server, faults, path, model, then=lambda: None):
         then()
         faults.set("none")
         streamed = {api: [*first, *rest] for api, first, rest in zip(APIS, openings, readers, strict=True)}
-        return streamed, json.load(whole)
+        whole = connections[-1].getresponse()
+        body = json.load(whole)
+        assert whole.status == body.get("error", {"code": 200})["code"]
+        return streamed, body
 
 
 def assert_answered(streamed, whole, model):
@@ -191,7 +195,7 @@ def assert_failed(streamed, whole, cause):
     assert streamed["responses"][-1]["type"] == "response.failed" and cause in whole["error"]["message"]
 
 
-def test_requests_get_their_headers_while_the_router_loads(router, stalls, tiny):
+def test_streams_get_their_headers_while_the_router_loads(router, stalls, tiny):
     unload_all(router)
     assert_answered(*during_a_stall(router, stalls, tiny, "helper"), "helper")
 
@@ -206,10 +210,10 @@ def test_a_load_that_fails_late_ends_each_stream_with_its_error(router, stalls, 
     assert_failed(*replies, "big.gguf")
 
 
-def test_requests_get_their_headers_while_a_server_wakes(tiny, faults, tmp_path):
+def test_streams_get_their_headers_while_a_server_wakes(tiny, faults, tmp_path):
     path = Path(shutil.copy(tiny, tmp_path / "My-Coder.Q4.gguf"))
     flags = ["-m", path, *light_flags(tiny)[2:], *CHAT_FLAGS, "--sleep-idle-seconds", 1]
-    with serving(tmp_path, flags, faults.variables | STREAMED) as server:
+    with pymoe_serve(tmp_path, flags, faults.variables | STREAMED) as server:
         assert list(listed(server)) == ["My-Coder.Q4"]
         wait_until(lambda: "serving" in server.log(), 10)
         before, _, after = server.log().partition(f"pymoe: serving at {server.url}\n")
@@ -219,3 +223,68 @@ def test_requests_get_their_headers_while_a_server_wakes(tiny, faults, tmp_path)
         assert_answered(*during_a_stall(server, faults, path, str(path)), "My-Coder.Q4")
         wait_until(lambda: json.loads(server.get("/props"))["is_sleeping"], 20)
         assert_failed(*during_a_stall(server, faults, path, "any", path.unlink), "cannot be loaded again")
+
+
+@pytest.mark.parametrize("behind", ["a router", "a sleep"])
+def test_an_error_keeps_its_status(router, tiny, tmp_path, behind):
+    body = {"model": "helper", "messages": [{"role": "user", "content": "a" * 3000}], "max_tokens": 1}
+    with ExitStack() as stack:
+        unload_all(server := router)
+        if behind == "a sleep":
+            server = stack.enter_context(pymoe_serve(tmp_path, [*light_flags(tiny), "--sleep-idle-seconds", 1]))
+            wait_until(lambda: json.loads(server.get("/props"))["is_sleeping"], 20)
+        answer = request(server.port, APIS["chat"], body)
+    assert answer.status == 400 and answer.body["error"]["type"] == "exceed_context_size_error"
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_child_that_dies_ends_its_stream_with_an_error(router, api):
+    unload_all(router)
+    body = body_for(api, GREETING, most=900, grammar="root ::= [a-z]{999}") | {"model": "helper"}
+    with closing(send(router, api, body)) as connection:
+        stream = events(connection.getresponse())
+        begun = list(islice(stream, 8))
+        for child in psutil.Process(router.process.pid).children():
+            child.kill()
+        assert "proxy error" in read(api, [*begun, *stream]).error["message"]
+    wait_until(lambda: not running(router), 30)
+
+
+def test_a_reply_that_is_not_streamed_has_its_200_only_once_it_is_whole(router):
+    unload_all(router)
+    body = {"model": "helper", "content": "a b " * 50_000, "with_pieces": True}
+    whole = request(router.port, "/tokenize", body).body
+    children = psutil.Process(router.process.pid).children()
+    with closing(http.client.HTTPConnection("127.0.0.1", router.port, timeout=60)) as connection:
+        connection.request("POST", "/tokenize", json.dumps(body))
+        response = connection.getresponse()
+        for child in children:
+            child.kill()
+        assert response.status == 200 and json.load(response) == whole
+    wait_until(lambda: not running(router), 30)
+
+
+@pytest.mark.parametrize("name", ["gone", "helper"])
+def test_loads_that_fail_or_are_called_off_do_not_stop_the_next(router, name):
+    def insist(seed):
+        pause = random.Random(seed)
+        for _ in range(12):
+            request(router.port, "/completion", {"model": name, "prompt": [300], "n_predict": 1})
+            request(router.port, "/models/unload", {"model": name})
+            time.sleep(pause.uniform(0, 0.05))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(insist, range(4)))
+    use(router, "coder")
+
+
+def test_the_budget_holds_for_models_that_come_after_the_start(folder, tmp_path):
+    (tmp_path / "models.ini").write_text("".join(f"[{name}]\nmodel = {tmp_path}/{name}.gguf\n" for name in "ab"))
+    flags = ["--models-preset", tmp_path / "models.ini", *light_flags(None)[2:]]
+    with pymoe_serve(tmp_path, flags, {"PYMOE_PLAN_MEMORY": str(BUDGET)}) as router:
+        assert request(router.port, "/completion", {"model": "a", "prompt": [300]}).status == 500
+        for name in "ab":
+            (tmp_path / f"{name}.gguf").symlink_to(folder / "big.gguf")
+        for name in "aba":
+            use(router, name)
+            assert 0 < sum(model["share"]["bytes"]["CPU"] for model in running(router).values()) <= BUDGET

@@ -228,3 +228,22 @@ def test_a_workers_drive_fails_and_recovers(tiny, expected, faults):
         assert worker.address in message and "Input/output error" in message
         faults.set("")
         assert ask(server, PROMPT) == expected
+
+
+def test_losing_a_worker_while_a_conversation_is_saved_hangs_nothing(tiny):
+    worker = start_worker(tiny, port=(port := free_port()))
+    flags = [*flags_for(tiny, worker.address), "-np", 2, "--kv-unified"]
+    with Server(flags, STREAMED | {"ONEBIT_MOE_PROMPT_STORE": "64M"}) as server:
+        for seed in range(8):
+            with worker:
+                wait_until(lambda: not sickness_of(server), 30)
+                server.complete(tokens_for(300, seed=seed), 1, id_slot=0, timeout=30)
+                reply = server.stream(PROMPT[:5], 1500, id_slot=1)
+                next(reply)
+                time.sleep(0.1 + seed / 150)
+            with pytest.raises(Error):
+                list(reply)
+            worker = start_worker(tiny, port=port)
+        with worker:
+            server.process.terminate()
+            assert server.process.wait(30) == 0

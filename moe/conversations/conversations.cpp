@@ -9,6 +9,7 @@ using Phase = SeatRequest::Phase;
 using Need = Keeper::Need;
 
 constexpr int kPromptEnding = 8;
+constexpr int kBeforeParting = 32;  // tokens, since the next date may differ in its month too
 constexpr uint64_t kMomentNs = 100 * kMillisecond, kLongestShareNs = 2 * kSecond;
 
 }  // namespace
@@ -22,9 +23,9 @@ Conversations::Conversations(Environment& environment, Seats& seats, std::option
       schedule_(std::move(schedule)) {}
 
 bool Conversations::admit(const Arrival& arrival) {
-    if (!schedule_->admits(*arrival.seat, arrival.prompt)) return false;
     starts_.erase(arrival.seat);
     for (Seat* other : arrival.others) starts_.erase(other);
+    Lineage::erase_if(turned_away_, [&](const Arrival& earlier) { return earlier.seat == arrival.seat; });
     if (store_ && !make_way(arrival)) return turned_away_.push_back(arrival), false;
     turns_.seated(*arrival.seat, arrival.others);
     schedule_->seated(*arrival.seat, arrival.prompt);
@@ -100,6 +101,12 @@ void Conversations::step_aside(const std::function<bool()>& round) {
     }
 }
 
+bool Conversations::stood_by(const Seat& seat) const {
+    const SeatRequest request = *seat.request();
+    return !request.running &&
+           (request.phase == Phase::Following || !std::count(step_.seats.begin(), step_.seats.end(), &seat));
+}
+
 const char* Conversations::describe(const Seat& seat) const {
     const SeatRequest request = *seat.request();
     const auto start = starts_.find(&seat);
@@ -131,6 +138,8 @@ Conversations::Round Conversations::decide() {
     };
     for (Seat* seat : turns_.take(may_purge, [this](Seat& parked) { starts_.erase(&parked); })) {
         if (seat->request()->running) continue;
+        const bool starts_over = seat->request()->phase == Phase::Prompt && !seat->tokens() && !seat->lineage();
+        if (starts_over) reused(*seat, 0);
         const bool ready =
             (seat->request()->phase != Phase::Starting || prepare(*seat)) && (!store_ || store_->may_risk(*seat));
         if (ready) round.going.push_back(seat);
@@ -145,6 +154,7 @@ bool Conversations::prepare(Seat& seat) {
     const SeatRequest request = *seat.request();
     Start& start = starts_.try_emplace(&seat, Start{request.id}).first->second;
     last_asked_[&seat] = request.tokens;
+    for (const Seat* other : seats_.all()) start.seen = std::max(start.seen, other->shared_with(seat));
     if (request.cached && !start.recall && !borrow(seat)) return false;
     if (request.cached && store_ && !start.recalled) {
         // A few first tokens from an unknown source would keep all of a new conversation out of the store.
@@ -155,6 +165,7 @@ bool Conversations::prepare(Seat& seat) {
         if (!start.recall && seat.reusable_by(seat) + 1 < request.tokens)
             start.recall = store_->recall(seat, [this](int cells) { turns_.make_room(cells); });
         if (start.recall && !start.recall->advance()) return false;
+        if (start.recall) start.seen = std::max(start.seen, start.recall->most_shared());
         start.recall.reset();
         start.recalled = true;
     }
@@ -180,6 +191,12 @@ bool Conversations::borrow(Seat& seat) {
 void Conversations::reused(Seat& seat, int tokens) {
     const auto start = starts_.extract(&seat);
     if (store_) store_->keeper().follow(seat, tokens, start ? start.mapped().shared : 0);
+    // What it shares with an earlier prompt lacks a checkpoint, and the next one is likely to part there too.
+    const SeatRequest request = *seat.request();
+    const int seen = start ? start.mapped().seen : 0, parting = seen - kBeforeParting;
+    if (request.cached && seen < request.tokens && parting >= tokens + Turns::kFewestShared &&
+        schedule_->marks_partings())
+        seat.mark_parting(parting);
 }
 
 void Conversations::checkpoint_at_user(Seat& seat, Checkpoint checkpoint) {

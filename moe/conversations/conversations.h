@@ -25,7 +25,9 @@ public:
     Conversations(Environment& environment, Seats& seats, std::optional<StoreOptions> store,
                   std::unique_ptr<Schedule> schedule, Log log);
 
-    // False while what it would replace is being saved, or a replay has yet to come to it. It is then offered again.
+    // Each is false while a request has to wait, and it is then offered again: until a replay comes to it, and while
+    // what it would replace is being saved.
+    bool is_due(const Schedule::Prompt& prompt) { return schedule_->is_due(prompt); }
     bool admit(const Arrival& arrival);
     // An idle seat is emptied now.
     void purging(Seat& seat);
@@ -43,6 +45,9 @@ public:
     void reused(Seat& seat, int tokens);
     void checkpoint_at_user(Seat& seat, Checkpoint checkpoint);
 
+    // Whether the seat's request had no part in the batch that has just failed.
+    bool stood_by(const Seat& seat) const;
+
     // A word for what the seat's request is doing.
     const char* describe(const Seat& seat) const;
     const Counters& counters() const { return counters_; }
@@ -55,6 +60,7 @@ private:
         std::unique_ptr<Recall> recall = nullptr;
         bool recalled = false;
         int shared = 0;
+        int seen = 0;  // of its prompt, in any earlier one
     };
     struct Round {
         std::vector<Seat*> going;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "conversations/drafting.h"
+#include "conversations/fairness.h"
 #include "conversations/guests.h"
 #include "conversations/schedule.h"
 
@@ -32,7 +33,7 @@ public:
     }
 
     Step next(const std::vector<Seat*>& ready, bool more_soon) override {
-        last_ = host_ ? next_guest(sort(ready, more_soon)) : choose(ready, more_soon);
+        last_ = host_ ? next_guest(sort(ready, more_soon)) : choose(fairness_.pick(ready), more_soon);
         last_.joins = !host_ && seats_.passes_once();
         return last_;
     }
@@ -167,6 +168,7 @@ private:
     std::optional<Step> host_;  // while it has stepped aside
     Timed timed_;
     std::map<const Seat*, uint64_t> heard_ns_;
+    Fairness fairness_;
     Rota rota_;
     std::optional<Guests> guests_;
     Drafting drafting_alone_, drafting_together_;

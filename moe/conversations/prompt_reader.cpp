@@ -80,6 +80,12 @@ void PromptReader::run(Search& search) {
              search.former_folder + " are recomputed");
     try {
         search.found = tree_of(search.folder).search(search.prompt, search.reach, writer_->queued());
+        if (!search.inherited_folder.empty()) {
+            Survey more = tree_of(search.inherited_folder).search(search.prompt, search.reach, {});
+            search.found.ways.insert(search.found.ways.end(), more.ways.begin(), more.ways.end());
+            search.found.cells.merge(more.cells);
+            if (search.found.trouble.empty()) search.found.trouble = more.trouble;
+        }
     } catch (const std::exception& error) {
         search.found.trouble = std::string("doing without the store for one request: ") + error.what();
     }

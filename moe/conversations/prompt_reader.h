@@ -12,7 +12,7 @@ namespace moe {
 class PromptReader {
 public:
     struct Search {
-        std::string folder, former_folder;  // the second may be empty
+        std::string folder, former_folder, inherited_folder;  // the last two may be empty
         Marks prompt;
         int reach = 0;
         Survey found = {};  // once it is done

@@ -22,6 +22,8 @@ Recall::Recall(Parts parts, Seat& seat)
     search_->folder = parts_.keeper.folder_of(seat.key());
     if (const std::string former = seat.former_key(); !former.empty())
         search_->former_folder = parts_.keeper.folder_of(former);
+    if (const std::string inherited = seat.inherited_key(); !inherited.empty())
+        search_->inherited_folder = parts_.keeper.folder_of(inherited);
     search_->prompt = seat.asked();
     search_->reach = parts_.kind.reach;
     parts_.reader.start(search_);
@@ -66,6 +68,13 @@ bool Recall::advance() {
     complain("doing without the store for one request: the drive does not answer");
     drop_fetch();
     return true;
+}
+
+int Recall::most_shared() const {
+    int most = 0;
+    if (!search_->done) return most;
+    for (const Survey::Way& way : search_->found.ways) most = std::max(most, way.shared);
+    return most;
 }
 
 bool Recall::is_whole(const Survey::Way& way) const {
@@ -144,6 +153,7 @@ void Recall::finish() {
         parts_.counters.read_bytes += file->bytes();
     }
     lineage->wanted = choice_.reused;
+    if (choice_.cells[0]->folder != lineage->folder) lineage->keep(0);  // so that it is saved whole, as its own
     seat_.finish_restore(choice_.reused);
     seat_.set_lineage(lineage);
     filling_ = false;

@@ -31,6 +31,8 @@ public:
 
     // Uses whatever has been read. True once it is over.
     bool advance();
+    // The most of the prompt that any stored one has, whether or not that can be restored.
+    int most_shared() const;
 
 private:
     struct Choice {

@@ -1,11 +1,13 @@
-// Writes a schedule down, and follows one that was. The format, version 1, is text with one event to a line:
+// Writes a schedule down, and follows one that was. The format, version 2, is text with one event to a line:
 //
-//   pymoe schedule 1
+//   pymoe schedule 2
 //   comes SEAT HASH                 a request is given the seat. The hash is of its prompt
 //   leaves SEAT                     it has ended, or its client has hung up
 //   batch FLAGS [SEAT:TOKENS]...    a step's seats, with the tokens that each held before it. The flags are `d`, `j`
 //                                   and `h` for a Step's drafts, joins and hosts, or `-` in the place of each
 //   aside, back                     the events between them took place in the middle of the batch before
+//
+// Version 1 is the same, from a server that took no checkpoint where prompts part.
 #include <algorithm>
 #include <deque>
 #include <set>
@@ -18,13 +20,17 @@
 namespace moe {
 namespace {
 
-constexpr std::string_view kHeader = "pymoe schedule 1";
+constexpr std::string_view kHeader = "pymoe schedule 2", kFirstHeader = "pymoe schedule 1";
 constexpr uint64_t kLargestRecording = 256 * MiB;
 
-std::string arrival_line(const Seat& seat, const Schedule::Prompt& prompt) {
+std::string digest_of(const Schedule::Prompt& prompt) {
     const Marks marks = prompt();
     const uint64_t digest = hash({reinterpret_cast<const char*>(marks.data()), marks.size() * sizeof(marks[0])});
-    return format("comes %d %016llx", seat.number(), static_cast<unsigned long long>(digest));
+    return format("%016llx", static_cast<unsigned long long>(digest));
+}
+
+std::string arrival_line(const Seat& seat, const Schedule::Prompt& prompt) {
+    return format("comes %d ", seat.number()) + digest_of(prompt);
 }
 
 std::string leave_line(const Seat& seat) {
@@ -45,10 +51,11 @@ class Recorder final : public Schedule {
 public:
     Recorder(std::unique_ptr<Schedule> schedule, const Seats& seats, std::unique_ptr<Output> output, Log log)
         : schedule_(std::move(schedule)), seats_(seats), output_(std::move(output)), log_(std::move(log)) {
-        write(std::string(kHeader));
+        write(std::string(schedule_->marks_partings() ? kHeader : kFirstHeader));
     }
 
-    bool admits(const Seat& seat, const Prompt& prompt) override { return schedule_->admits(seat, prompt); }
+    bool is_due(const Prompt& prompt) override { return schedule_->is_due(prompt); }
+    bool marks_partings() const override { return schedule_->marks_partings(); }
     void seated(const Seat& seat, const Prompt& prompt) override {
         schedule_->seated(seat, prompt);
         note_leaving();
@@ -96,17 +103,19 @@ private:
 class Replayer final : public Schedule {
 public:
     Replayer(Environment& environment, Seats& seats, std::deque<std::string> lines, Log log)
-        : environment_(environment), seats_(seats), lines_(std::move(lines)), log_(std::move(log)) {}
-
-    bool admits(const Seat& seat, const Prompt& prompt) override {
-        if (lines_.empty()) return true;
-        const std::string line = arrival_line(seat, prompt);
-        const auto digest = [](const std::string& text) { return text.substr(text.rfind(' ') + 1); };
-        if (!is_next("comes ") || digest(line) != digest(lines_[0])) return false;
-        if (line != lines_[0]) give_up("its request is given another seat");
-        return true;
+        : environment_(environment), seats_(seats), lines_(std::move(lines)), log_(std::move(log)) {
+        is_first_version_ = lines_[0] == kFirstHeader;
+        lines_.pop_front();
     }
-    void seated(const Seat&, const Prompt&) override { advance(); }
+
+    bool is_due(const Prompt& prompt) override {
+        return lines_.empty() || (is_next("comes ") && lines_[0].substr(lines_[0].rfind(' ') + 1) == digest_of(prompt));
+    }
+    void seated(const Seat& seat, const Prompt& prompt) override {
+        const bool follows = lines_.empty() || arrival_line(seat, prompt) == lines_[0];
+        follows ? advance() : give_up("its request is given another seat");
+    }
+    bool marks_partings() const override { return !is_first_version_ || lines_.empty(); }
 
     bool begin_round() override {
         for (; is_next("leaves "); advance()) {
@@ -174,7 +183,7 @@ private:
     std::deque<std::string> lines_;
     const Log log_;
     int line_number_ = 2;
-    bool is_aside_ = false;
+    bool is_aside_ = false, is_first_version_;
 };
 
 std::deque<std::string> read_recording(Environment& environment, const std::string& path) try {
@@ -185,8 +194,8 @@ std::deque<std::string> read_recording(Environment& environment, const std::stri
     for (const std::string_view line : split(text, '\n')) {
         if (!trim(line).empty()) lines.emplace_back(trim(line));
     }
-    if (lines.empty() || lines[0] != kHeader) throw Error(path + " does not begin with '" + std::string(kHeader) + "'");
-    lines.pop_front();
+    if (lines.empty() || (lines[0] != kHeader && lines[0] != kFirstHeader))
+        throw Error(path + " does not begin with '" + std::string(kHeader) + "'");
     return lines;
 } catch (const Error& error) {
     throw Error(std::string("ONEBIT_MOE_SCHEDULE_REPLAY: ") + error.what());

@@ -25,9 +25,11 @@ public:
 
     virtual ~Schedule() = default;
 
-    // Whether a request may have that seat yet, and then that it has.
-    virtual bool admits(const Seat&, const Prompt&) { return true; }
+    // Whether a request may have a seat yet, and then that it has one.
+    virtual bool is_due(const Prompt&) { return true; }
     virtual void seated(const Seat&, const Prompt&) {}
+    // Whether a prompt gets a checkpoint where it parts from an earlier one, which ends a batch there.
+    virtual bool marks_partings() const { return true; }
 
     // The last step is over. False if nothing is to be decided yet.
     virtual bool begin_round() = 0;

@@ -24,7 +24,8 @@ struct SeatRequest {
     bool cached = true;      // it may start from what was computed elsewhere, and be stored
     bool may_borrow = true;  // another seat's cells
     bool may_park = true;    // once it has started
-    bool child = false;      // its prompt's cells are its parent's
+    bool child = false;      // its state is a copy of its parent's, and is not stored
+    int family = -1;         // the same for all choices of one request, which share the cells of its prompt
     bool too_long = false;   // it is about to be refused
     int drafted = 0;         // the most tokens that a draft adds to a batch
     int guessed = 0;         // by the draft, so far
@@ -64,6 +65,10 @@ public:
     virtual Marks asked() const = 0;
     // The first tokens that it has in common with the other's request.
     virtual int asks_like(const Seat& other) const = 0;
+    // Not if their adapters or their kinds of work differ.
+    virtual bool batches_with(const Seat& other) const = 0;
+    // Has the server take a checkpoint there, as at a user's message.
+    virtual void mark_parting(int tokens) = 0;
     // A paused request is left out of batches, and keeps its phase.
     virtual void pause(bool paused) = 0;
     virtual void set_running(bool running) = 0;
@@ -77,6 +82,8 @@ public:
     virtual Marks marks() const = 0;
     // The first tokens that it has in common with its own request.
     virtual int shared() const = 0;
+    // The same with the asker's request: 0 if its adapters differ.
+    virtual int shared_with(const Seat& asker) const = 0;
     // What the asker's request would reuse of it: 0 if its adapters differ, or it is being worked on.
     virtual int reusable_by(const Seat& asker) const = 0;
     // It goes wherever the server copies the state, and becomes null when the server replaces or shifts that.
@@ -84,14 +91,18 @@ public:
     virtual void set_lineage(std::shared_ptr<Lineage> lineage) = 0;
     virtual void clear() = 0;
     virtual void copy_to(Seat& other) const = 0;
-    // Leaves the state in place. Throws an Error.
+    // Leaves the state in place. Throws an Error, as does the restore. Either way, start_over() still works.
     virtual std::unique_ptr<Parked> park() = 0;
+    // Its request computes the state again, as a prompt, and then goes on with its answer.
+    virtual void start_over() = 0;
 
     // Saving. Those that give bytes throw an Error if they cannot.
 
     // What, besides its tokens, decides the state. The second is what an earlier version called that, if it differs.
     virtual std::string key() const = 0;
     virtual std::string former_key() const = 0;
+    // Of conversations that it may read but not add to, or empty.
+    virtual std::string inherited_key() const = 0;
     virtual std::string write_cells(int first, int end) const = 0;
     virtual StateBytes write_head() const = 0;
     virtual std::vector<Checkpoint> checkpoints() const = 0;
@@ -129,9 +140,9 @@ public:
     virtual bool purge_idle() = 0;
     // Offers a request that was turned away from this seat again.
     virtual void offer_again(const Seat& seat) = 0;
-    // The same for all that wait for any seat.
+    // The same for those that were not due.
     virtual void offer_all_again() = 0;
-    // Has the loop run once. Any thread may call it.
+    // Has the loop run once. Any thread may call it, also while the loop waits for that thread to end.
     virtual void wake() = 0;
 
     // Whether one long batch reads less than several short ones.

@@ -10,7 +10,7 @@ using Phase = SeatRequest::Phase;
 constexpr int kMostTriesToResume = 3;
 
 bool can_wait(const SeatRequest& request) {
-    return !request.child && (request.phase == Phase::Starting || request.may_park);
+    return request.phase == Phase::Starting || (request.phase != Phase::Following && request.may_park);
 }
 
 }  // namespace
@@ -58,7 +58,7 @@ std::vector<Turns::Claim> Turns::deal(const std::function<void(Seat&)>& parking)
         const bool starting = request.phase == Phase::Starting, joining = starting || parked_.count(seat);
         if (request.phase == Phase::Following && seat->cells()) seat->clear();
         const bool twin = starting && has_twin(*seat, claims);
-        const auto needed = [&, seat = seat] { return twin ? seat->cells() : cells_needed(*seat); };
+        const auto needed = [&, seat = seat] { return twin ? seat->cells() : cells_needed(*seat, claims); };
         // With room to generate in, or it would be parked at once.
         const int margin = joining && !twin && !request.too_long ? std::min(1024, all / 16) : 0;
         const auto crowded = [&] {
@@ -82,12 +82,22 @@ Turns::Age Turns::age_of(const Seat& seat) const {
     return {seatings_.count(&seat) ? seatings_.at(&seat) : 0, seat.request()->id};
 }
 
-int Turns::cells_needed(const Seat& seat) const {
+int Turns::cells_needed(const Seat& seat, const std::vector<Claim>& older) const {
     const SeatRequest request = *seat.request();
     const int held = parked_.count(&seat) ? parked_.at(&seat).tokens : seat.cells();
     if (request.phase == Phase::Following || request.too_long) return held;
-    const int all = std::max(request.tokens, held) + 1 + request.drafted;
-    return request.child ? all - request.tokens : all;
+    const auto has_its_prompt = [&](const Claim& claim) {
+        return shares_prompt(*claim.seat) && claim.seat->request()->family == request.family;
+    };
+    const bool counted = shares_prompt(seat) && std::any_of(older.begin(), older.end(), has_its_prompt);
+    return std::max(request.tokens, held) + 1 + request.drafted - (counted ? request.tokens : 0);
+}
+
+bool Turns::shares_prompt(const Seat& seat) const {
+    const SeatRequest request = *seat.request();
+    const auto parked = once_parked_.find(&seat);
+    return request.family >= 0 && request.phase == Phase::Generating &&
+           (parked == once_parked_.end() || parked->second != request.id);
 }
 
 bool Turns::has_twin(const Seat& seat, const std::vector<Claim>& older) const {
@@ -129,10 +139,12 @@ void Turns::make_room(int cells) {
 void Turns::park(Seat& seat) {
     if (parked_.count(&seat)) return;
     Parking parking{seat.request()->id, seat.tokens(), seat.shared(), nullptr};
+    if (seat.request()->phase == Phase::Generating) once_parked_[&seat] = parking.request;
     try {
         if (seat.tokens()) parking.state = seat.park();
     } catch (const Error& error) {
-        return lose(seat, error);
+        lose(seat, error);
+        parking.tokens = parking.shared = 0;
     }
     log_(format("seat %d is waiting for its turn, with %d tokens parked", seat.number(), parking.tokens));
     seat.clear();
@@ -150,15 +162,12 @@ bool Turns::resume(Seat& seat) {
         lose(seat, error);
     }
     parked_.erase(&seat);
-    return seat.request().has_value();
+    return true;
 }
 
-// A request that had yet to start can do without it.
 void Turns::lose(Seat& seat, const Error& error) {
-    log_(format("seat %d has lost the state that it had to park: %s", seat.number(), error.what()));
-    seat.clear();
-    if (seat.request()->phase != Phase::Starting)
-        seat.fail(std::string("The context is full, and this request could not be parked: ") + error.what());
+    log_(format("seat %d will compute its state again, since it could not be parked: %s", seat.number(), error.what()));
+    seat.request()->phase == Phase::Starting ? seat.clear() : seat.start_over();
 }
 
 }  // namespace moe

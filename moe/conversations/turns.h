@@ -1,7 +1,7 @@
 // Which requests go into the next batch, where seats share one context.
 //
-// Those that do not fit beside the older ones wait, with their state parked on the drive. So does one whose prompt
-// another seat is computing: it is usually that of a client who hung up and sent it again.
+// Those that do not fit beside the older ones wait, with their state parked on the drive, or else computed again. So
+// does one whose prompt another seat is computing: it is usually that of a client who hung up and sent it again.
 #pragma once
 
 #include <map>
@@ -41,7 +41,8 @@ private:
 
     Age age_of(const Seat& seat) const;
     std::vector<Claim> deal(const std::function<void(Seat&)>& parking);
-    int cells_needed(const Seat& seat) const;
+    int cells_needed(const Seat& seat, const std::vector<Claim>& older) const;
+    bool shares_prompt(const Seat& seat) const;
     bool has_twin(const Seat& seat, const std::vector<Claim>& older) const;
     int cells_not_to_be_purged(int64_t claimed, const std::function<bool(Seat&)>& may_purge) const;
     void park(Seat& seat);
@@ -51,6 +52,7 @@ private:
     Seats& seats_;
     const Log log_;
     std::map<const Seat*, Parking> parked_;
+    std::map<const Seat*, int> once_parked_;  // the request, whose cells have been its own since
     std::map<const Seat*, uint64_t> seatings_;
     uint64_t last_seating_ = 0;
 };

@@ -20,7 +20,8 @@ struct ggml_device_traits {
     bool duplex;               // its copy queue runs uploads and downloads at once
 
     uint64_t driver_version;
-    bool software;  // so its speed is of no interest
+    char driver_name[48];  // the same in words, or empty
+    bool software;         // so its speed is of no interest
     // Its kernels read on past a matrix, and multiply that by zero. Slots must not start out as NaN.
     bool reads_past_weights;
 };
@@ -35,6 +36,6 @@ static inline struct ggml_device_traits ggml_usual_device_traits(ggml_backend_de
     ggml_backend_dev_memory(device, &free_bytes, &total);
     const bool unified = ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_IGPU;
     const struct ggml_device_traits traits = {UINT64_MAX, UINT64_MAX, 1,     true, false, unified, free_bytes,
-                                              0,          UINT64_MAX, false, 0,    false, false};
+                                              0,          UINT64_MAX, false, 0,    "",    false,   false};
     return traits;
 }

@@ -77,6 +77,12 @@ PYMOE_API const char* pymoe_machine(const char* name);
 PYMOE_API const char* pymoe_count_layers(int32_t machines, const double* bytes, const double* drive_rates,
                                          int32_t layers, double layer_bytes);
 PYMOE_API const char* pymoe_inspect(const char* path);
+// Of that one shard.
+PYMOE_API const char* pymoe_tensor_names(const char* path);
+// Fails as a load would, if the model's download is unfinished.
+PYMOE_API const char* pymoe_check_finished(const char* path);
+// The start and the end of each range that any file does not have on its drive.
+PYMOE_API const char* pymoe_holes(const char* path);
 // The slots and bytes that a count, a share or a size comes to in RAM.
 PYMOE_API const char* pymoe_size_slots(const char* path, const char* slots);
 // What SLOTS=auto would decide. `memory` replaces the RAM that is available, unless it is 0.

@@ -24,6 +24,7 @@ struct Ask {
     bool cached = true;
     int user_at = 0;      // where a user's message starts
     bool shifts = false;  // it reuses cells past the first token that differs, as --cache-reuse does
+    int kind = 0;         // of work. A batch holds only one
 
     // What became of it.
     int id = 0, reused = -1, guessed = 0;
@@ -66,7 +67,7 @@ public:
         std::function<int()> free_cells;
         std::function<void(FakeSeat&)> release;
         std::function<bool()> parking_fails = [] { return false; };
-        std::string key = "toy", former_key = "";
+        std::string key = "toy", former_key = "", inherited_key = "";
         int drafted = 0;
     };
 
@@ -74,26 +75,28 @@ public:
 
     ToyState state;
     std::shared_ptr<Ask> ask;
+    Tokens prompt;  // the ask's, and its answer so far while that is computed again
+    int parting = 0;
     SeatRequest::Phase phase = SeatRequest::Phase::Starting;
     bool paused = false, running = false;
 
     // With a head, the newest state that lies within the prompt.
-    const ToyState::Saved* checkpoint_for(const Tokens& prompt) const {
-        const int most = std::min<int>(common(state.tokens, prompt), prompt.size() - 1);
+    const ToyState::Saved* checkpoint_for(const Tokens& wanted) const {
+        const int most = std::min<int>(common(state.tokens, wanted), wanted.size() - 1);
         const auto found = std::find_if(state.checkpoints.rbegin(), state.checkpoints.rend(),
                                         [&](auto& each) { return each->tokens <= most; });
         return found == state.checkpoints.rend() ? nullptr : found->get();
     }
-    int reusable(const Tokens& prompt) const {
-        const int shared = common(state.tokens, prompt);
-        if (!world_.kind.has_head || (shared == tokens() && shared < int(prompt.size()))) return shared;
-        return checkpoint_for(prompt) ? checkpoint_for(prompt)->tokens : 0;
+    int reusable(const Tokens& wanted) const {
+        const int shared = common(state.tokens, wanted);
+        if (!world_.kind.has_head || (shared == tokens() && shared < int(wanted.size()))) return shared;
+        return checkpoint_for(wanted) ? checkpoint_for(wanted)->tokens : 0;
     }
 
     int number() const override { return number_; }
     std::optional<SeatRequest> request() const override {
         if (!ask) return {};
-        SeatRequest request{ask->id, int(ask->prompt.size()), phase, ask->cached, !ask->shifts};
+        SeatRequest request{ask->id, int(prompt.size()), phase, ask->cached, !ask->shifts};
         request.drafted = world_.drafted;
         request.guessed = ask->guessed;
         request.plain = !ask->shifts;
@@ -101,8 +104,10 @@ public:
         request.running = running;
         return request;
     }
-    Marks asked() const override { return ask->prompt; }
-    int asks_like(const Seat& other) const override { return common(ask->prompt, of(other).ask->prompt); }
+    Marks asked() const override { return prompt; }
+    int asks_like(const Seat& other) const override { return common(prompt, of(other).prompt); }
+    bool batches_with(const Seat& other) const override { return ask->kind == of(other).ask->kind; }
+    void mark_parting(int tokens) override { parting = tokens; }
     void pause(bool now) override { paused = now; }
     void set_running(bool now) override { running = now; }
     void fail(const std::string& cause) override {
@@ -113,10 +118,11 @@ public:
     int tokens() const override { return int(state.tokens.size()); }
     int cells() const override { return int(state.cells.size()); }
     Marks marks() const override { return state.tokens; }
-    int shared() const override { return common(state.tokens, ask->prompt); }
+    int shared() const override { return common(state.tokens, prompt); }
+    int shared_with(const Seat& asker) const override { return common(state.tokens, of(asker).prompt); }
     int reusable_by(const Seat& asker) const override {
         const bool settled = &asker == this || !ask || (phase == SeatRequest::Phase::Generating && ask->cached);
-        return settled ? reusable(of(asker).ask->prompt) : 0;
+        return settled ? reusable(of(asker).prompt) : 0;
     }
     std::shared_ptr<Lineage> lineage() const override { return state.lineage; }
     void set_lineage(std::shared_ptr<Lineage> lineage) override { state.lineage = std::move(lineage); }
@@ -139,8 +145,16 @@ public:
         return std::make_unique<Copy>(*this);
     }
 
+    void start_over() override {
+        clear();
+        prompt = ask->prompt;
+        prompt.insert(prompt.end(), ask->answer.begin(), ask->answer.end());
+        phase = SeatRequest::Phase::Prompt;
+    }
+
     std::string key() const override { return world_.key; }
     std::string former_key() const override { return world_.former_key; }
+    std::string inherited_key() const override { return world_.inherited_key; }
     std::string write_cells(int first, int end) const override {
         at_rest();
         std::string payload((end - first) * kBytesPerToken, 0);
@@ -161,7 +175,7 @@ public:
     }
 
     int reusable_with(int shared, const PromptFile& file) const override {
-        return file.first <= shared && file.first < int(ask->prompt.size()) ? file.first : 0;
+        return file.first <= shared && file.first < int(prompt.size()) ? file.first : 0;
     }
     void read_cells(std::string_view payload, int end) override {
         require(int(payload.size() / kBytesPerToken) <= world_.free_cells(), "the context has no room for it");
@@ -178,9 +192,7 @@ public:
         if (go_back_to_it) read_head(payload);
     }
     void read_head(std::string_view payload) override { state.head = saved_in(payload, cells()).head; }
-    void finish_restore(int restored) override {
-        state.tokens.assign(ask->prompt.begin(), ask->prompt.begin() + restored);
-    }
+    void finish_restore(int restored) override { state.tokens.assign(prompt.begin(), prompt.begin() + restored); }
 
 private:
     static constexpr size_t kHeadBytes = 2048;

@@ -131,6 +131,7 @@ void FakeServer::timed(Hook hook) {
 
 // The seat with most of its prompt, or else the one that was used longest ago.
 void FakeServer::offer(std::shared_ptr<Ask> ask) {
+    if (!conversations_->is_due([&] { return ask->prompt; })) return deferred_.push_back(ask);
     FakeSeat* best = nullptr;
     const auto merit = [&](const FakeSeat& seat) {
         const int shared = common(seat.state.tokens, ask->prompt);
@@ -143,6 +144,8 @@ void FakeServer::offer(std::shared_ptr<Ask> ask) {
     timed([&] { admitted = conversations_->admit({best, shared, {}, [&] { return ask->prompt; }}); });
     if (!admitted) return deferred_.push_front(ask);
     best->ask = ask;
+    best->prompt = ask->prompt;
+    best->parting = 0;
     best->phase = Phase::Starting;
 }
 
@@ -161,18 +164,19 @@ void FakeServer::start(FakeSeat& seat) {
 
 void FakeServer::add_prompt(FakeSeat& seat, Batch& batch) {
     const Ask& ask = *seat.ask;
+    const Tokens& prompt = seat.prompt;
+    const auto is_lasting = [&](int place) { return place == ask.user_at || place == seat.parting; };
     const auto is_break = [&](int place) {
-        return options_.kind.has_head && place &&
-               (place == ask.user_at || place + kPromptEnding == int(ask.prompt.size()));
+        return options_.kind.has_head && place && (is_lasting(place) || place + kPromptEnding == int(prompt.size()));
     };
     int place = seat.tokens();
     if (is_break(place)) {
         const auto saved = seat.state.checkpoints.emplace_back(
             std::make_shared<ToyState::Saved>(ToyState::Saved{place, seat.state.head}));
-        if (place == ask.user_at) conversations_->checkpoint_at_user(seat, {place, saved});
+        if (is_lasting(place)) conversations_->checkpoint_at_user(seat, {place, saved});
     }
-    do batch.emplace_back(&seat, ask.prompt[place++]);
-    while (place < int(ask.prompt.size()) && int(batch.size()) < options_.batch_tokens && !is_break(place));
+    do batch.emplace_back(&seat, prompt[place++]);
+    while (place < int(prompt.size()) && int(batch.size()) < options_.batch_tokens && !is_break(place));
 }
 
 void FakeServer::compute(uint64_t ns, bool hosts) {
@@ -210,6 +214,7 @@ void FakeServer::answer(FakeSeat& seat, bool drafts) {
     const int guessed = drafts && seat.phase == Phase::Generating ? options_.drafted : 0;
     ask.guessed += guessed ? guessed + options_.rejected : 0;
     seat.phase = Phase::Generating;
+    seat.prompt = ask.prompt;
     for (int left = guessed;; --left) {
         ask.answer.push_back(seat.state.next_token());
         ask.times_ns.push_back(environment_.now_ns());
@@ -235,15 +240,16 @@ void FakeServer::run_round() {
     const Step step = conversations_->step();
 
     Batch batch;
+    const auto may_join = [&](const FakeSeat& seat) {
+        return seat.ask && !seat.paused && (batch.empty() || seat.batches_with(*batch[0].first));
+    };
     for (FakeSeat& seat : seats_) {
-        if (seat.ask && !seat.paused && seat.phase == Phase::Generating)
-            batch.emplace_back(&seat, seat.ask->answer.back());
+        if (may_join(seat) && seat.phase == Phase::Generating) batch.emplace_back(&seat, seat.ask->answer.back());
     }
     const uint64_t waited_ns = batch.empty() ? 0 : reads_ns(step);
     waited_ns_ += waited_ns;
     for (FakeSeat& seat : seats_) {
-        if (!seat.ask || seat.paused || seat.phase == Phase::Generating || int(batch.size()) >= options_.batch_tokens)
-            continue;
+        if (!may_join(seat) || seat.phase == Phase::Generating || int(batch.size()) >= options_.batch_tokens) continue;
         if (seat.phase == Phase::Starting) start(seat);
         add_prompt(seat, batch);
     }

@@ -145,6 +145,26 @@ TEST_CASE("the experts go to the card if its bus is fast, and to the CPU if it i
     CHECK(!on_card(1.5e9, 100e9));
 }
 
+TEST_CASE("a card keeps its margin, and its layers from one start to the next") {
+    const Model& model = kModels[0];
+    Machine machine = named_machine("nvidia-8-64").value();
+    machine.gpus[0].rates.bus_rate = 1e9;
+    const auto plan_after = [&](std::optional<Arrangement> earlier) {
+        Wishes wishes = Model::open_wishes();
+        wishes.context = 8192;
+        wishes.earlier = earlier;
+        return make_plan(machine, wishes, [&](const Trial& trial) { return model.measure(machine, trial); });
+    };
+    const Plan first = plan_after({});
+    machine.gpus[0].free_bytes += 600 * MiB;
+    CHECK(plan_after({}).arrangement().expert_pools != first.arrangement().expert_pools);
+    CHECK(plan_after(first.arrangement()).arrangement().expert_pools == first.arrangement().expert_pools);
+
+    machine.gpus[0].margin_bytes = 4 * GiB;
+    const Plan smaller = plan_after(first.arrangement());
+    CHECK((smaller.fit == Plan::Fit::Yes && smaller.pools[1].used + 4 * GiB <= machine.gpus[0].free_bytes));
+}
+
 TEST_CASE("a gaming PC may have any size, within reason") {
     const Machine machine = named_machine("amd-20-96").value();
     CHECK((machine.gpus[0].watchdog && machine.gpus[0].free_bytes > 19 * GiB && machine.usable_bytes > 80 * GiB));

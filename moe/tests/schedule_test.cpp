@@ -208,7 +208,7 @@ TEST_CASE("a recording that cannot be followed is named, and the server goes on"
     FakeServer::Options options = options_for(ScheduleMode::Auto);
     options.replay = "/home/schedule";
     CHECK_THROWS_WITH(FakeServer(machine, options), doctest::Contains("ONEBIT_MOE_SCHEDULE_REPLAY"));
-    machine.replace(options.replay, "pymoe schedule 2\n");
+    machine.replace(options.replay, "pymoe schedule 3\n");
     CHECK_THROWS_WITH(FakeServer(machine, options), doctest::Contains("does not begin with"));
 
     for (const char* line : {"batch d-- 3:7", "back", "aside", "something else"}) {

@@ -227,6 +227,37 @@ TEST_CASE("what was stored under a former key is recomputed, with one line") {
     }
 }
 
+TEST_CASE("what was stored under an inherited key is read, and not added to") {
+    StoreMachine host;
+    Talk talk{words(900, 1)};
+    FakeServer::Options options;
+    {
+        FakeServer server(host.machine, options);
+        talk.turn(server);
+    }
+    const std::set<std::string> inherited = host.paths();
+    options.key = "with an owner";
+    for (const bool inherits : {true, false}) {
+        FakeServer server(host.machine, options);
+        server.world.inherited_key = inherits ? "toy" : "";
+        CHECK(talk.turn(server) == 0);
+    }
+    for (const std::string& path : host.paths()) CHECK(contains(path, "/toy/") == inherited.count(path));
+}
+
+TEST_CASE("a prompt that changes in its middle every day is recomputed whole only once") {
+    StoreMachine host;
+    std::vector<int> reused;
+    for (int day = 0; day < 4; ++day) {
+        FakeServer server(host.machine, {1, 0, kWithHead});
+        const Ask reply =
+            server.ask({join(join(words(2000, 0), {Tokens::value_type(60000 + day)}), words(500, 1)), 4, true, 2400});
+        CHECK(server.is_right(reply));
+        reused.push_back(reply.reused);
+    }
+    CHECK(reused == std::vector{0, 0, 1968, 1968});
+}
+
 TEST_CASE("fuzzed prompt files never change an answer") {
     for (int seed = 0; seed < rounds(60); ++seed) {
         CAPTURE(seed);

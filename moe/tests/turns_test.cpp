@@ -39,8 +39,8 @@ uint64_t run_day(int seed, Totals& totals) {
 
     auto server = std::make_unique<FakeServer>(machine, options);
     const auto count = [&] {
-        for (const char* line :
-             {"tokens parked", "for one request", "until this passes", "larger than the store", "too slow"})
+        for (const char* line : {"tokens parked", "could not be parked", "for one request", "until this passes",
+                                 "larger than the store", "too slow"})
             totals[line] += server->count_lines(line);
         totals["retries"] += server->retries, totals["purges"] += server->purges;
         totals["asides"] += int(server->counters().asides), totals["turns"] += int(server->counters().turn_batches);
@@ -51,6 +51,7 @@ uint64_t run_day(int seed, Totals& totals) {
     uint64_t history = 0;
     for (int answered = 0, steps = 0; answered < 16; server->step()) {
         REQUIRE(++steps < 400000);
+        server->world.parking_fails = [&] { return machine.draw(2) == 0; };
         if (faulty && machine.draw(60) == 0) {
             Faults& drive = host.drive;
             for (int* chance : {&drive.refuse_open, &drive.fail, &drive.fail_write})
@@ -63,6 +64,7 @@ uint64_t run_day(int seed, Totals& totals) {
             Ask ask = client.talk.next(1 + machine.draw(30), 1 + machine.draw(machine.draw(4) ? 8 : 120));
             if (ask.prompt.size() + ask.generate > 2400) ask.prompt = words(400, steps), client.exposed = true;
             client.exposed |= !(ask.cached = machine.draw(12) > 0);
+            ask.kind = machine.draw(6) == 0;
             client.ask = server->send_later(std::move(ask), machine.draw(2) * machine.draw(30) * kMillisecond);
         } else if (client.ask && client.ask->done) {
             const Ask reply = *std::exchange(client.ask, nullptr);
@@ -115,15 +117,36 @@ TEST_CASE("a long prompt finishes while another request has yet to drop what it 
     CHECK((server.is_right(*asks[0]) && server.is_right(*asks[1])));
 }
 
-TEST_CASE("a request that cannot be parked says why, and one bad read of a parked one is tried again") {
+TEST_CASE("a request that cannot be parked is computed again, and one bad read of a parked one is tried again") {
     for (const int failing_call : {0, 1}) {
         VirtualMachine machine;
         FakeServer server(machine, {2, 1024, kPlain, 0});
         server.world.parking_fails = [&, calls = 0]() mutable { return calls++ == failing_call; };
         const std::vector asks = {server.send({words(300, 1), 420}), server.send({words(300, 2), 420})};
         finish(server, asks);
-        CHECK(server.is_right(*asks[0]));
-        CHECK((failing_call ? server.is_right(*asks[1]) : contains(asks[1]->error, "the disk is full")));
+        CHECK((server.is_right(*asks[0]) && server.is_right(*asks[1])));
+        CHECK(server.count_lines("could not be parked: the disk is full") == !failing_call);
+    }
+}
+
+TEST_CASE("a request ends while others keep coming, whatever its kind of work and its seat") {
+    for (const bool same_kind : {false, true}) {
+        VirtualMachine machine;
+        FakeServer server(machine, {3, 0, kPlain, 0});
+        // Each of the others is a long reply, or a prompt that fills a batch.
+        auto other = [&, count = 0]() mutable {
+            return server.send({words(same_kind ? 2048 : 10, ++count), same_kind ? 1 : 300});
+        };
+        std::vector others = {other(), other()};
+        server.step();
+        Ask last{words(1500, 0), 20};
+        last.kind = !same_kind;
+        const std::shared_ptr<Ask> sent = server.send(last);
+        for (int steps = 0; !sent->done; server.step()) {
+            REQUIRE(++steps < 100);
+            for (auto& each : others) each = each->done ? other() : each;
+        }
+        CHECK(server.is_right(*sent));
     }
 }
 

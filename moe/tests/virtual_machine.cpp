@@ -28,6 +28,18 @@ public:
     void drop_from_page_cache(uint64_t, uint64_t) const override {}
     std::string lasting_name() const override { return path(); }
 
+    // As a filesystem that compresses has them.
+    std::vector<Hole> holes() const override {
+        std::vector<Hole> found;
+        for (uint64_t at = 0; at < size(); at += alignment()) {
+            const std::string_view block = std::string_view(inode->content).substr(at, alignment());
+            if (block.find_first_not_of('\0') != block.npos) continue;
+            if (found.empty() || found.back().end != at) found.push_back({at, at});
+            found.back().end += block.size();
+        }
+        return found;
+    }
+
     std::string read(uint64_t offset, uint64_t bytes) const override {
         do machine_.use_drive(inode->faults->stall ? 100 * kMillisecond : 0);
         while (inode->faults->stall);

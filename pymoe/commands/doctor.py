@@ -37,7 +37,10 @@ def check_download_drive() -> list[Check]:
 def check_machine(model: str | None) -> list[Check]:
     if model and (not hub.parse(model) or hub.variants_of(model)):
         facts = hub.inspect(hub.resolve(model))
-        return [*storage.checks(Path(facts.shards[-1]), storage.expert_places(facts)), *gpu.checks()]
+        last = Path(facts.shards[-1])
+        with ExitStack() as cleanup:
+            places = storage.expert_places(facts) or [(cleanup.enter_context(drives.probe_file(last.parent)), 0)]
+            return [*storage.check_finished(last), *storage.checks(last, places), *gpu.checks()]
     return [*check_download_drive(), *gpu.checks()]
 
 

@@ -20,9 +20,8 @@ def run(args: argparse.Namespace) -> Result:
     settings = stream.from_environment(slots=args.moe_slots)
     context = len(args.prompt.encode(errors="replace")) + args.tokens + 256
     with Model(args.model, settings, args.device, context=context, threads=args.threads) as model:
-        prompt = model.tokenize(
-            model.chat_prompt([{"role": "user", "content": args.prompt}]) if args.chat else args.prompt
-        )
+        messages = [{"role": "user", "content": args.prompt}]
+        prompt = model.chat_tokens(messages) if args.chat else model.tokenize(args.prompt)
         pieces, times = [], [time.perf_counter()]
         for piece in model.generate(prompt, args.tokens):
             pieces.append(piece)

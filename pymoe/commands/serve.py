@@ -157,6 +157,16 @@ def require_room(plan: budget.Plan, automatic: bool) -> None:
             )
 
 
+def check_presets(answer: dict[str, Any], dry_run: bool) -> None:
+    """A model may be on a drive that is mounted later, so only a dry run fails for want of its file."""
+    if answer["presets"]["has_key"] and not answer["server"]["has_key"]:
+        raise InputError("an api-key in a preset protects nothing: give it to serve, or in the config file")
+    if dry_run and answer["presets"]["missing"]:
+        raise InputError("\n".join(map(printable, answer["presets"]["missing"])))
+    for line in answer["presets"]["missing"]:
+        print(f"pymoe: {printable(line)}", file=sys.stderr)
+
+
 def above_presets(args: argparse.Namespace, settings: stream.Stream) -> list[str]:
     """A router's flags come before its presets, and its variables after them."""
     values = {field: settings.variables()[f"ONEBIT_MOE_{field.upper()}"] for field in flagged_settings(args)}
@@ -181,6 +191,7 @@ def run(args: argparse.Namespace) -> Result:
 
     data: dict[str, Any]
     if is_router:
+        check_presets(answer, args.dry_run)
         # Only a preset, or --models-max, says that some models belong together.
         unasked = given(told, "MODELS_MAX", "--models-max") is None and len(answer["presets"]["models"]) < 2
         flags += [*(["--models-max", "1"] if automatic and unasked else []), *above_presets(args, settings)]

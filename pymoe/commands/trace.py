@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
 
 
-def record(model: Model, prompt: str, tokens: int) -> str:
+def record(model: Model, prompt: str | list[int], tokens: int) -> str:
     """The reply, which ends early if the trace does."""
     return "".join(takewhile(lambda _: not model.trace_error, model.generate(prompt, tokens, reuse=True)))
 
@@ -41,9 +41,9 @@ def converse(model: Model, messages: list[dict[str, str]], tokens: int) -> None:
         if model.trace_error:
             return
         if i in unanswered:
-            history.append({"role": "assistant", "content": record(model, model.chat_prompt(history), tokens)})
+            history.append({"role": "assistant", "content": record(model, model.chat_tokens(history), tokens)})
         elif i == len(messages) - 1:  # what follows the last reply is traced too, as a prompt
-            record(model, model.chat_prompt(history), 1)
+            record(model, model.chat_tokens(history), 1)
 
 
 def run(args: argparse.Namespace) -> Result:

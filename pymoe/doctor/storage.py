@@ -14,6 +14,7 @@ import psutil
 from pymoe import drives, native, system
 from pymoe.display import size
 from pymoe.doctor import Check, check
+from pymoe.errors import InputError
 from pymoe.facts import Facts
 
 if sys.platform == "win32":
@@ -64,7 +65,15 @@ def expert_places(facts: Facts) -> list[Place]:
         start = first_offset if shard == first_shard else 0
         step = (path.stat().st_size - start) / PROBES_PER_SHARD
         places += [(path, start + int((i + 0.5) * step)) for i in range(PROBES_PER_SHARD)]
-    return places
+    holes = {path: drives.holes(path) for path in map(Path, facts.shards)}  # which are read without the drive
+    return [(path, at) for path, at in places if all(at + PROBE_BYTES <= h.start or h.stop <= at for h in holes[path])]
+
+
+def check_finished(path: Path) -> Iterator[Check]:
+    try:
+        native.call("check_finished", path)
+    except InputError as error:
+        yield Check("model", "warn", str(error), "it cannot be loaded until it is whole", "its download is unfinished")
 
 
 def is_old_zfs(path: Path) -> bool:

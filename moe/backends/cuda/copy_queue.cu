@@ -36,6 +36,7 @@ struct ggml_copy_queue {
 public:
     explicit ggml_copy_queue(int device) : device_(device) {
         enter();
+        require(cudaDeviceGetAttribute(&takes_batches_, cudaDevAttrCanUseHostPointerForRegisteredMem, device));
         auto* const words = static_cast<std::atomic<uint32_t>*>(allocate(2 * kCacheLine));
         require(cudaEventCreateWithFlags(&joint_, cudaEventDisableTiming));
         for (Lane& lane : lanes_) {
@@ -99,11 +100,7 @@ public:
             sources_.push_back(to_device ? copy->host : slot);
             sizes_.push_back(copy->bytes);
         }
-        cudaMemcpyAttributes in_order = {};
-        in_order.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
-        size_t from_the_first = 0;
-        require(cudaMemcpyBatchAsync(targets_.data(), sources_.data(), sizes_.data(), count, &in_order, &from_the_first,
-                                     1, lane.stream));
+        takes_batches_ ? copy_as_batch(lane.stream) : copy_one_by_one(lane.stream);
         require(cuStreamWriteValue32(lane.stream, CUdeviceptr(lane.done_on_card), turn.number, 0));
         return turn.ticket;
     }
@@ -130,11 +127,25 @@ private:
         void* done_on_card = nullptr;
     };
 
+    void copy_as_batch(cudaStream_t stream) {
+        cudaMemcpyAttributes in_order = {};
+        in_order.srcAccessOrder = cudaMemcpySrcAccessOrderStream;
+        size_t from_the_first = 0;
+        require(cudaMemcpyBatchAsync(targets_.data(), sources_.data(), sizes_.data(), sizes_.size(), &in_order,
+                                     &from_the_first, 1, stream));
+    }
+
+    void copy_one_by_one(cudaStream_t stream) {
+        for (size_t i = 0; i < sizes_.size(); ++i)
+            require(cudaMemcpyAsync(targets_[i], sources_[i], sizes_[i], cudaMemcpyDefault, stream));
+    }
+
     // Any thread may come here, and the driver's own calls do not give it a context.
     void enter() const { require(cudaSetDevice(device_)); }
     Order::Finished finished() const { return {lanes_[0].done->load(), lanes_[1].done->load()}; }
 
     const int device_;
+    int takes_batches_ = 0;  // a batch uses the host's own pointers on the card, which under WSL2 kills the context
     Lane lanes_[2];
     cudaEvent_t joint_ = nullptr;
 

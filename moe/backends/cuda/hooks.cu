@@ -9,6 +9,7 @@
 #include "backends/cuda/table.h"
 #include "ggml-impl.h"
 #include "graph.cuh"
+#include "include/ballast.h"
 
 using moe::cuda::Handover;
 
@@ -50,24 +51,28 @@ Streaming& streaming_of(ggml_backend_cuda_context& context) {
     return contexts().streaming.try_emplace(&context, context).first->second;
 }
 
+#ifdef USE_CUDA_GRAPH
 Handover::Script& script_of(const ggml_cuda_graph& graph) {
     return *static_cast<Handover::Script*>(graph.handover_script.get());
 }
+#endif
 
 }  // namespace
 
 ggml_cuda_stream_scope::ggml_cuda_stream_scope(ggml_backend_cuda_context& context, const ggml_cgraph* graph,
-                                               ggml_cuda_graph* captured, const size_t& chunks,
-                                               std::function<void()> launch)
+                                               ggml_cuda_graph* captured, [[maybe_unused]] const size_t& chunks,
+                                               [[maybe_unused]] std::function<void()> launch)
     : context_(context) {
     Streaming& streaming = streaming_of(context);
     streaming.graph = graph;
+#ifdef USE_CUDA_GRAPH
     if (captured) {
         captured->handover_script = std::make_shared<Handover::Script>();
         streaming.capture = {
             &script_of(*captured), [&chunks] { return chunks; }, std::move(launch),
             [&context] { CUDA_CHECK(cudaStreamBeginCapture(context.stream(), cudaStreamCaptureModeRelaxed)); }};
     }
+#endif
     streaming.handover.begin(captured ? &streaming.capture : nullptr);
 }
 
@@ -75,6 +80,7 @@ ggml_cuda_stream_scope::~ggml_cuda_stream_scope() {
     streaming_of(context_).handover.end();
 }
 
+#ifdef USE_CUDA_GRAPH
 void ggml_cuda_stream_scope::replay(const ggml_cuda_graph& graph) {
     streaming_of(context_).handover.replay(script_of(graph), graph.instances.size(), [&](size_t chunk) {
         CUDA_CHECK(cudaGraphLaunch(graph.instances[chunk], context_.stream()));
@@ -88,6 +94,7 @@ bool ggml_cuda_stream_may_capture(const ggml_tensor* node) {
 bool ggml_cuda_stream_is_outdated(const ggml_cuda_graph& graph) {
     return Handover::is_outdated(script_of(graph));
 }
+#endif
 
 bool ggml_cuda_stream_matmul(ggml_cuda_matmul* matmul, ggml_backend_cuda_context& context, const ggml_tensor* weights,
                              const ggml_tensor* input, const ggml_tensor* ids, ggml_tensor* result,
@@ -127,12 +134,22 @@ void ggml_cuda_stream_choose(ggml_backend_cuda_context& context, ggml_tensor* no
     streaming_of(context).handover.choose(node);
 }
 
+bool ggml_cuda_stream_make_room(int card, size_t bytes) {
+    return moe::cuda::make_room(card, bytes);
+}
+
+void ggml_cuda_stream_may_allocate(ggml_backend_cuda_context& context) {
+    moe::cuda::make_room_for_driver(context);
+}
+
 void ggml_cuda_stream_close(ggml_backend_cuda_context& context) {
+    moe::cuda::release_held(context);
     const std::lock_guard lock(contexts().mutex);
     contexts().streaming.erase(&context);
 }
 
 void* ggml_cuda_stream_export(const char* name) {
     if (strcmp(name, GGML_BACKEND_COPY_CALLS) == 0) return const_cast<ggml_copy_calls*>(&moe::cuda::kCopyCalls);
+    if (strcmp(name, GGML_BACKEND_HOLD) == 0) return reinterpret_cast<void*>(moe::cuda::hold);
     return strcmp(name, GGML_BACKEND_DEVICE_TRAITS) == 0 ? reinterpret_cast<void*>(moe::cuda::traits) : nullptr;
 }

@@ -12,8 +12,8 @@ struct ggml_cuda_graph;
 class ggml_cuda_stream_scope {
 public:
     // `captured` is null unless the graph is being captured. Then `launch` ends a chunk and launches it.
-    ggml_cuda_stream_scope(ggml_backend_cuda_context&, const ggml_cgraph*, ggml_cuda_graph* captured,
-                           const size_t& chunks, std::function<void()> launch);
+    ggml_cuda_stream_scope(ggml_backend_cuda_context&, const ggml_cgraph*, ggml_cuda_graph* captured = nullptr,
+                           const size_t& chunks = 0, std::function<void()> launch = {});
     ~ggml_cuda_stream_scope();
 
     // Launches the chunks, and serves between them.
@@ -36,6 +36,10 @@ char* ggml_cuda_stream_weights_for(ggml_backend_cuda_context&, const ggml_tensor
 bool ggml_cuda_stream_supports(const ggml_tensor* custom);
 void ggml_cuda_stream_choose(ggml_backend_cuda_context&, ggml_tensor* node);
 
+// include/ballast.h: before an allocation on that card, and before a graph that is not a replay.
+bool ggml_cuda_stream_make_room(int card, size_t bytes);
+void ggml_cuda_stream_may_allocate(ggml_backend_cuda_context&);
+
 void ggml_cuda_stream_close(ggml_backend_cuda_context&);
-// include/copy_queue.h's calls or include/device_traits.h's function, by its exported name, or null.
+// What a header in include/ describes, by its exported name, or null.
 void* ggml_cuda_stream_export(const char* name);

@@ -43,10 +43,12 @@ public:
 
     Memory allocate(size_t bytes) override {
         char* memory = nullptr;
+        make_room(ggml_cuda_info().devices[context_.device].physical_device, bytes);
         if (!succeeds(cudaMalloc(&memory, bytes))) return nullptr;
+        Memory owned(memory, cudaFree);
         CUDA_CHECK(cudaMemsetAsync(memory, 0, bytes, cudaStreamPerThread));
         CUDA_CHECK(cudaStreamSynchronize(cudaStreamPerThread));
-        return {memory, cudaFree};
+        return owned;
     }
 
     Memory pin(size_t bytes) override {

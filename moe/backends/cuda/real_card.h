@@ -17,4 +17,10 @@ extern const ggml_copy_calls kCopyCalls;
 
 ggml_device_traits traits(ggml_backend_dev_t device);
 
+size_t hold(ggml_backend_t backend, size_t bytes);
+// Gives up as much of what is held as is about to be allocated. False if that is nothing.
+bool make_room(int card, size_t bytes);
+void make_room_for_driver(const ggml_backend_cuda_context& context);
+void release_held(const ggml_backend_cuda_context& context);
+
 }  // namespace moe::cuda

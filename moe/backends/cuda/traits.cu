@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "backends/cuda/real_card.h"
+#include "backends/cuda/toolkit.h"
 #include "ggml-backend-impl.h"
 #include "include/expert_stream.h"
 
@@ -47,6 +48,8 @@ ggml_device_traits traits(ggml_backend_dev_t device) {
     CUBLAS_CHECK(cublasGetProperty(MINOR_VERSION, &minor));
     CUBLAS_CHECK(cublasGetProperty(PATCH_LEVEL, &patch));
     traits.driver_version = uint64_t(driver) << 32 | major << 24 | minor << 16 | patch;
+    snprintf(traits.driver_name, sizeof traits.driver_name, "%d.%d, cuBLAS %d.%d.%d", driver / 1000, driver % 1000 / 10,
+             major, minor, patch);
     return traits;
 }
 

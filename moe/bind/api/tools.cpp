@@ -10,6 +10,7 @@
 #include "cluster/split.h"
 #include "engine/base/json.h"
 #include "engine/io/mirror_writer.h"
+#include "engine/io/unfinished.h"
 #include "lab/drive_speed.h"
 #include "platform/platform.h"
 
@@ -100,6 +101,30 @@ const char* pymoe_host_memory(void) {
 
 const char* pymoe_inspect(const char* path) {
     return guarded([&] { return text_of(inspect(read_header(path))); });
+}
+
+const char* pymoe_tensor_names(const char* path) {
+    return guarded([&] {
+        Json names = Json::array();
+        for (const TensorEntry& tensor : read_shards({path}).tensors) names.push_back(tensor.name);
+        return text_of({{"names", names}});
+    });
+}
+
+const char* pymoe_check_finished(const char* path) {
+    return guarded([&] {
+        const Header header = read_header(path);
+        require_finished(system_environment(), header.shards, header.tensors);
+        return text_of(Json::object());
+    });
+}
+
+const char* pymoe_holes(const char* path) {
+    return guarded([&] {
+        Json holes = Json::array();
+        for (const File::Hole& hole : system_environment().open(path)->holes()) holes.push_back({hole.start, hole.end});
+        return text_of({{"holes", holes}});
+    });
 }
 
 const char* pymoe_shard_path(const char* path, int32_t shard) {

@@ -1,6 +1,7 @@
 #include "bind/chat/exports.h"
 
 #include "bind/api/guarded.h"
+#include "bind/server/quoter.h"
 
 using namespace moe;
 
@@ -31,6 +32,16 @@ const char* pymoe_chat_format_open(const llama_model* model, server_chat_params*
 
 void pymoe_chat_format_free(server_chat_params* format) {
     delete format;
+}
+
+const char* pymoe_quote_texts(const llama_model* model, const char* request) {
+    return guarded([&] {
+        const char* source = llama_model_chat_template(model, nullptr);
+        const Quoter quoter(llama_model_get_vocab(model), source ? source : "");
+        json quoted = json::parse(request);
+        for (json& text : quoted.at("texts")) text = quoter.quoted(text);
+        return safe_json_to_str(quoted);
+    });
 }
 
 const char* pymoe_reply_open(const llama_model* model, const server_chat_params* format, const char* request,

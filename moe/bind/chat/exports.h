@@ -11,7 +11,10 @@ const char* pymoe_reply_error();
 const char* pymoe_chat_format_open(const llama_model* model, server_chat_params** format);
 void pymoe_chat_format_free(server_chat_params* format);
 
-// Returns the prompt.
+// Returns the request, with the control tokens in each of its "texts" marked as text.
+const char* pymoe_quote_texts(const llama_model* model, const char* request);
+
+// Returns the prompt, with such marks.
 const char* pymoe_reply_open(const llama_model* model, const server_chat_params* format, const char* request,
                              moe::Reply** reply);
 void pymoe_reply_free(moe::Reply* reply);

@@ -70,6 +70,10 @@ ggml_device_traits traits_of(ggml_backend_dev_t device) {
     return own ? own(device) : ggml_usual_device_traits(device);
 }
 
+ggml_backend_hold_t hold_of(ggml_backend_dev_t device) {
+    return reinterpret_cast<ggml_backend_hold_t>(exported(device, GGML_BACKEND_HOLD));
+}
+
 const ggml_copy_calls* copy_calls(ggml_backend_dev_t device) {
     return static_cast<ggml_copy_calls*>(exported(device, GGML_BACKEND_COPY_CALLS));
 }

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "engine/cache/layout.h"
+#include "include/ballast.h"
 #include "include/copy_queue.h"
 #include "include/device_traits.h"
 
@@ -15,6 +16,8 @@ ggml_device_traits traits_of(ggml_backend_dev_t device);
 
 // Null for a device that cannot stream.
 const ggml_copy_calls* copy_calls(ggml_backend_dev_t device);
+// Null for one that holds no memory ahead.
+ggml_backend_hold_t hold_of(ggml_backend_dev_t device);
 
 struct DeviceChoice {
     std::function<ggml_backend_dev_t(int block)> usual;

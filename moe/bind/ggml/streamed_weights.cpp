@@ -77,8 +77,8 @@ Stores StreamedWeights::make_stores(Options& options, Banks& banks) const {
         const uint64_t room = traits.unified ? available + traits.carve_out_bytes : UINT64_MAX;
         require_room(layout_, bytes, std::min(room, traits.free_bytes), ggml_backend_dev_name(device));
 
-        const auto transfers =
-            std::make_shared<Transfers>(device, *copy_calls(device), options.pinnable.value_or(traits.pinnable_bytes));
+        const auto transfers = std::make_shared<Transfers>(
+            device, *copy_calls(device), options.pinnable.value_or(traits.pinnable_bytes), options.log);
         for (size_t i = 0; i < stores.size(); ++i) {
             if (device_of(layout_.banks[i]) != device) continue;
             const auto store =

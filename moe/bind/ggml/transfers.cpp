@@ -33,11 +33,21 @@ uint8_t* Transfers::add(const ggml_tensor* tensor, bool force_staging) {
 
 uint8_t* Transfers::allocate(uint64_t bytes) {
     const std::lock_guard lock(mutex_);
-    auto pageable = bytes > pinnable_ ? std::make_unique<Pages>(bytes) : nullptr;
-    uint8_t* const memory = pageable ? pageable->data() : pin(bytes);
-    if (pageable) pageable->lock();
-    if (pageable && !fetched_) fetched_ = pin(2 * kFetchBytes);
-    if (!pageable) pinnable_ -= bytes;
+    if (!fetched_) fetched_ = pin(2 * kFetchBytes);  // first, since the rest may take all that can be pinned
+    auto* memory = static_cast<uint8_t*>(bytes <= pinnable_ ? calls_.allocate(queue_, bytes) : nullptr);
+    if (!memory && bytes <= pinnable_) {
+        log_(format("%s refuses to pin another %s of RAM, so experts there are staged, which is slower",
+                    ggml_backend_dev_name(device_), format_size(bytes).c_str()));
+        pinnable_ = 0;
+    }
+    std::unique_ptr<Pages> pageable;
+    if (memory) {
+        pinnable_ -= bytes;
+    } else {
+        pageable = std::make_unique<Pages>(bytes);
+        pageable->lock();
+        memory = pageable->data();
+    }
     allocations_[memory] = {bytes, std::move(pageable)};
     return memory;
 }
@@ -77,7 +87,7 @@ void Transfers::settle() {
 
 uint8_t* Transfers::pin(uint64_t bytes) {
     if (void* memory = calls_.allocate(queue_, bytes)) return static_cast<uint8_t*>(memory);
-    throw Error(format("%s cannot pin another %s of RAM: lower ONEBIT_MOE_RAM", ggml_backend_dev_name(device_),
+    throw Error(format("%s cannot pin even the %s of RAM that copies go through", ggml_backend_dev_name(device_),
                        format_size(bytes).c_str()));
 }
 

@@ -14,14 +14,14 @@ namespace moe {
 
 class Transfers {
 public:
-    Transfers(ggml_backend_dev_t device, const ggml_copy_calls& calls, uint64_t pinnable)
-        : device_(device), calls_(calls), pinnable_(pinnable) {}
+    Transfers(ggml_backend_dev_t device, const ggml_copy_calls& calls, uint64_t pinnable, Log log)
+        : device_(device), calls_(calls), log_(std::move(log)), pinnable_(pinnable) {}
     ~Transfers();
 
     ggml_backend_dev_t device() const { return device_; }
     // Call for each of the banks' tensors whenever it gets memory. Returns the host's view of it, unless it is staged.
     uint8_t* add(const ggml_tensor* tensor, bool force_staging);
-    // Pinned, until that would take more than may be. Only pinned memory may be submitted.
+    // Pinned, until that would take more than may be, or the driver refuses. Only pinned memory may be submitted.
     uint8_t* allocate(uint64_t bytes);
     void release(uint8_t* memory);
     bool is_pinned(const uint8_t* memory);
@@ -52,6 +52,7 @@ private:
 
     ggml_backend_dev_t const device_;
     const ggml_copy_calls& calls_;
+    const Log log_;
     ggml_copy_queue* queue_ = nullptr;
 
     struct Allocation {

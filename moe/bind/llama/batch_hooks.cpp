@@ -117,6 +117,10 @@ uint64_t waited_ns(const llama_model& model) {
     return stream->streamer()->stats().wait_ns + (stream->workers ? stream->workers->waited_ns() : 0);
 }
 
+void save_hot_set(const llama_model& model) {
+    if (model.moe_stream && model.moe_stream->streamer()) model.moe_stream->streamer()->retire();
+}
+
 void begin_warm_up(const llama_model* model) {
     if (model && model->moe_stream) ++model->moe_stream->warm_ups;
 }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "bind/llama/load_options.h"
+#include "engine/plan/plan.h"
 
 namespace moe {
 
@@ -17,6 +18,7 @@ struct Load {
     std::vector<std::string> paths;
     llama_model_params model;
     llama_context_params context;
+    std::shared_ptr<const void> pointees = nullptr;  // of those two, unless the caller keeps them
 };
 
 struct LoadRequest {
@@ -28,6 +30,8 @@ struct LoadRequest {
     bool choose_layers = false, choose_tier = false;
     uint64_t memory = 0;  // replaces the RAM that may be used
     bool pretend = false;
+    std::vector<std::optional<uint64_t>> margins = {};  // by GPU, where the user has chosen one
+    std::optional<Arrangement> earlier = {};
 };
 
 struct LoadPlan {
@@ -38,6 +42,7 @@ struct LoadPlan {
     std::string json;
     std::vector<std::string> lines;
     std::optional<PlannedLoad> load;  // with SLOTS=auto
+    Arrangement arrangement;
 };
 
 inline constexpr const char* kNoMemoryLeft =
@@ -96,6 +101,11 @@ PYMOE_API bool can_move_hidden_states(const llama_context& context);
 PYMOE_API bool passes_once(const llama_context& context);
 // For which the model's batches have waited for experts, on any machine.
 PYMOE_API uint64_t waited_ns(const llama_model& model);
+// Has each GPU hold what the context's batches will allocate there, if its back end can.
+PYMOE_API void hold_scratch(const llama_context& context);
+// For a model that will run no more batches, and may never be freed.
+PYMOE_API void save_hot_set(const llama_model& model);
+
 // The devices and settings that libllama has settled on, as far as they change what a sequence's state comes to.
 PYMOE_API std::string describe_computation(const llama_context& context);
 

@@ -5,6 +5,7 @@
 #include "bind/llama/header.h"
 #include "bind/llama/model_stream.h"
 #include "bind/llama/plan/budget.h"
+#include "engine/io/unfinished.h"
 #include "engine/os/pages.h"
 #include "llama-impl.h"
 #include "llama-model-loader.h"
@@ -63,6 +64,24 @@ void note_overrides(const llama_model_tensor_buft_override* overrides, const Mod
     }
 }
 
+Shards shards_of(const llama_model_loader& loader, const std::string& path, const std::vector<std::string>& names) {
+    Shards shards;
+    for (const auto& file : loader.files) {
+        const bool is_later = !shards.empty() && shards.size() < names.size();
+        shards.push_back(share_file(file->file_id(), is_later ? names[shards.size()] : path));
+    }
+    return shards;
+}
+
+std::vector<TensorEntry> tensors_of(const llama_model_loader& loader) {
+    std::vector<TensorEntry> tensors;
+    for (const auto& [name, weight] : loader.weights_map) {
+        const ggml_tensor* t = weight.tensor;
+        tensors.push_back({name, t->type, {t->ne[0], t->ne[1], t->ne[2]}, ggml_nbytes(t), weight.idx, weight.offs});
+    }
+    return tensors;
+}
+
 }  // namespace
 
 LoadOptions begin_load(const LoadOptions* given, const std::string& path, const std::vector<std::string>& splits) {
@@ -76,6 +95,9 @@ void open(llama_model& model, llama_model_loader& loader, const llama_model_para
           const std::vector<std::string>& splits, const LoadOptions& given) {
     Settings settings = given.settings;
     if (loader.files.empty()) return;
+    const std::vector<std::string> names = splits.empty() ? shard_paths(path) : splits;
+    Shards shards = shards_of(loader, path, names);
+    if (!loader.no_alloc) require_finished(system_environment(), shards, tensors_of(loader));
     const auto is_expert = [](const auto& weight) { return expert_block(weight.first).has_value(); };
     const bool has_experts = std::any_of(loader.weights_map.begin(), loader.weights_map.end(), is_expert);
     if ((!has_experts || given.is_draft || Workers::are_taken(model)) && Workers::leave_out(model) && !loader.no_alloc)
@@ -87,12 +109,6 @@ void open(llama_model& model, llama_model_loader& loader, const llama_model_para
     if (!has_experts) {
         if (!loader.no_alloc) log_line(path + " has no routed experts, so it loads as usual");
         return;
-    }
-    Shards shards;
-    const std::vector<std::string> names = splits.empty() ? shard_paths(path) : splits;
-    for (const auto& file : loader.files) {
-        const bool is_later = !shards.empty() && shards.size() < names.size();
-        shards.push_back(share_file(file->file_id(), is_later ? names[shards.size()] : path));
     }
     if (!settings.file.empty() && !is_named_file(given, shards, path, loader.no_alloc)) return;
 
@@ -118,11 +134,7 @@ void open(llama_model& model, llama_model_loader& loader, const llama_model_para
     options.log = log_line;
     // Upstream prefers a GPU's pinned memory to repacking.
     options.may_repack = params.use_extra_bufts && (model.devices.empty() || params.no_host);
-    for (const auto& [name, weight] : loader.weights_map) {
-        const ggml_tensor* t = weight.tensor;
-        stream->tensors[name] = {name,           t->type,    {t->ne[0], t->ne[1], t->ne[2]},
-                                 ggml_nbytes(t), weight.idx, weight.offs};
-    }
+    for (const TensorEntry& tensor : tensors_of(loader)) stream->tensors[tensor.name] = tensor;
     stream->context.reset(ggml_init({stream->tensors.size() * ggml_tensor_overhead(), nullptr, true}));
     stream->keeps_experts = keeps_experts;
     if (!(stream->workers = Workers::open(model, *stream))) return;

@@ -166,16 +166,19 @@ int SequenceState::room() const {
     int room = parts_->divisible ? INT32_MAX : 0;
     for (const llama_kv_cache* cache : parts_->appended)
         room = std::min<int>(room, cells_of(cache).size() - cells_of(cache).get_used());
-    // A window's ring is sized for each sequence's window and a micro-batch, but cells that two share are never reused.
+    // A window's ring is sized for each sequence's window and a micro-batch. A cell is free once it has left every
+    // window.
     for (const llama_kv_cache* cache : parts_->windows) {
         const llama_kv_cells& cells = cells_of(cache);
         uint32_t taken = cache->n_swa + parts_->context.n_ubatch();
         for (uint32_t i = 0; i < cells.size(); ++i) {
-            if (cells.is_empty(i)) continue;
-            const llama_seq_id owner = cells.seq_count(i) == 1 ? cells.seq_get(i) : -1;
-            taken += owner < 0 || (owner != parts_->sequence &&
-                                   !llama_hparams::is_masked_swa(cache->n_swa, cache->swa_type, cells.pos_get(i),
-                                                                 cells.seq_pos_max(owner) + 1));
+            bool in_a_window = false;
+            for (llama_seq_id other = 0; !cells.is_empty(i) && other < llama_seq_id(cache->n_seq_max); ++other) {
+                in_a_window |= other != parts_->sequence && cells.seq_has(i, other) &&
+                               !llama_hparams::is_masked_swa(cache->n_swa, cache->swa_type, cells.pos_get(i),
+                                                             cells.seq_pos_max(other) + 1);
+            }
+            taken += in_a_window;
         }
         if (taken > cells.size()) room = std::min<int>(room, cells.size() - cells.get_used());
     }

@@ -8,6 +8,7 @@
 #include "bind/rpc/remote.h"
 #include "bind/rpc/worker_experts.h"
 #include "cluster/host.h"
+#include "engine/io/unfinished.h"
 #include "platform/platform.h"
 
 namespace moe {
@@ -51,6 +52,7 @@ WorkerExperts::Setup set_up(const std::string& model, const std::string& device,
         if (shard == model || system_environment().exists(shard)) setup.shard_names.push_back(shard);
     }
     const Header header = read_shards(setup.shard_names);
+    require_finished(system_environment(), header.shards, header.tensors);
     if (header.index().layers.empty()) throw Error(model + " has no routed experts");
     setup.model.shards = header.shards;
     for (const TensorEntry& tensor : header.tensors) setup.model.tensors[tensor.name] = tensor;

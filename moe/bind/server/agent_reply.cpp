@@ -4,6 +4,7 @@ namespace moe {
 namespace {
 
 constexpr int64_t kLongestSilenceMs = 10'000;
+constexpr size_t kLongTextBytes = 1 << 20, kPieceBytes = 1 << 16;
 
 json event(const std::string& type, json data) {
     data["type"] = type;
@@ -16,9 +17,12 @@ AgentReply::AgentReply(task_response_type api, const json& request, std::string 
     : api_(api),
       tools_(request),
       codex_(request),
+      stops_(json_value(request, "stop", json::array())),
       streaming_(json_value(request, "stream", false)),
       id_(std::move(id)),
-      model_(std::move(model)) {}
+      model_(std::move(model)) {
+    if (api == TASK_RESPONSE_TYPE_OAI_CMPL) text_.emplace(request);
+}
 
 bool AgentReply::for_agents() const {
     return api_ == TASK_RESPONSE_TYPE_OAI_CHAT || api_ == TASK_RESPONSE_TYPE_OAI_RESP ||
@@ -28,21 +32,43 @@ bool AgentReply::for_agents() const {
 bool AgentReply::refuse(const server_task& task, int context, server_http_res& response) {
     context -= codex_.room_for_summary(context);
     if (!for_agents() || task.n_tokens() < context) return false;
+    say_too_long(task.n_tokens(), context, response);
+    return true;
+}
+
+// The pieces' sum differs from the whole by a token or two for each cut.
+bool AgentReply::refuse_early(const json& prompt, const llama_vocab* vocabulary, int context,
+                              server_http_res& response) {
+    const std::string text = prompt.is_string() ? prompt.get<std::string>() : "";
+    if (text.size() < kLongTextBytes) return false;
+    size_t read = 0, tokens = 0;
+    while (read < text.size() && tokens < size_t(context) + context / 8 + 1000) {
+        size_t end = std::min(text.size(), read + kPieceBytes);
+        while (end < text.size() && (text[end] & 0xC0) == 0x80) ++end;
+        tokens += common_tokenize(vocabulary, text.substr(read, end - read), false, true).size();
+        read = end;
+    }
+    if (read == text.size()) return false;
+    say_too_long(int(tokens * text.size() / read), context - codex_.room_for_summary(context), response);
+    return true;
+}
+
+void AgentReply::say_too_long(int tokens, int context, server_http_res& response) {
     // Clients know this error by its words: upstream's, Anthropic's and OpenAI's.
     server_task_result_error error;
     error.err_type = ERROR_TYPE_EXCEED_CONTEXT_SIZE;
-    error.n_prompt_tokens = task.n_tokens();
+    error.n_prompt_tokens = tokens;
     error.n_ctx = context;
     error.err_msg =
-        string_format("request (%d tokens) exceeds the available context size (%d tokens), try increasing it",
-                      task.n_tokens(), context) +
+        string_format("request (%d tokens) exceeds the available context size (%d tokens), try increasing it", tokens,
+                      context) +
         (api_ == TASK_RESPONSE_TYPE_ANTHROPIC
-             ? string_format(" (prompt is too long: %d tokens > %d maximum)", task.n_tokens(), context - 1)
+             ? string_format(" (prompt is too long: %d tokens > %d maximum)", tokens, context - 1)
              : " (context_length_exceeded)");
     if (!streaming_ || api_ != TASK_RESPONSE_TYPE_OAI_RESP) {
         response.status = 400;
         response.data = safe_json_to_str({{"error", error.to_json()}});
-        return true;
+        return;
     }
     response.status = 200;
     response.content_type = "text/event-stream";
@@ -54,7 +80,6 @@ bool AgentReply::refuse(const server_task& task, int context, server_http_res& r
     } else {
         response.data += *failure(error.to_json());
     }
-    return true;
 }
 
 server_task_result_ptr AgentReply::first_result(server_response_reader& reader, const std::function<bool()>& gone) {
@@ -73,7 +98,8 @@ std::string AgentReply::opening(server_response_reader& reader) {
 }
 
 json AgentReply::response_event(const std::string& type, const char* status) const {
-    return event(type, {{"response", {{"id", id_}, {"object", "response"}, {"status", status}}}});
+    return event(type,
+                 {{"response", {{"id", id_}, {"object", "response"}, {"status", status}, {"output", json::array()}}}});
 }
 
 json AgentReply::sign_of_life() const {
@@ -109,6 +135,7 @@ std::optional<std::string> AgentReply::failure(const json& error) {
 }
 
 json AgentReply::translate(json result) {
+    if (text_) text_->translate(result);
     if (!for_agents()) return result;
     json events = json::array();
     for (json& each : result.is_array() ? result : result.is_null() ? json::array() : json::array({result})) {
@@ -118,6 +145,9 @@ json AgentReply::translate(json result) {
         if (each.contains("output")) {
             for (json& item : each.at("output")) tools_.restore_item(item);
         }
+        if (each.contains("stop_sequence")) name_stop_sequence(each);
+        if (json_value(each, "event", std::string()) == "message_delta")
+            name_stop_sequence(each.at("data").at("delta"));
         codex_.go_on_after_full_context(each);
         const bool is_event = streaming_ && api_ == TASK_RESPONSE_TYPE_OAI_RESP && !tools_.empty();
         is_event ? translate_response_event(std::move(each), events) : events.push_back(std::move(each));
@@ -127,6 +157,14 @@ json AgentReply::translate(json result) {
     if (events.empty() && ggml_time_ms() - last_event_ms_ > kLongestSilenceMs) events.push_back(sign_of_life());
     if (!events.empty()) last_event_ms_ = ggml_time_ms();
     return events;
+}
+
+// The template and the server's flags add stop strings of their own.
+void AgentReply::name_stop_sequence(json& ending) const {
+    bool is_clients = false;
+    for (const json& stop : stops_) is_clients |= stop == ending.at("stop_sequence");
+    if (is_clients) ending["stop_reason"] = "stop_sequence";
+    if (!is_clients) ending["stop_sequence"] = nullptr;
 }
 
 // A custom tool's input is known only once the JSON around it is whole.

@@ -1,9 +1,10 @@
-// The answer to one request, in the form that its client needs. Only the three APIs that agents use are changed.
+// The answer to one request, in the form that its client needs. Upstream's own routes are left as they are.
 #pragma once
 
 #include "bind/server/agent_tools.h"
 #include "bind/server/codex_compaction.h"
 #include "bind/server/media.h"
+#include "bind/server/text_completion.h"
 #include "server-http.h"
 #include "server-queue.h"
 
@@ -15,6 +16,8 @@ public:
 
     // Answers a prompt that can never fit, without a wait in the queue, so that its client compacts.
     bool refuse(const server_task& task, int context, server_http_res& response);
+    // The same for a text so far past the context that tokenizing it all would cost much memory.
+    bool refuse_early(const json& prompt, const llama_vocab* vocabulary, int context, server_http_res& response);
 
     // Upstream holds the headers back until a slot is free. This gives up on that after a second.
     server_task_result_ptr first_result(server_response_reader& reader, const std::function<bool()>& gone);
@@ -28,6 +31,8 @@ public:
 
 private:
     bool for_agents() const;
+    void say_too_long(int tokens, int context, server_http_res& response);
+    void name_stop_sequence(json& ending) const;
     json sign_of_life() const;
     json response_event(const std::string& type, const char* status) const;
     void translate_response_event(json event, json& events);
@@ -36,6 +41,8 @@ private:
     const task_response_type api_;
     const AgentTools tools_;
     const CodexCompaction codex_;
+    std::optional<TextCompletion> text_;
+    const json stops_;
     const bool streaming_;
     std::string id_;
     const std::string model_;

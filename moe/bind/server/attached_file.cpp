@@ -31,22 +31,6 @@ std::string from_percent_escapes(const std::string& data) {
     return bytes;
 }
 
-// `bytes` begin with the byte order mark.
-std::string from_utf16(const std::string& bytes) {
-    const size_t high = bytes[0] == '\xFF';
-    const auto unit = [&](size_t at) {
-        return uint32_t(uint8_t(bytes[at + high]) << 8 | uint8_t(bytes[at + 1 - high]));
-    };
-    std::string words;
-    for (size_t at = 2; at + 1 < bytes.size(); at += 2) {
-        uint32_t point = unit(at);
-        if (point >> 10 == 0x36 && at + 3 < bytes.size() && unit(at + 2) >> 10 == 0x37)
-            point = 0x10000 + ((point & 0x3FF) << 10 | (unit(at += 2) & 0x3FF));
-        words += common_unicode_cpt_to_utf8(point >> 11 == 0x1B ? 0xFFFD : point);
-    }
-    return words;
-}
-
 // Takes each byte that is not UTF-8 for Latin-1.
 std::string as_utf8(const std::string& bytes) {
     std::string words;
@@ -84,15 +68,12 @@ std::optional<std::string> AttachedFile::media_url() const {
 }
 
 std::optional<std::string> AttachedFile::words() const {
-    const bool wide = string_starts_with(bytes_, "\xFF\xFE") || string_starts_with(bytes_, "\xFE\xFF");
-    const std::string given =
-        wide ? from_utf16(bytes_) : bytes_.substr(string_starts_with(bytes_, "\xEF\xBB\xBF") ? 3 : 0);
+    const std::string given = string_from_text_file(bytes_);
     if (type_ == "application/pdf" || string_starts_with(given, "%PDF-") ||
         std::any_of(given.begin(), given.end(), is_control))
         return {};
     std::string words = as_utf8(given);
     if (words != given) warn_once("a document is not UTF-8, so it is read as Latin-1", given);
-    string_replace_all(words, "\r\n", "\n");
     return words;
 }
 

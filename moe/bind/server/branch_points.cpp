@@ -74,14 +74,17 @@ void mark_branch_points(server_task& task, const json& request, const llama_voca
         if (end - start > longest) std::tie(after_longest, longest) = std::pair(end, end - start);
         start = end;
     }
-    auto& spans = task.params.message_spans.spans;
     int last = range.first;
     for (const int end : {after_longest, ends.back()}) {
         if (end - last < kFewestSpared) continue;
-        // At the front, because upstream takes the last span for the last message.
-        spans.insert(spans.begin(), {COMMON_CHAT_ROLE_USER, size_t(end - kUnsettled), 0});
+        add_branch_point(task.params.message_spans, end - kUnsettled);
         last = end;
     }
+}
+
+// At the front, because upstream takes the last span for the last message.
+void add_branch_point(common_chat_msg_spans& spans, int position) {
+    spans.spans.insert(spans.spans.begin(), {COMMON_CHAT_ROLE_USER, size_t(position), 0});
 }
 
 bool is_branch_point(const common_chat_msg_spans& spans, int position) {

@@ -63,13 +63,12 @@ struct Relayed : server_http_res {
 // Status 200, then signs of life, then the handler's answer as the rest of the same one.
 class EarlyReply : public server_http_res {
 public:
-    EarlyReply(std::unique_ptr<Pending> pending, task_response_type api, bool streaming, const std::string& model)
+    EarlyReply(std::unique_ptr<Pending> pending, task_response_type api, const std::string& model)
         : pending_(std::move(pending)),
           api_(api),
-          streaming_(streaming),
           id_(api == TASK_RESPONSE_TYPE_OAI_RESP ? "resp_" + random_string() : gen_chatcmplid()),
           events_(api, json{{"stream", true}}, id_, model) {
-        if (streaming) content_type = "text/event-stream";
+        content_type = "text/event-stream";
         next = [this](std::string& text) { return go_on(text); };
     }
 
@@ -78,14 +77,14 @@ public:
 private:
     bool go_on(std::string& text) {
         if (!std::exchange(begun_, true)) {
-            if (streaming_ && api_ == TASK_RESPONSE_TYPE_OAI_RESP)
+            if (api_ == TASK_RESPONSE_TYPE_OAI_RESP)
                 text = format_oai_resp_sse(events_.response_event("response.created", "in_progress"));
-            text += heartbeat();
+            text += events_.heartbeat();
             return true;
         }
         server_http_res* answer = pending_->await(kHeartbeatNs);
         if (!answer) {
-            text = heartbeat();
+            text = events_.heartbeat();
             return true;
         }
         std::string piece = answer->is_stream() ? "" : answer->data;
@@ -93,7 +92,7 @@ private:
         held_ += piece;
         if (answer->status != 200) {
             if (!more) text = failure(answer->status);
-        } else if (streaming_ && api_ != TASK_RESPONSE_TYPE_ANTHROPIC) {
+        } else if (api_ != TASK_RESPONSE_TYPE_ANTHROPIC) {
             text = whole_events() + (more ? "" : held_);
         } else {
             text = std::exchange(held_, "");
@@ -101,15 +100,11 @@ private:
         return more;
     }
 
-    // JSON may begin with white space.
-    std::string heartbeat() { return streaming_ ? events_.heartbeat() : " "; }
-
     std::string failure(int status) {
         const json body = json::parse_no_throw(held_);
         const bool is_error = body.is_object() && body.contains("error") && body.at("error").is_object();
         const json error =
             is_error ? body.at("error") : json{{"code", status}, {"message", held_}, {"type", "server_error"}};
-        if (!streaming_) return is_error ? held_ : safe_json_to_str({{"error", error}});
         return events_.failure(error).value_or(format_oai_sse(json{{"error", error}}));
     }
 
@@ -131,7 +126,6 @@ private:
 
     std::unique_ptr<Pending> pending_;
     const task_response_type api_;
-    const bool streaming_;
     const std::string id_;
     AgentReply events_;
     bool begun_ = false;
@@ -143,12 +137,13 @@ Handler early(Handler handler, task_response_type api, AwaitedModel awaited) {
         // The chat page's streams outlive their connections, and it shows a load by itself.
         if (!server_stream_conv_id_from_headers(request.headers).empty()) return handler(request);
         const json body = json::parse_no_throw(request.body);
-        const std::optional<std::string> model = body.is_object() ? awaited(body) : std::nullopt;
+        const std::optional<std::string> model =
+            body.is_object() && json_value(body, "stream", false) ? awaited(body) : std::nullopt;
         if (!model) return handler(request);
         auto pending = std::make_unique<Pending>(handler, request);
         if (const server_http_res* answer = pending->await(kHeadersDueNs))
             return std::make_unique<Relayed>(std::move(pending), *answer);
-        return std::make_unique<EarlyReply>(std::move(pending), api, json_value(body, "stream", false), *model);
+        return std::make_unique<EarlyReply>(std::move(pending), api, *model);
     };
 }
 

@@ -1,4 +1,5 @@
-// A load can outlast a client's patience, so a request to the agents' three APIs gets its headers without it.
+// A load can outlast a client's patience, so a stream of the agents' three APIs gets its headers without it. A whole
+// reply waits, since its status is all that tells its client of an error.
 #pragma once
 
 #include <optional>

@@ -1,10 +1,12 @@
 // What the patched server-context.cpp calls, in the order in which it does. inside/ defines these.
 #pragma once
 
+#include "bind/llama/quote_mark.h"
 #include "bind/server/agent_reply.h"
 #include "bind/server/branch_points.h"
 #include "bind/server/planning.h"
 #include "bind/server/recovery.h"
+#include "bind/server/request_hooks.h"
 
 struct server_context_impl;
 struct server_slot;
@@ -16,16 +18,21 @@ public:
     explicit ServerHooks(server_context_impl& server);
     ~ServerHooks();
 
+    // Calls `load_model` again if a file was replaced meanwhile.
+    bool load(const std::function<bool()>& load_model);
     // Settles what the user has left open. These two are false, after a log line, if the model cannot be served.
     bool loading(common_params& params);
     bool loaded();
     void unloading();
     // After a sleep. False if the server is to end without a model.
     bool load_again();
+    // The loop has ended. Saves at once, since a client could keep the process from ending.
+    void stopped();
 
     // A task has come while a batch runs.
     void interrupted_by(const server_task& task);
-    // False if the task has been put back, to wait until what those slots hold is saved.
+    // Each is false if the task has been put back: until a replay comes to it, and until those slots are saved.
+    bool is_due(server_task& task);
     bool admit(server_task& task, server_slot& slot, const std::vector<server_slot*>& for_children);
     void purging(server_slot& slot);
     // Lets requests wait or go on, starts new ones from what is stored, and saves what is due.
@@ -48,6 +55,8 @@ public:
     int tokens_in_flight(const server_slot& slot) const;
     // What to add to the message of a batch that has failed.
     std::string explain_failure() const;
+    // Whether the slot's request had no part in that batch, and goes on.
+    bool spares(const server_slot& slot) const;
 
     // For /slots, also while a batch runs.
     json describe(const server_slot& slot, bool only_metrics) const;
@@ -68,7 +77,9 @@ private:
     mutable Recovery recovery_;
     Settings settings_;
     std::string load_failure_;
-    mutable std::mutex mutex_;  // for replacing the parts
+    std::string files_;                       // as they were when the load began
+    std::optional<std::string> chat_format_;  // which upstream reads only at the first load
+    mutable std::mutex mutex_;                // for replacing the parts
     std::unique_ptr<Parts> parts_;
 };
 

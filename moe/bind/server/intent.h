@@ -9,6 +9,7 @@
 #pragma once
 
 #include "bind/llama/load_options.h"
+#include "engine/plan/plan.h"
 
 namespace moe {
 
@@ -18,7 +19,9 @@ struct Intent {
     std::string plan, plan_memory, plan_share;  // those variables
     bool batch_is_open = false, micro_batch_is_open = false, models_max_is_given = false;
 
+    std::vector<std::optional<uint64_t>> margins = {};  // by GPU, where --fit-target gives one
     // Once a load has been planned.
+    std::optional<Arrangement> arrangement = {};
     std::optional<LoadOptions> target = {}, draft = {};
     std::string failure = {};  // its cause
 

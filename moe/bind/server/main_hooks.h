@@ -2,5 +2,6 @@
 #pragma once
 
 #include "bind/server/early_reply.h"
+#include "bind/server/limits.h"
 #include "bind/server/planning.h"
 #include "bind/server/router/hooks.h"

@@ -13,7 +13,7 @@ public:
     Template(const common_chat_templates* templates, bool use_jinja)
         : templates_(templates), use_jinja_(use_jinja), key_(key_of(templates) + char('0' + use_jinja)) {}
 
-    // `turns` has a letter for each message: the user's, a call, or a tool's result, which T gives in parts.
+    // `turns` has a letter for each message: the user's, an answer, a call, or a tool's result, which T gives in parts.
     // True if the last one's text reaches the prompt.
     bool shows(const std::string& turns) const {
         static Memo<bool> answers;
@@ -32,6 +32,7 @@ public:
 private:
     static common_chat_msg probe(char turn, const std::string& words) {
         if (turn == 'c') return call_with("{}");
+        if (turn == 'a') return message_of("assistant", words);
         if (turn == 'u') return message_of("user", words);
         common_chat_msg message = result_of(call_with("{}").tool_calls[0], words);
         if (turn == 'T')
@@ -64,6 +65,24 @@ void join(const common_chat_msg& first, const common_chat_msg& second, common_ch
     into.content_parts.clear();
 }
 
+void join_answers(common_chat_msg& first, const common_chat_msg& second) {
+    warn_once("two of the model's messages in a row are joined");
+    const auto add = [](std::string& words, const std::string& more) {
+        words += (words.empty() || more.empty() ? "" : "\n\n") + more;
+    };
+    first.content = first.render_content();
+    first.content_parts.clear();
+    add(first.content, second.render_content());
+    add(first.reasoning_content, second.reasoning_content);
+    first.tool_calls.insert(first.tool_calls.end(), second.tool_calls.begin(), second.tool_calls.end());
+}
+
+void add_missing_results(std::vector<common_chat_msg>& messages) {
+    const std::vector<common_chat_tool_call> calls = messages.back().tool_calls;
+    if (!calls.empty()) warn_once("a call without a result gets one that says that it was not run");
+    for (const common_chat_tool_call& call : calls) messages.push_back(result_of(call, "[The call was not run.]"));
+}
+
 // For a template that wants an answer between any two messages of the user's.
 void alternate(std::vector<common_chat_msg>& messages, const Template& chat) {
     std::vector<common_chat_msg> turns;
@@ -79,11 +98,15 @@ void alternate(std::vector<common_chat_msg>& messages, const Template& chat) {
             join(turns.back(), message, turns.back());
             continue;
         }
+        if (message.role == "assistant" && follows("assistant") && is_text(message) && chat.shows("uau") &&
+            !chat.shows("uaau")) {
+            join_answers(turns.back(), message);
+            continue;
+        }
         const bool unanswered =
             message.role == "user" && after_call && (&message == &messages.back() || (&message)[1].role != "tool");
         if (unanswered && chat.mishandles("ucu")) {
-            const std::vector<common_chat_tool_call> calls = turns.back().tool_calls;
-            for (const common_chat_tool_call& call : calls) turns.push_back(result_of(call, "[The call was not run.]"));
+            add_missing_results(turns);
             join(turns.back(), message, turns.back());
             continue;
         }
@@ -93,6 +116,15 @@ void alternate(std::vector<common_chat_msg>& messages, const Template& chat) {
 }
 
 }  // namespace
+
+void fit_last_messages(std::vector<common_chat_msg>& messages) {
+    const auto is_models = [](const common_chat_msg& message) { return message.role == "assistant"; };
+    const auto first = std::find_if_not(messages.rbegin(), messages.rend(), is_models).base();
+    if (first == messages.end()) return;
+    for (auto each = first + 1; each != messages.end(); ++each) join_answers(*first, *each);
+    messages.erase(first + 1, messages.end());
+    add_missing_results(messages);
+}
 
 void fit_message_shapes(common_chat_templates_inputs& inputs, const common_chat_templates* templates) {
     const Template chat(templates, inputs.use_jinja);

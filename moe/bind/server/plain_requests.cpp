@@ -1,7 +1,10 @@
 #include "bind/server/agent_tools.h"
 #include "bind/server/attachments.h"
+#include "bind/server/limits.h"
 #include "bind/server/memo.h"
+#include "bind/server/request_fields.h"
 #include "bind/server/request_hooks.h"
+#include "bind/server/tool_choice.h"
 
 namespace moe {
 namespace {
@@ -78,6 +81,7 @@ void make_chat_message_plain(Json& message) {
 }  // namespace
 
 Json plain_responses_request(Json request) {
+    settle_responses_fields(request);
     flatten_responses_tools(request);
     const std::vector<Json*> given = members(request, "input");
     if (given.empty()) return request;
@@ -90,6 +94,7 @@ Json plain_responses_request(Json request) {
 }
 
 Json plain_messages_request(Json request) {
+    settle_messages_fields(request);
     if (!field(request, "messages").is_array()) throw std::invalid_argument("'messages' is required, as an array");
     make_parts_plain(request, "system", Api::Messages);
     for (Json* message : members(request, "messages")) {
@@ -101,9 +106,16 @@ Json plain_messages_request(Json request) {
 }
 
 void make_chat_request_plain(Json& request) {
+    settle_chat_fields(request);
     flatten_chat_tools(request);
-    for (Json* tool : members(request, "tools"))
-        if (tool->contains("function")) erase_nulls(tool->at("function"), {"description"});
+    check_tool_count(list(request, "tools").size());
+    for (Json* tool : members(request, "tools")) {
+        if (!tool->contains("function")) continue;
+        Json& function = tool->at("function");
+        erase_nulls(function, {"description"});
+        check_schema(field(function, "parameters"), "the schema of the tool " + excerpt(text(function, "name")));
+    }
+    make_tool_choice_plain(request);
     for (Json* message : members(request, "messages")) make_chat_message_plain(*message);
 }
 

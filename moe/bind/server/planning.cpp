@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "bind/llama/calls.h"
+#include "bind/server/placement_memo.h"
 #include "bind/server/router/reports.h"
 #include "engine/base/settings.h"
 #include "log.h"
@@ -66,9 +67,10 @@ LoadRequest request_of(common_params& params, const Settings& settings) {
     LoadRequest request{load_of(params)};
     const auto& kinds = params.speculative.types;
     const bool mtp = std::count(kinds.begin(), kinds.end(), COMMON_SPECULATIVE_TYPE_DRAFT_MTP);
-    common_params drafting = common_base_params_to_speculative(params);
     if (mtp || params.speculative.has_dft()) {
-        request.draft = load_of(drafting);
+        const auto drafting = std::make_shared<common_params>(common_base_params_to_speculative(params));
+        request.draft = load_of(*drafting);
+        request.draft->pointees = drafting;
         if (!params.speculative.has_dft()) request.draft->paths.clear();
         if (mtp) request.draft->context.ctx_type = LLAMA_CONTEXT_TYPE_MTP;
     }
@@ -86,6 +88,8 @@ LoadRequest request_of(common_params& params, const Settings& settings) {
     request.choose_micro_batch = intent.micro_batch_is_open && !params.embedding;
     request.choose_layers = params.fit_params && params.n_gpu_layers == common_params().n_gpu_layers;
     request.pretend = intent.plan == "pretend";
+    request.margins = intent.margins;
+    if (request.prompt_store && settings.machine.empty()) request.earlier = earlier_arrangement(params);
     if (!intent.plan_memory.empty()) request.memory = std::stoull(intent.plan_memory);
     return request;
 }
@@ -101,15 +105,26 @@ LoadPlan plan(common_params& params, const Settings& settings) {
 
 // The sections of a router's preset, which is checked on the way.
 common_json describe_presets(const common_params& params) {
-    common_json described = {{"models", common_json::array()}, {"has_host", false}};
+    common_json described = {
+        {"models", common_json::array()}, {"missing", common_json::array()}, {"has_host", false}, {"has_key", false}};
     if (params.models_preset.empty()) return described;
     const common_preset_context parser(LLAMA_EXAMPLE_SERVER);
     common_preset global;
     const common_presets sections = parser.load_from_ini(params.models_preset, global);
-    std::string host;
+    std::string host, key;
     global.get_option("LLAMA_ARG_HOST", host);
+    const auto has_key = [&](const common_preset& section) {
+        return section.get_option("LLAMA_API_KEY", key) || section.get_option("LLAMA_ARG_API_KEY_FILE", key);
+    };
+    described["has_key"] = has_key(global);
     for (const auto& [name, section] : sections) {
         section.get_option("LLAMA_ARG_HOST", host);
+        if (has_key(section)) described["has_key"] = true;
+        if (std::string path; section.get_option("LLAMA_ARG_MODEL", path) &&
+                              !section.get_option("LLAMA_ARG_MODEL_URL", key) &&
+                              !section.get_option("LLAMA_ARG_HF_REPO", key) && !system_environment().exists(path))
+            described["missing"].push_back(params.models_preset + ": model in [" + name + "]: " + path +
+                                           " does not exist");
         described["models"].push_back(name);
     }
     described["has_host"] = !host.empty();
@@ -121,14 +136,25 @@ common_json describe_presets(const common_params& params) {
 bool parse_arguments(common_params& params, const std::function<bool()>& parse) {
     const std::shared_ptr<Intent> intent = params.moe = std::make_shared<Intent>(intent_from(process_variables()));
     const int usual_max = params.models_max;
-    if (intent->plan.empty()) {  // --help shows the defaults
+    // --help shows the defaults, so they change only in what it rounds off.
+    const size_t usual_margin = params.fit_params_target[0];
+    for (size_t& margin : params.fit_params_target) ++margin;
+    const auto parse_margins = [&] {
         const bool parsed = parse();
+        for (size_t& margin : params.fit_params_target) {
+            intent->margins.push_back(margin == usual_margin + 1 ? std::nullopt : std::optional<uint64_t>(margin));
+            margin = intent->margins.back().value_or(usual_margin);
+        }
+        return parsed;
+    };
+    if (intent->plan.empty()) {
+        const bool parsed = parse_margins();
         intent->models_max_is_given = params.models_max != usual_max;
         return parsed;
     }
     params.models_max = kOpen;
     const int32_t batch = std::exchange(params.n_batch, kOpen), micro_batch = std::exchange(params.n_ubatch, kOpen);
-    const bool parsed = parse();
+    const bool parsed = parse_margins();
     if (!(intent->models_max_is_given = params.models_max != kOpen)) params.models_max = usual_max;
     if ((intent->micro_batch_is_open = params.n_ubatch == kOpen)) params.n_ubatch = micro_batch;
     if ((intent->batch_is_open = params.n_batch == kOpen)) params.n_batch = std::max(batch, params.n_ubatch);
@@ -158,6 +184,7 @@ void plan_server(common_params& params, const Settings& settings, const Log& on_
         for (const std::string& line : planned.lines) LOG_WRN("moe-stream: %s\n", line.c_str());
         if (!planned.fits) throw Error(kNoMemoryLeft);
         intent.target->planned = planned.load;
+        intent.arrangement = planned.arrangement;
     }
     // Upstream's --fit would take whatever is free, and so the room of a model that has yet to be loaded.
     if ((planned.has_experts && automatic) || (shares && planned.fits)) {
@@ -173,16 +200,23 @@ void plan_server(common_params& params, const Settings& settings, const Log& on_
     intent.batch_is_open = intent.micro_batch_is_open = false;  // for the load after a sleep
 }
 
-std::optional<common_json> report_needs(common_params params) try {
+std::optional<common_json> report_needs(common_params params, common_models_handler& downloads) {
     if (!params.moe || params.moe->plan_share.empty()) return {};
-    Settings settings = parse_settings(process_variables());
-    settings.slots = settings.slots.value_or(Budget{Budget::Unit::Share, 1});
-    prefer_store(params, settings);
-    LoadRequest request = request_of(params, settings);
-    request.choose_context |= context_is_open(params) && params.fit_params;
-    return to_report(measure_load(request, settings, share_in(*params.moe)));
-} catch (const std::exception& error) {
-    return common_json{{"result", "failed"}, {"error", error.what()}};
+    common_json failure = {{"result", "failed"}};
+    try {
+        Settings settings = parse_settings(process_variables());
+        settings.slots = settings.slots.value_or(Budget{Budget::Unit::Share, 1});
+        // The router needs that even while none of its models is downloaded.
+        failure["room"] = to_json(measure_room(common_model_params_to_llama(params), settings));
+        common_models_handler_apply(downloads, params);
+        prefer_store(params, settings);
+        LoadRequest request = request_of(params, settings);
+        request.choose_context |= context_is_open(params) && params.fit_params;
+        return to_report(measure_load(request, settings, share_in(*params.moe)));
+    } catch (const std::exception& error) {
+        failure["error"] = error.what();
+        return failure;
+    }
 }
 
 void announce(const common_params& params, const std::vector<std::string>& addresses) {

@@ -21,7 +21,7 @@ bool may_lose_workers();
 // The exit status, if a plan was asked for and printed.
 std::optional<int> print_plan(common_params params, common_models_handler& downloads, bool is_router);
 // A measuring child's report, if its router shares the memory out.
-std::optional<common_json> report_needs(common_params params);
+std::optional<common_json> report_needs(common_params params, common_models_handler& downloads);
 // Says where the server can now be reached, if `pymoe serve` has started it.
 void announce(const common_params& params, const std::vector<std::string>& addresses);
 // Upstream's, from server-context.cpp.

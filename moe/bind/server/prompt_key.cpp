@@ -14,12 +14,16 @@ std::string describe_file(const std::string& path) {
     return "file " + stamp_file(path) + "\n";
 }
 
+std::vector<std::string> files_of(const common_params_model& model) {
+    if (model.path.empty()) return {};
+    std::vector<std::string> paths = model.get_paths();
+    for (int shard = 1; const char* path = pymoe_shard_path(model.path.c_str(), shard); ++shard) paths.push_back(path);
+    return paths;
+}
+
 std::string describe_model(const common_params_model& model) {
     std::string text;
-    if (model.path.empty()) return text;
-    for (const std::string& path : model.get_paths()) text += describe_file(path);
-    for (int shard = 1; const char* path = pymoe_shard_path(model.path.c_str(), shard); ++shard)
-        text += describe_file(path);
+    for (const std::string& path : files_of(model)) text += describe_file(path);
     return text;
 }
 
@@ -48,8 +52,23 @@ NotedModel noted_model(const common_params& params) {
             params.model_alias.empty() ? "" : *params.model_alias.begin(), environment.absolute(params.model.path)};
 }
 
-PromptKey::PromptKey(const common_params& params, const llama_context& target, const llama_context* draft)
-    : has_window_(has_window(&target) || has_window(draft)) {
+std::string identify_files(const common_params& params) {
+    std::string text;
+    const auto add = [&](const std::string& path) {
+        text += describe_file(path) + std::to_string(system_environment().status(path).value_or(FileStatus()).inode);
+    };
+    for (const common_params_model* model : {&params.model, &params.speculative.draft.mparams, &params.mmproj}) {
+        for (const std::string& path : files_of(*model)) add(path);
+    }
+    for (const auto& vector : params.control_vectors) add(vector.fname);
+    for (const auto& adapter : params.lora_adapters) add(adapter.path);
+    return text;
+}
+
+PromptKey::PromptKey(const common_params& params, const llama_context& target, const llama_context* draft) {
+    // Each revision mends a loss of a window's cells: in a long batch, and then at a draft or a parked full cache.
+    if (has_window(&target) || has_window(draft)) revisions_.push_back("window 2\n");
+    if (has_window(&target) && (draft || params.swa_full)) revisions_.push_back("window 3\n");
     common_ = format("%s\n", llama_build_info()) + describe_model(params.model) + describe_computation(target) +
               format("kv %d %d %d\n", params.cache_type_k, params.cache_type_v, params.swa_full);
     if (draft) {
@@ -73,17 +92,16 @@ PromptKey::PromptKey(const common_params& params, const llama_context& target, c
     for (const auto& adapter : params.lora_adapters) adapter_files_[adapter.path] = describe_file(adapter.path);
 }
 
-// A batch could lose cells of a sliding window, in the versions whose keys lack this line.
-std::string PromptKey::name(const Adapters& adapters) const {
-    return name_with(adapters, has_window_ ? "window 2\n" : "");
+std::string PromptKey::name(const Adapters& adapters, const std::string& owner) const {
+    return name_with(adapters, revisions_.back() + (owner.empty() ? "" : "owner " + owner + "\n"));
 }
 
 std::string PromptKey::former_name(const Adapters& adapters) const {
-    return has_window_ ? name_with(adapters, "") : "";
+    return revisions_.size() > 1 ? name_with(adapters, revisions_.rbegin()[1]) : "";
 }
 
-std::string PromptKey::name_with(const Adapters& adapters, const char* revision) const {
-    std::string text = common_ + revision;
+std::string PromptKey::name_with(const Adapters& adapters, const std::string& more) const {
+    std::string text = common_ + more;
     for (const auto& adapter : adapters) {
         if (adapter.scale != 0) text += adapter_files_.at(adapter.path) + format("scale %a\n", adapter.scale);
     }

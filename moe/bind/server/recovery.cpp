@@ -32,6 +32,7 @@ bool Recovery::must_unload() {
 
 bool Recovery::load_again(const std::function<std::string()>& load) {
     for (std::string cause; !(cause = load()).empty();) {
+        if (!queue_.running) return false;
         ++failures_;
         failure_ = "The model cannot be loaded again: " + cause;
         failed_at_ms_ = ggml_time_ms();
@@ -59,8 +60,10 @@ void Recovery::await_model() {
     if (queue_.sleeping) {
         queue_.req_stop_sleeping = true;
         queue_.condition_tasks.notify_all();
-        queue_.condition_tasks.wait(lock, [&, before = failures_] { return !queue_.sleeping || failures_ != before; });
+        queue_.condition_tasks.wait(
+            lock, [&, before = failures_] { return !queue_.sleeping || !queue_.running || failures_ != before; });
     }
+    if (!queue_.running) throw server_unavailable_error("The server is stopping");
     if (!failure_.empty()) throw std::runtime_error(failure_);
     ++queue_.n_inflight;
 }

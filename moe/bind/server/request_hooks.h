@@ -14,11 +14,17 @@ namespace moe {
 common_json plain_responses_request(common_json request);
 common_json plain_messages_request(common_json request);
 void make_chat_request_plain(common_json& request);
+common_json plain_completion_request(common_json request, const llama_vocab* vocabulary, bool suffix_first);
+common_json plain_raw_request(common_json request);
+void check_embedding_fields(const common_json& request, const llama_model* model);
 
 // Has `load` take each part of a message. A note stands in for one that it refuses.
 using MediaFiles = std::vector<std::vector<uint8_t>>;
 using MediaLoader = void (*)(common_json& parts, const server_chat_params& options, MediaFiles& files);
 void load_media(MediaLoader load, common_json& content, const server_chat_params& options, MediaFiles& files);
+
+// A history can end in several of the model's messages, or in calls that were never run. Upstream refuses both.
+void fit_last_messages(std::vector<common_chat_msg>& messages);
 
 // Replaces an effort that the template lacks by the nearest that it has, wherever it was asked for.
 void fit_reasoning_effort(common_json& request, common_chat_templates_inputs& inputs, const common_json& capabilities);
@@ -33,6 +39,11 @@ void fit_call_arguments(common_chat_templates_inputs& inputs, const common_chat_
 // Takes from each tool's schema what the template or the grammar cannot.
 void fit_tool_schemas(common_chat_templates_inputs& inputs, const common_chat_templates* templates,
                       const llama_vocab* vocabulary);
+
+// Renders the prompt, in which quoted control tokens are marked, and holds the reply to the choice of tools.
+common_chat_session open_session(const common_json& request, common_chat_templates_inputs& inputs,
+                                 const common_chat_templates* templates, const llama_vocab* vocabulary,
+                                 const common_chat_session_params& params);
 
 // In a handler of an error from rendering a request: the same would fail again, so it must not invite a retry.
 [[noreturn]] void refuse_request();

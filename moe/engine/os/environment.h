@@ -18,6 +18,10 @@ public:
         uint64_t size = 0, modified_ns = 0, device = 0, inode = 0;
         uint32_t alignment = 4096;  // direct reads start, end and land on multiples of this
         bool in_memory = false;     // on tmpfs, where a read is a copy by the CPU
+        bool has_writer = false;    // known only on Windows, where nothing else would show its writes in time
+    };
+    struct Hole {
+        uint64_t start, end;
     };
 
     virtual ~File() = default;
@@ -35,6 +39,8 @@ public:
     virtual void drop_from_page_cache(uint64_t offset, uint64_t bytes) const = 0;
     // Blocks for as long as the drive does. Fewer bytes come back only at the file's end. Throws an Error.
     virtual std::string read(uint64_t offset, uint64_t bytes) const = 0;
+    // What has never been written, or is stored as nothing, as far as the filesystem tells.
+    virtual std::vector<Hole> holes() const = 0;
     // By this a library can open the very same file, whatever has its path by now.
     virtual std::string lasting_name() const = 0;
 

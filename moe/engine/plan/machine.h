@@ -1,6 +1,7 @@
 // What the planner knows of a machine. Rates are in bytes or operations a second.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
 
@@ -32,6 +33,18 @@ struct Rates {
     bool measured = false;
 };
 
+// A GPU's back end and its driver allocate as they go. For each value of the experts' results, that is a float for a
+// matmul that runs in passes, and over a byte for a quantized input.
+constexpr uint64_t kLeastScratch = 320 * MiB;
+constexpr uint64_t scratch_beyond_least(uint64_t values) {
+    return std::max(5 * values, 128 * MiB) - 128 * MiB;
+}
+
+// The driver's kernels and graphs come out of free memory while there is any, beside the scratch that is held.
+constexpr uint64_t margin_leaving(uint64_t free_bytes) {
+    return free_bytes + 192 * MiB + kLeastScratch;
+}
+
 struct Gpu {
     std::string name;
     uint64_t free_bytes = 0;       // that it may allocate
@@ -40,7 +53,8 @@ struct Gpu {
     bool watchdog = false;         // its driver ends a long dispatch
     uint64_t pinnable_bytes = UINT64_MAX;
     Rates rates = {400e9, 25e12};
-    std::optional<Capacity> worker = {};  // it is another machine, with its own RAM and drive
+    std::optional<Capacity> worker = {};                // it is another machine, with its own RAM and drive
+    uint64_t margin_bytes = margin_leaving(256 * MiB);  // for the desktop
 };
 
 struct Machine {

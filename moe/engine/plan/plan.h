@@ -22,6 +22,14 @@ struct Trial {
     uint32_t micro_batch = 0;
     std::optional<int> gpu_layers = {};  // unset: as the user's flags say
     bool experts_on_cpu = false;
+    std::vector<int> expert_pools = {};  // if it is not empty, a card then takes only the layers that this gives it
+};
+
+// Which device computes what. Stored conversations are of use only as long as that stays.
+struct Arrangement {
+    std::optional<int> gpu_layers;
+    bool experts_on_cpu = false;
+    std::vector<int> expert_pools;  // by layer
 };
 
 // What that takes, by the model's headers.
@@ -57,7 +65,8 @@ struct Wishes {
     uint32_t longest_context = 0;  // for one request
     uint32_t contexts = 1;         // that the sequences divide the whole into
     bool may_move_layers = false, may_move_experts = false;
-    std::optional<double> share;  // of the experts, in slots
+    std::optional<double> share;         // of the experts, in slots
+    std::optional<Arrangement> earlier;  // kept, unless another is much faster
     uint64_t most_tier_bytes = 0;
 
     uint64_t prompt_cache_bytes = 0;  // at most, unless it is chosen
@@ -90,6 +99,7 @@ struct Plan {
     double seconds = 0;       // for an agent's conversation, if the model routes as most do
     double context_cost = 1;  // that, against a context of kShortContext, if the planner has chosen a longer one
 
+    Arrangement arrangement() const;
     int experts() const;
     int slots() const;
 };

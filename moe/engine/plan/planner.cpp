@@ -7,15 +7,11 @@ namespace {
 
 constexpr uint32_t kLongestContext = 131072;
 constexpr uint32_t kShorterContexts[] = {49152, kShortContext, 16384, 8192, kShortestContext};
-constexpr double kLongerContextCost = 1.05;
+constexpr double kLongerContextCost = 1.05, kRearrangingCost = 1.1;
 constexpr uint32_t kSmallestMicroBatch = 128, kLargestMicroBatch = 4096;
 constexpr uint32_t kLargestBatch = 32768;
 // Attention is one dispatch of micro-batch times context. A Strix Halo has been reported lost at about 2^26.
 constexpr uint64_t kMostAttentionOnApu = 1 << 25, kMostAttentionOnCard = 1 << 26;
-
-bool better(const Plan& plan, const std::optional<Plan>& other) {
-    return !other || plan.fit > other->fit || (plan.fit == other->fit && plan.seconds < other->seconds);
-}
 
 class Planner {
 public:
@@ -31,7 +27,7 @@ public:
         if (plan.fit == Plan::Fit::Yes && tokens < longest) {
             Plan longer = for_each_request(longest);
             if (longer.fit == plan.fit && longer.resident == plan.resident &&
-                longer.seconds <= kLongerContextCost * plan.seconds)
+                cost(longer) <= kLongerContextCost * cost(plan))
                 plan = std::move(longer);
         }
         for (const uint32_t fewer : kShorterContexts) {
@@ -46,6 +42,17 @@ public:
     }
 
 private:
+    double cost(const Plan& plan) const {
+        const std::optional<Arrangement>& earlier = wishes_.earlier;
+        const bool stays = !earlier || (plan.trial.gpu_layers == earlier->gpu_layers &&
+                                        plan.arrangement().expert_pools == earlier->expert_pools);
+        return plan.seconds * (stays ? 1 : kRearrangingCost);
+    }
+
+    bool better(const Plan& plan, const std::optional<Plan>& other) const {
+        return !other || plan.fit > other->fit || (plan.fit == other->fit && cost(plan) < cost(*other));
+    }
+
     uint32_t largest_micro_batch(uint32_t context) const {
         uint64_t most = std::min(kLargestMicroBatch, std::max(kUsualMicroBatch, context));
         for (const Gpu& gpu : machine_.gpus) {
@@ -78,6 +85,12 @@ private:
         const Plan::Fit as_given = try_batches(trial, best);
         if (machine_.gpus.empty() || (as_given == Plan::Fit::Yes && best->resident)) return as_given != Plan::Fit::No;
 
+        if (const std::optional<Arrangement>& earlier = wishes_.earlier;
+            earlier && (wishes_.may_move_layers || !earlier->gpu_layers) &&
+            (wishes_.may_move_experts || !earlier->experts_on_cpu))
+            try_batches(
+                {trial.context, trial.micro_batch, earlier->gpu_layers, earlier->experts_on_cpu, earlier->expert_pools},
+                best);
         trial.experts_on_cpu = wishes_.may_move_experts;
         if (wishes_.may_move_layers && !gpus_hold(trial)) {
             int fitting = 0;

@@ -5,7 +5,6 @@
 namespace moe {
 namespace {
 
-constexpr uint64_t kGpuMargin = 768 * MiB;  // the desktop, and scratch that the backend allocates as it goes
 constexpr uint64_t kStoreBuffers = 96 * MiB;
 constexpr int kStatesBeingStored = 4;
 constexpr uint64_t kSmallestTier = GiB;
@@ -31,12 +30,14 @@ double size_server_caches(const Machine& machine, const Wishes& wishes, Plan& pl
 }
 
 // With the experts on the CPU, what is left of a card holds whole layers.
-void fill_cards(const Machine& machine, Footprint& footprint) {
+void fill_cards(const Machine& machine, const Trial& trial, Footprint& footprint) {
     for (int pool = 1; pool < int(footprint.pools.size()); ++pool) {
         double room =
             machine.gpus[pool - 1].integrated || machine.gpus[pool - 1].worker ? 0 : gpu_room(machine, footprint, pool);
-        for (auto layer = footprint.layers.rbegin(); layer != footprint.layers.rend(); ++layer) {
-            if (layer->dense_pool == pool && (room -= layer->bytes) >= 0) layer->pool = pool;
+        for (size_t i = footprint.layers.size(); i-- > 0;) {
+            Footprint::Layer& layer = footprint.layers[i];
+            const bool is_wanted = i >= trial.expert_pools.size() || trial.expert_pools[i] == pool;
+            if (layer.dense_pool == pool && is_wanted && (room -= layer.bytes) >= 0) layer.pool = pool;
         }
     }
 }
@@ -71,6 +72,12 @@ int Plan::experts() const {
     return count;
 }
 
+Arrangement Plan::arrangement() const {
+    Arrangement made{trial.gpu_layers, trial.experts_on_cpu, {}};
+    for (const Footprint::Layer& layer : footprint.layers) made.expert_pools.push_back(layer.pool);
+    return made;
+}
+
 int Plan::slots() const {
     double count = 1e-6;
     for (const Footprint::Layer& layer : footprint.layers) count += layer.experts * pools[layer.pool].share;
@@ -93,13 +100,13 @@ const Gpu* first_gpu(const Machine& machine) {
 double gpu_room(const Machine& machine, const Footprint& footprint, int pool) {
     const Gpu& gpu = machine.gpus[pool - 1];
     const Footprint::Pool& host = footprint.pools[kHostPool];
-    return double(gpu.free_bytes) - kGpuMargin - footprint.pools[pool].total() -
+    return double(gpu.free_bytes) - gpu.margin_bytes - footprint.pools[pool].total() -
            (gpu.integrated && &gpu == first_gpu(machine) ? host.dense + host.compute : 0);
 }
 
 Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& trial, Footprint measured,
                   uint32_t batch) {
-    if (trial.experts_on_cpu) fill_cards(machine, measured);
+    if (trial.experts_on_cpu) fill_cards(machine, trial, measured);
     Plan plan;
     plan.trial = trial;
     plan.footprint = std::move(measured);
@@ -119,7 +126,7 @@ Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& tri
     bool all_fit = !trial.experts_on_cpu && wishes.share.value_or(1) >= 1;
     for (size_t i = 1; i < pools.size(); ++i) {
         const double room = gpu_room(machine, footprint, int(i));
-        pools[i].room = double(machine.gpus[i - 1].free_bytes) - kGpuMargin;
+        pools[i].room = double(machine.gpus[i - 1].free_bytes) - machine.gpus[i - 1].margin_bytes;
         pools[i].used = pools[i].room - room;
         pools[i].share = share_of(room, pools[i].expert_bytes);
         all_fit &= pools[i].share >= 1 && !machine.gpus[i - 1].worker;

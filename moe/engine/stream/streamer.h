@@ -82,6 +82,8 @@ public:
 
     // The server is healthy, so the drive may be kept busy.
     void ready();
+    // No batch will follow, so the hot set is saved now.
+    void retire() { caretaker_.stop(); }
 
     const Settings& settings() const { return settings_; }
     const Index& index() const { return index_; }

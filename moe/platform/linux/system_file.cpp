@@ -110,6 +110,17 @@ public:
         return content;
     }
 
+    std::vector<Hole> holes() const override {
+        std::vector<Hole> found;
+        for (off_t at = 0; (at = lseek(buffered_, at, SEEK_HOLE)) >= 0 && uint64_t(at) < size();) {
+            const off_t data = lseek(buffered_, at, SEEK_DATA);
+            if (data <= at && !(data < 0 && errno == ENXIO)) break;
+            found.push_back({uint64_t(at), data < 0 ? size() : std::min<uint64_t>(data, size())});
+            at = found.back().end;
+        }
+        return found;
+    }
+
     std::string lasting_name() const override { return descriptor_path(buffered_); }
     int descriptor(bool direct) const override { return direct ? unbuffered_ : buffered_; }
 

@@ -46,6 +46,10 @@ void call_on_stop(std::function<void()> last_words) {
 void become_background_thread(const char* name) {
     SetThreadDescription(GetCurrentThread(), to_utf16(name).c_str());
     SetThreadPriority(GetCurrentThread(), THREAD_PRIORITY_ABOVE_NORMAL);
+    // Or else it is slowed whenever the server's window is not in front.
+    THREAD_POWER_THROTTLING_STATE never = {THREAD_POWER_THROTTLING_CURRENT_VERSION,
+                                           THREAD_POWER_THROTTLING_EXECUTION_SPEED, 0};
+    SetThreadInformation(GetCurrentThread(), ThreadPowerThrottling, &never, sizeof never);
 }
 
 }  // namespace moe

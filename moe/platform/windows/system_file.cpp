@@ -6,12 +6,15 @@
 #include <utility>
 
 #include "platform/windows/system.h"
+// After windows.h.
+#include <winioctl.h>
 
 namespace moe {
 namespace {
 
 constexpr DWORD kDirect = FILE_FLAG_OVERLAPPED | FILE_FLAG_NO_BUFFERING;
 constexpr uint64_t kLongestRead = GiB;
+constexpr DWORD kShortagePauseMs = 10;
 
 using Opener = std::function<HANDLE(DWORD sharing, DWORD flags)>;
 
@@ -45,6 +48,7 @@ public:
         const std::optional<FileStatus> status = handle_ ? status_of(handle_.get()) : std::nullopt;
         if (!status) fail_to("open", path);
         facts_ = {path, status->size, status->modified_ns, status->device, status->inode};
+        facts_.has_writer = !sealed && !guarded_;
 
         FILE_STORAGE_INFO storage;
         if (GetFileInformationByHandleEx(handle_.get(), FileStorageInfo, &storage, sizeof storage))
@@ -80,6 +84,24 @@ public:
         return content;
     }
 
+    std::vector<Hole> holes() const override {
+        const Handle file = reopen(FILE_FLAG_NO_BUFFERING);
+        std::vector<Hole> found;
+        FILE_ALLOCATED_RANGE_BUFFER asked, data;
+        for (uint64_t at = 0; at < size(); at = data.FileOffset.QuadPart + data.Length.QuadPart) {
+            asked.FileOffset.QuadPart = at, asked.Length.QuadPart = size() - at;
+            DWORD got = 0;
+            if (!DeviceIoControl(file.get(), FSCTL_QUERY_ALLOCATED_RANGES, &asked, sizeof asked, &data, sizeof data,
+                                 &got, nullptr) &&
+                GetLastError() != ERROR_MORE_DATA)
+                break;
+            const uint64_t end = got ? data.FileOffset.QuadPart : size();
+            if (end > at) found.push_back({at, end});
+            if (!got || !data.Length.QuadPart) break;
+        }
+        return found;
+    }
+
     std::string lasting_name() const override { return real_path(handle_.get(), path()); }
     Handle open_overlapped() const override { return encrypted_ ? nullptr : reopen(kDirect); }
 
@@ -88,7 +110,7 @@ public:
         if (request.direct) return read_at(handle_.get(), request.offset, request.bytes, request.into);
         const Handle buffered = reopen(FILE_FLAG_OVERLAPPED);
         return buffered ? read_at(buffered.get(), request.offset, request.bytes, request.into)
-                        : -errno_of(GetLastError());
+                        : result_of_read(GetLastError(), 0);
     }
 
 private:
@@ -115,6 +137,7 @@ OVERLAPPED at_offset(uint64_t offset) {
 }
 
 int64_t result_of_read(DWORD error, DWORD bytes) {
+    if (errno_of(error) == EAGAIN) Sleep(kShortagePauseMs);  // the reader tries again at once
     return error == 0 || error == ERROR_HANDLE_EOF ? int64_t(bytes) : -errno_of(error);
 }
 

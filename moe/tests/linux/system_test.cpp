@@ -37,6 +37,7 @@ public:
     void drop_from_page_cache(uint64_t, uint64_t) const override {}
     std::string read(uint64_t offset, uint64_t bytes) const override { return real_->read(offset, bytes); }
     std::string lasting_name() const override { return real_->lasting_name(); }
+    std::vector<Hole> holes() const override { return {}; }
     int descriptor(bool direct) const override { return to >= 0 ? to.load() : real_->descriptor(direct); }
 
     std::atomic<int> to{-1};

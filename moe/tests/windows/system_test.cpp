@@ -4,6 +4,7 @@
 #include <winioctl.h>
 #include <ws2tcpip.h>
 
+#include "engine/io/unfinished.h"
 #include "platform/windows/hooks.h"
 #include "tests/on_disk.h"
 
@@ -23,6 +24,7 @@ public:
     void drop_from_page_cache(uint64_t, uint64_t) const override {}
     std::string read(uint64_t offset, uint64_t bytes) const override { return real_->read(offset, bytes); }
     std::string lasting_name() const override { return real_->lasting_name(); }
+    std::vector<Hole> holes() const override { return {}; }
     int64_t read_now(const Request&) const override { return -ENOSYS; }
     Handle open_overlapped() const override {
         return own(CreateFileW(name_.c_str(), GENERIC_READ, 0, nullptr, OPEN_EXISTING, FILE_FLAG_OVERLAPPED, nullptr));
@@ -202,6 +204,13 @@ TEST_CASE("an open file can be neither written nor replaced, and one that was al
     CHECK(file->unchanged());
     writer->append("er");
     CHECK(!file->unchanged());
+    CHECK(contains(error_of([&] { require_finished(system, {file}, {}); }), "is open for writing in another program"));
+}
+
+TEST_CASE("a read that finds Windows short of memory pauses before it is tried again") {
+    const uint64_t start = system_environment().now_ns();
+    CHECK(result_of_read(ERROR_WORKING_SET_QUOTA, 0) == -EAGAIN);
+    CHECK(system_environment().now_ns() - start >= 5 * kMillisecond);
 }
 
 TEST_CASE("upstream can write and read a scratch file, which goes with its owner") {

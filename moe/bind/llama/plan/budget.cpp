@@ -25,6 +25,9 @@ Machine machine_for(const LoadRequest& request, const Settings& settings, std::v
     Machine machine = settings.machine.empty() ? own : read_machine(settings.machine);
     machine.gpus.resize(std::min(machine.gpus.size(), own.gpus.size()));
     machine.gpus.insert(machine.gpus.end(), own.gpus.begin() + machine.gpus.size(), own.gpus.end());
+    for (size_t i = 0; i < std::min(machine.gpus.size(), request.margins.size()); ++i) {
+        if (request.margins[i]) machine.gpus[i].margin_bytes = margin_leaving(*request.margins[i]);
+    }
     if (request.memory) machine.usable_bytes = request.memory;
     return machine;
 }
@@ -98,6 +101,7 @@ Wishes wishes_of(const LoadRequest& request, const Settings& settings, const lla
     wishes.checkpoints = std::max(0, server.checkpoints);
     wishes.checkpoints_chosen = server.checkpoints_chosen;
     wishes.prompt_store = request.prompt_store;
+    wishes.earlier = request.earlier;
     return wishes;
 }
 
@@ -162,6 +166,16 @@ MeasuredLoad measure_load(LoadRequest request, const Settings& settings, const P
     return {room_of(machine, question.names), needs_of(machine, question.names, question.wishes, question.measure)};
 }
 
+PoolBytes measure_room(const llama_model_params& params, const Settings& settings) {
+    std::vector<ggml_backend_dev_t> devices = {ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)};
+    for (ggml_backend_dev_t device : params.devices ? std::vector<ggml_backend_dev_t>() : default_gpus())
+        devices.push_back(device);
+    for (ggml_backend_dev_t* given = params.devices; given && *given; ++given) devices.push_back(*given);
+    std::vector<std::string> names;
+    for (ggml_backend_dev_t device : devices) names.push_back(ggml_backend_dev_name(device));
+    return room_of(machine_for({{{}, params, llama_context_default_params()}}, settings, devices), names);
+}
+
 LoadPlan plan_load(LoadRequest request, const Settings& settings) {
     return plan_load_within(std::move(request), settings, {});
 }
@@ -191,7 +205,8 @@ LoadPlan plan_load_within(LoadRequest request, const Settings& settings, const P
             plan.checkpoints,
             text_of(described),
             explain(described),
-            follows ? std::optional(for_loader(plan, machine, dry)) : std::nullopt};
+            follows ? std::optional(for_loader(plan, machine, dry)) : std::nullopt,
+            plan.arrangement()};
 }
 
 }  // namespace moe

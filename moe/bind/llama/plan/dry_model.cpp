@@ -14,9 +14,6 @@ namespace {
 constexpr uint64_t kProgramBytes = 48 * MiB;        // code, stacks and the HTTP server
 constexpr uint64_t kBytesPerVocabularyEntry = 600;  // the tokenizer's tables, logits and samplers
 constexpr uint64_t kDriverBytes = 256 * MiB;
-// For each value of the experts' results, a GPU's back end allocates a float for a matmul that runs in passes, and
-// over a byte for a quantized input. The card's margin covers the first of that.
-constexpr uint64_t kScratchPerValue = 5, kScratchInMargin = 128 * MiB;
 const std::list<Workers::Worker> kNoWorkers;
 
 // A draft has no settings.
@@ -126,7 +123,7 @@ Footprint DryModel::measure(const Trial& trial) {
         const uint64_t values = uint64_t(trial.micro_batch) * footprint.top_k * model.hparams.n_embd;
         for (ggml_backend_dev_t device : weights.devices()) {
             if (is_cpu(device)) continue;
-            footprint.pools[pool_of(device)].compute += minus(kScratchPerValue * values, kScratchInMargin);
+            footprint.pools[pool_of(device)].compute += scratch_beyond_least(values);
         }
         for (const Layer& layer : weights.index().layers)
             footprint.program_bytes +=

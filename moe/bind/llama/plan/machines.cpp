@@ -95,10 +95,14 @@ Machine describe_machine(const std::vector<ggml_backend_dev_t>& gpus, int thread
                                           traits.carve_out_bytes, traits.watchdog, traits.pinnable_bytes});
         if (gpu.integrated) gpu.rates = built_in_machines().at("strix-halo-128").gpus[0].rates;
         if (traits.software) continue;
-        gpu.rates.key =
-            format("%s, %s driver ", gpu.name.c_str(), ggml_backend_reg_name(ggml_backend_dev_backend_reg(device))) +
-            std::to_string(traits.driver_version);
-        remembered.recall(gpu.rates);
+        // Rates may have been stored under the number.
+        for (const std::string& driver : {std::to_string(traits.driver_version), std::string(traits.driver_name)}) {
+            if (driver.empty()) continue;
+            gpu.rates.key = format("%s, %s driver ", gpu.name.c_str(),
+                                   ggml_backend_reg_name(ggml_backend_dev_backend_reg(device))) +
+                            driver;
+            remembered.recall(gpu.rates);
+        }
     }
     keep_within(memory.commit, machine);
     return machine;

@@ -2,6 +2,7 @@
 
 #include <iostream>
 
+#include "engine/base/conventions.h"
 #include "engine/base/paths.h"
 #include "engine/base/settings.h"
 #include "json.h"
@@ -14,10 +15,10 @@ struct Option {
 };
 
 constexpr Option kOptions[] = {
-    {"--moe-slots", "N", "ONEBIT_MOE_SLOTS", "stream the experts through slots: a count, a share, a size or auto"},
+    {"--moe-slots", "AMOUNT", "ONEBIT_MOE_SLOTS", "stream the experts through slots: a count, a share, a size or auto"},
     {"--moe-ram", "SIZE", "ONEBIT_MOE_RAM", "a RAM tier under a discrete GPU's slots"},
     {"--moe-subst", "R", "ONEBIT_MOE_SUBST", "substitute missing experts; not exact"},
-    {"--moe-prefetch", "N", "ONEBIT_MOE_PREFETCH", "layers to predict ahead, or auto"},
+    {"--moe-prefetch", "LAYERS", "ONEBIT_MOE_PREFETCH", "layers to predict ahead, or auto"},
     {"--moe-mirror", "PATHS", "ONEBIT_MOE_MIRRORS", "copies of the model on other drives, separated as in PATH"},
     {"--prompt-store", "SIZE", "ONEBIT_MOE_PROMPT_STORE", "the most to keep of conversations on the drive, or 0"},
 };
@@ -85,22 +86,8 @@ const std::string* own_option(const common_preset& preset, std::string_view flag
     return nullptr;
 }
 
-void drop_byte_order_mark(std::string& text) {
-    if (string_starts_with(text, "\xEF\xBB\xBF")) text.erase(0, 3);
-}
-
-void check_entry(const std::filesystem::path& file, const std::string& section, const std::string& key,
-                 const common_arg& option, const std::string& value) {
-    try {
-        if (own(option)) check(*own(option), value);
-    } catch (const std::exception& error) {
-        throw bad_entry(file, section, key, error.what());
-    }
-    try {
-        if (option.handler_int && !option.is_preset_only) std::stoi(value);
-    } catch (const std::exception&) {
-        throw bad_entry(file, section, key, "'" + value + "' is not valid: use a whole number below 2^31");
-    }
+void check_entry(const common_arg& option, const std::string& value) {
+    if (own(option)) check(*own(option), value);
 }
 
 void apply_config(const std::filesystem::path& file, const common_preset& section, common_params& params) {

@@ -7,11 +7,21 @@
 #include "bind/server/inside/asides.h"
 #include "bind/server/inside/long_batches.h"
 #include "bind/server/inside/server_seats.h"
+#include "bind/server/placement_memo.h"
 #include "conversations/conversations.h"
 #include "engine/base/stats.h"
 
 namespace moe {
 namespace {
+
+constexpr int kMostLoads = 3;
+constexpr int kAllocationFailed = -2;  // from llama_decode()
+
+std::string chat_format_of(const llama_model* model) {
+    const llama_vocab* vocabulary = llama_model_get_vocab(model);
+    const char* source = llama_model_chat_template(model, nullptr);
+    return format("%d %d ", llama_vocab_n_tokens(vocabulary), llama_vocab_eos(vocabulary)) + (source ? source : "");
+}
 
 std::optional<StoreOptions> store_options(uint64_t bytes) {
     const auto log = [](const std::string& line) { LOG_WRN("prompt-store: %s\n", line.c_str()); };
@@ -58,7 +68,17 @@ bool ServerHooks::refuse(const std::string& cause) {
     return false;
 }
 
+bool ServerHooks::load(const std::function<bool()>& load_model) {
+    for (int tries = 1; !load_model(); ++tries) {
+        if (tries == kMostLoads || identify_files(server_.params_base) == files_) return false;
+        SRV_WRN("%s", "loading again, because a file has changed meanwhile\n");
+        server_.destroy();
+    }
+    return true;
+}
+
 bool ServerHooks::loading(common_params& params) try {
+    files_ = identify_files(params);
     settings_ = parse_settings(process_variables());
     plan_server(params, settings_, [this](const std::string& cause) { load_failure_ = cause; });
     return true;
@@ -77,6 +97,14 @@ bool ServerHooks::loaded() try {
         SRV_INF("conversations are kept on the drive, unencrypted, in %s; ONEBIT_MOE_PROMPT_STORE=0 turns that off\n",
                 store->root.c_str());
     auto parts = std::make_unique<Parts>(server_, settings_, store);
+    // Its parts may come from two files, and its state would be stored under the name of the second.
+    if (identify_files(server_.params_base) != files_)
+        return refuse("a file of the model was replaced or changed while it was loading");
+    if (!chat_format_) chat_format_ = chat_format_of(server_.model_tgt);
+    if (chat_format_ != chat_format_of(server_.model_tgt))
+        return refuse("its file has been replaced by one with another vocabulary or chat template: restart the server");
+    if (store) remember_placement(server_.params_base, *server_.ctx_tgt, store->log);
+    hold_scratch(*server_.ctx_tgt);
     recovery_.watch(server_.model_tgt);
     const std::lock_guard lock(mutex_);
     parts_ = std::move(parts);
@@ -90,13 +118,21 @@ void ServerHooks::unloading() {
     std::unique_lock lock(mutex_);
     const std::unique_ptr<Parts> closing = std::move(parts_);
     lock.unlock();
+    if (closing) closing->seats.close();
+}
+
+void ServerHooks::stopped() {
+    unloading();
+    for (const llama_model* model : {server_.model_tgt, server_.model_dft}) {
+        if (model) save_hot_set(*model);
+    }
 }
 
 bool ServerHooks::load_again() {
     return recovery_.load_again([this] {
         load_failure_ = "there may be too little memory for its context; the server's log has the cause";
         try {
-            if (server_.load_model(server_.params_base)) return std::string();
+            if (load([this] { return server_.load_model(server_.params_base); })) return std::string();
         } catch (const std::exception& error) {
             load_failure_ = error.what();
         }
@@ -112,6 +148,12 @@ void ServerHooks::interrupted_by(const server_task& task) {
     pymoe_interrupt_model(server_.model_dft);
 }
 
+bool ServerHooks::is_due(server_task& task) {
+    if (parts_->conversations.is_due([&] { return marks_of(task.tokens); })) return true;
+    parts_->seats.hold(std::move(task));
+    return false;
+}
+
 bool ServerHooks::admit(server_task& task, server_slot& slot, const std::vector<server_slot*>& for_children) {
     ServerSeats& seats = parts_->seats;
     const bool may_go_on = task.params.cache_prompt && !task.is_stateless() &&
@@ -125,8 +167,7 @@ bool ServerHooks::admit(server_task& task, server_slot& slot, const std::vector<
     }
     arrival.prompt = [&] { return marks_of(task.tokens); };
     if (parts_->conversations.admit(arrival)) return true;
-    const std::lock_guard lock(server_.queue_tasks.mutex_tasks);
-    server_.queue_tasks.queue_tasks_deferred.push_front(std::move(task));  // its turn has come
+    server_.queue_tasks.defer(std::move(task));
     return false;
 }
 
@@ -151,6 +192,7 @@ void ServerHooks::reused(server_slot& slot, int tokens) {
 }
 
 bool ServerHooks::extend_batch() {
+    for (server_slot& slot : server_.slots) parts_->seats.of(slot).go_on_if_recomputed();
     return parts_->current().extend();
 }
 
@@ -166,7 +208,15 @@ bool ServerHooks::take_checkpoint(server_slot& slot, const std::shared_ptr<commo
 }
 
 int ServerHooks::decode(int first, const std::function<int()>& process) {
-    return parts_->current().decode(first, process, parts_->asides.guests());
+    const int status = parts_->current().decode(first, process, parts_->asides.guests());
+    // Recurrent states change places for a batch, and its graph was to move their data.
+    const bool recurrent = llama_model_is_recurrent(server_.model_tgt) || llama_model_is_hybrid(server_.model_tgt);
+    if (status != kAllocationFailed || !recurrent) return status;
+    for (server_slot& slot : server_.slots) {
+        SlotSeat& seat = parts_->seats.of(slot);
+        if (seat.tokens() && (!seat.request() || spares(slot))) seat.request() ? seat.start_over() : seat.clear();
+    }
+    return status;
 }
 
 bool ServerHooks::feed_draft(int first) {
@@ -180,6 +230,10 @@ int ServerHooks::tokens_in_flight(const server_slot& slot) const {
 std::string ServerHooks::explain_failure() const {
     const char* cause = pymoe_context_error(server_.ctx_tgt);
     return cause && *cause ? std::string(" Streaming experts failed: ") + cause : "";
+}
+
+bool ServerHooks::spares(const server_slot& slot) const {
+    return parts_->conversations.stood_by(parts_->seats.of(slot));
 }
 
 json ServerHooks::describe(const server_slot& slot, bool only_metrics) const {

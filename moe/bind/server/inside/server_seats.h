@@ -32,16 +32,37 @@ public:
     StateKind kind() const override { return kind_; }
     bool purge_idle() override { return server_.try_clear_idle_slots(); }
     void offer_again(const Seat& seat) override { server_.queue_tasks.pop_deferred_task(seat.number()); }
+
+    // The queue offers again only what it has deferred itself.
+    void hold(server_task&& task) {
+        const std::lock_guard lock(server_.queue_tasks.mutex_tasks);
+        task.deferred = false;
+        server_.queue_tasks.queue_tasks_deferred.push_back(std::move(task));
+    }
     void offer_all_again() override {
-        for (size_t left = server_.queue_tasks.queue_tasks_deferred_size(); left > 0; --left)
-            server_.queue_tasks.pop_deferred_task(-1);
+        server_queue& queue = server_.queue_tasks;
+        const std::lock_guard lock(queue.mutex_tasks);
+        std::deque<server_task>& waiting = queue.queue_tasks_deferred;
+        const auto held =
+            std::stable_partition(waiting.begin(), waiting.end(), [](auto& task) { return task.deferred; });
+        queue.queue_tasks.insert(queue.queue_tasks.begin(), std::make_move_iterator(held),
+                                 std::make_move_iterator(waiting.end()));
+        waiting.erase(held, waiting.end());
     }
 
+    // The loop holds the queue's lock while it unloads the model, and so while it waits for the caller's thread to end.
     void wake() override {
-        server_task nothing(SERVER_TASK_TYPE_NEXT_RESPONSE);
-        nothing.id = server_.queue_tasks.get_new_id();
-        server_.queue_tasks.post(std::move(nothing));
+        server_queue& queue = server_.queue_tasks;
+        std::unique_lock lock(queue.mutex_tasks, std::defer_lock);
+        while (!lock.try_lock()) {
+            if (closing_) return;
+            std::this_thread::yield();
+        }
+        queue.queue_tasks.emplace_back(SERVER_TASK_TYPE_NEXT_RESPONSE).id = queue.id++;
+        queue.time_last_task = ggml_time_ms();
+        queue.condition_tasks.notify_all();
     }
+    void close() { closing_ = true; }
 
     bool passes_once() const override { return moe::passes_once(*contexts_.target); }
     bool can_step_aside() const override { return moe::can_step_aside(*contexts_.target); }
@@ -57,6 +78,7 @@ private:
     StateKind kind_;
     std::deque<SlotSeat> seats_;
     std::vector<Seat*> all_;
+    std::atomic<bool> closing_ = false;
 };
 
 }  // namespace moe

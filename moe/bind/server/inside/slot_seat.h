@@ -36,6 +36,16 @@ public:
         trial_.reset();
     }
 
+    // Once the batch holds the last token of what start_over() made its prompt.
+    void go_on_if_recomputed() {
+        if (!answer_ || slot_.state != SLOT_STATE_DONE_PROMPT || answer_->task != task().id) return;
+        changed_task().tokens = std::move(answer_->asked);
+        slot_.smpl = std::move(answer_->sampler);
+        slot_.stats = answer_->stats;
+        slot_.state = SLOT_STATE_GENERATING;
+        answer_.reset();
+    }
+
     int number() const override { return slot_.id; }
 
     std::optional<SeatRequest> request() const override {
@@ -48,12 +58,14 @@ public:
                         : state() == SLOT_STATE_PROCESSING_PROMPT ? Phase::Prompt
                                                                   : Phase::Generating;
         request.child = task().is_child();
+        if (generates && (request.child || task().is_parent()))
+            request.family = request.child ? task().id_parent : task().id;
         request.too_long = request.tokens >= slot_.n_ctx;
         request.cached = generates && task().params.cache_prompt && !request.child && !request.too_long &&
                          !lora_all_alora(slot_.lora);
         request.may_borrow =
             !server_.params_base.ctx_shift && task().params.n_cache_reuse == 0;  // a shift would move both
-        request.may_park = generates && !task().is_parent();
+        request.may_park = generates;
         request.drafted = slot_.can_speculate() ? kMostDrafted : 0;
         request.guessed = int(slot_.stats.n_draft_tokens);
         if (const auto& images = task().tokens.map_idx_to_media; !images.empty())
@@ -68,9 +80,20 @@ public:
         return are_lora_equal(slot_.lora, theirs.lora) ? int(task().tokens.get_common_prefix(theirs.task->tokens)) : 0;
     }
 
+    bool batches_with(const Seat& other) const override {
+        const auto runs_apart = [](const server_slot& slot) {
+            return slot.task->type == SERVER_TASK_TYPE_TTS || slot.task->type == SERVER_TASK_TYPE_REALTIME ||
+                   slot.audio_wait;
+        };
+        server_slot& theirs = slot_of(other);
+        return runs_apart(slot_) || runs_apart(theirs) || slot_.can_batch_with(theirs);
+    }
+    void mark_parting(int tokens) override { add_branch_point(changed_task().params.message_spans, tokens); }
+
     // Upstream passes over a slot that waits for another.
     void pause(bool paused) override {
         const slot_state own = state();
+        paused &= own != SLOT_STATE_WAIT_OTHER;  // its parent may start it at any time
         paused_ = paused ? std::optional(std::pair(task().id, own)) : std::nullopt;
         slot_.state = paused ? SLOT_STATE_WAIT_OTHER : own;
     }
@@ -85,16 +108,21 @@ public:
     Marks marks() const override { return marks_of(prompt().tokens); }
     int shared() const override { return int(prompt().tokens.get_common_prefix(task().tokens)); }
 
-    int reusable_by(const Seat& asker) const override {
+    int shared_with(const Seat& asker) const override {
         const server_slot& theirs = slot_of(asker);
+        return are_lora_equal(theirs.lora, prompt().lora) ? int(prompt().tokens.get_common_prefix(theirs.task->tokens))
+                                                          : 0;
+    }
+
+    int reusable_by(const Seat& asker) const override {
         const bool settled = &asker == this || !slot_.is_processing() ||
                              (state() == SLOT_STATE_GENERATING && slot_.spec_draft.empty() && request()->cached);
-        const server_tokens& wanted = theirs.task->tokens;
-        const int common =
-            settled && are_lora_equal(theirs.lora, prompt().lora) ? int(prompt().tokens.get_common_prefix(wanted)) : 0;
+        const int common = settled ? shared_with(asker) : 0;
         if (common == 0) return 0;
         const llama_pos first = llama_memory_seq_pos_min(llama_get_memory(contexts_.target), slot_.id);
-        return prompt().get_reuse(common, common < int(wanted.size()), contexts_.window, first).n_past;
+        return prompt()
+            .get_reuse(common, common < slot_of(asker).task->n_tokens(), server_.n_swa_reuse_from(first), first)
+            .n_past;
     }
 
     std::shared_ptr<Lineage> lineage() const override {
@@ -111,10 +139,24 @@ public:
         other.clear();
         slot_.copy_prompt_to(slot_of(other));
     }
-    std::unique_ptr<Parked> park() override { return park_slot(system_environment(), contexts_, slot_.id, prompt()); }
+    std::unique_ptr<Parked> park() override {
+        parked_tokens_ = prompt().tokens.get_text_tokens();
+        return park_slot(system_environment(), contexts_, slot_.id, prompt());
+    }
 
-    std::string key() const override { return key_->name(prompt().lora); }
+    void start_over() override {
+        if (state() == SLOT_STATE_GENERATING)
+            set_answer_aside(tokens() ? prompt().tokens.get_text_tokens() : parked_tokens_);
+        clear();
+    }
+
+    std::string key() const override { return key_->name(prompt().lora, prompt().tokens.owner); }
     std::string former_key() const override { return key_->former_name(prompt().lora); }
+    // What was stored without a key stays with a server that has only one.
+    std::string inherited_key() const override {
+        const bool inherits = !prompt().tokens.owner.empty() && !server_has_several_owners(server_.params_base);
+        return inherits ? key_->name(prompt().lora, "") : "";
+    }
     std::string write_cells(int first, int end) const override { return memory().cells(prompt().tokens, first, end); }
 
     StateBytes write_head() const override {
@@ -172,11 +214,37 @@ public:
 private:
     static constexpr int kMostDrafted = 64;
 
+    // What upstream starts afresh at the end of a prompt.
+    struct Answer {
+        int task;
+        server_tokens asked;
+        common_sampler_ptr sampler;
+        server_slot_stats stats;
+    };
+
+    // Makes all that the seat held, and the token that was to come next, its request's prompt.
+    void set_answer_aside(const llama_tokens& held_text) {
+        // A slot keeps no image's data, so those come from the request. With images, no context is shifted.
+        const bool has_images = !task().tokens.map_idx_to_media.empty();
+        server_tokens all = task().tokens.clone();
+        all.keep_first(has_images ? all.size() : 0);
+        for (size_t i = all.get_text_tokens().size(); i < held_text.size(); ++i) all.push_back(held_text[i]);
+        all.push_back(slot_.sampled);
+        common_sampler_ptr stand_in(common_sampler_clone(slot_.smpl.get()));
+        answer_ = {task().id, std::exchange(changed_task().tokens, std::move(all)),
+                   std::exchange(slot_.smpl, std::move(stand_in)), slot_.stats};
+        slot_.spec_draft.clear();
+        slot_.spec_is_replay = false;
+        (is_paused() ? paused_->second : slot_.state) = SLOT_STATE_PROCESSING_PROMPT;
+    }
+
     static server_slot& slot_of(const Seat& seat) { return static_cast<const SlotSeat&>(seat).slot_; }
     const server_task& task() const { return *slot_.task; }
+    server_task& changed_task() { return const_cast<server_task&>(task()); }
     server_prompt& prompt() const { return slot_.prompt; }
     SlotState memory() const { return {contexts_, slot_.id}; }
-    slot_state state() const { return paused_ && paused_->first == task().id ? paused_->second : slot_.state; }
+    bool is_paused() const { return paused_ && paused_->first == task().id; }
+    slot_state state() const { return is_paused() ? paused_->second : slot_.state; }
 
     server_context_impl& server_;
     server_slot& slot_;
@@ -190,6 +258,8 @@ private:
     int filled_ = 0;    // by a restore that is under way
     std::shared_ptr<const common_prompt_checkpoint> restored_;
     std::pair<int, int> restored_for_;
+    llama_tokens parked_tokens_;
+    std::optional<Answer> answer_;  // while its state is computed again
 };
 
 }  // namespace moe

@@ -144,10 +144,9 @@ void measured(server_models& router, const std::string& name, const json& report
     if (!shares_memory(router)) return;
     Ledger& ledger = ledger_of(router);
     ledger.needs.erase(name);
-    if (!report.contains("needs")) return;
-    const MeasuredLoad load = measured_load_from(report);
-    ledger.needs[name] = load.needs;
-    for (const auto& [pool, bytes] : load.room) {
+    if (report.contains("needs")) ledger.needs[name] = needs_from(report.at("needs"));
+    if (!report.contains("room")) return;
+    for (const auto& [pool, bytes] : pools_from(report.at("room"))) {
         if (ledger.renewing || !ledger.budget.count(pool)) ledger.budget[pool] = bytes;
     }
     if (ledger.renewing) ledger.budget_at_ms = ggml_time_ms();

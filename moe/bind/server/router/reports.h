@@ -32,11 +32,9 @@ inline common_json to_report(const MeasuredLoad& load) {
         {"result", "measured"}, {"min", uncounted}, {"max", uncounted}, {"room", to_json(load.room)}, {"needs", needs}};
 }
 
-inline MeasuredLoad measured_load_from(const common_json& report) {
-    const common_json& needs = report.at("needs");
-    return {pools_from(report.at("room")),
-            {pools_from(needs.at("least")), pools_from(needs.at("usual")), pools_from(needs.at("most")),
-             needs.at("weight_bytes").get<uint64_t>(), needs.at("sized").get<bool>()}};
+inline Needs needs_from(const common_json& needs) {
+    return {pools_from(needs.at("least")), pools_from(needs.at("usual")), pools_from(needs.at("most")),
+            needs.at("weight_bytes").get<uint64_t>(), needs.at("sized").get<bool>()};
 }
 
 }  // namespace moe

@@ -1,0 +1,24 @@
+#include "bind/ggml/devices.h"
+#include "bind/llama/calls.h"
+#include "bind/llama/model_stream.h"
+#include "llama-context.h"
+#include "llama-model.h"
+
+namespace moe {
+
+void hold_scratch(const llama_context& context) {
+    const llama_hparams& shape = context.get_model().hparams;
+    uint64_t top_k = 0;
+    for (uint32_t layer = 0; layer < shape.n_layer(); ++layer)
+        top_k = std::max<uint64_t>(top_k, shape.n_expert_used(layer));
+    const uint64_t bytes = kLeastScratch + scratch_beyond_least(context.n_ubatch() * top_k * shape.n_embd);
+    for (int i = 0; i < ggml_backend_sched_get_n_backends(context.get_sched()); ++i) {
+        ggml_backend_t backend = ggml_backend_sched_get_backend(context.get_sched(), i);
+        const ggml_backend_hold_t hold = hold_of(ggml_backend_get_device(backend));
+        if (const uint64_t held = hold ? hold(backend, bytes) : bytes; held < bytes)
+            log_line(format("%s holds only %s of the %s that a long prompt may need, so one can fail",
+                            ggml_backend_name(backend), format_size(held).c_str(), format_size(bytes).c_str()));
+    }
+}
+
+}  // namespace moe
