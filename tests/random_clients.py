@@ -14,7 +14,7 @@ from pymoe.samples.synthetic import FIRST
 
 WORDS = range(FIRST, GEOMETRY["vocab"])
 PATIENCE_S = 120
-TOLERANCE = 1e-3  # of a log-probability. One cell that is lost moves it further
+TOLERANCE = 1e-4  # of a log-probability. One cell that is lost moves it further
 CHAT, RAW = "/v1/chat/completions", "/completion"
 
 

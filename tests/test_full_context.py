@@ -7,7 +7,9 @@ import pytest
 from stores import ON
 from support import STREAMED, TINY, ask, light_flags, tokens_for
 
+import pymoe
 from pymoe.bench.server import Server
+from pymoe.native import lib
 from pymoe.samples import synthetic
 
 RETRIED = "failed to find free space"
@@ -43,6 +45,17 @@ def test_a_sliding_window_answers_the_same_in_a_context_that_has_filled(window):
         again = [ask(server, prompt, 1, cache_prompt=False) for prompt in prompts]
     assert RETRIED in server.log()
     assert max(map(gap, first, again)) < OTHER_BATCHING < gap(first[0], first[1])
+
+
+def test_the_logits_of_a_text_need_no_room_for_a_draft_in_the_ring(window, monkeypatch):
+    def logits():
+        with pymoe.Model(window, None, "CPU", context=1024, batch=250, micro_batch=32) as model:
+            return model.logits(prompt_of(750, 0), 250)
+
+    expected, small_ring = logits(), lib.llama_context_default_params()
+    small_ring.swa_full = False
+    monkeypatch.setattr(lib, "llama_context_default_params", lambda: small_ring)
+    assert (logits().argmax(1) == expected.argmax(1)).mean() > 0.9
 
 
 def replies_of(flags, variables, requests):

@@ -93,6 +93,18 @@ def test_a_borrowed_checkpoint_finds_room_beside_idle_seats(tmp_path):
         assert clients.ask(words(818, 1) + words(9, 2), 2).ending == first.result().ending == "answered"
 
 
+def test_a_checkpoint_is_used_only_for_tokens_whose_window_it_holds(serve):
+    """Going back to one computes its last token again, which needs a cell more than going on from it."""
+    with serve("windowed", ["-c", 1024, "-np", 1, "-ub", 64, "--cache-ram", 0], {}) as clients:
+        opening = words(300, 0)
+        clients.ask([*opening, *words(4, 1)], 300)
+        for seed in range(2, 6):
+            assert clients.ask([*opening, *words(60, seed)], 300).reused > 290
+        for length in range(300, 295, -1):
+            clients.ask([*opening, *words(4, length)], 300)
+            clients.ask(opening[: length - 1], 4)
+
+
 def test_a_prompt_takes_no_cell_that_a_rejected_draft_leaves_in_its_window(serve, narrow):
     draft = ["-md", narrow / "second/windowed.gguf", "--spec-type", "draft-simple", "--spec-draft-p-min", 0]
     flags = ["--kv-unified", "-c", 1024, "-np", 2, "-ub", 16, "-b", 256, *draft, "--spec-draft-n-max", 8, "-td", 1]
