@@ -97,7 +97,8 @@ void open(llama_model& model, llama_model_loader& loader, const llama_model_para
     if (loader.files.empty()) return;
     const std::vector<std::string> names = splits.empty() ? shard_paths(path) : splits;
     Shards shards = shards_of(loader, path, names);
-    if (!loader.no_alloc) require_finished(system_environment(), shards, tensors_of(loader));
+    const std::vector<TensorEntry> tensors = tensors_of(loader);
+    if (!loader.no_alloc) require_finished(system_environment(), shards, tensors);
     const auto is_expert = [](const auto& weight) { return expert_block(weight.first).has_value(); };
     const bool has_experts = std::any_of(loader.weights_map.begin(), loader.weights_map.end(), is_expert);
     if ((!has_experts || given.is_draft || Workers::are_taken(model)) && Workers::leave_out(model) && !loader.no_alloc)
@@ -134,7 +135,7 @@ void open(llama_model& model, llama_model_loader& loader, const llama_model_para
     options.log = log_line;
     // Upstream prefers a GPU's pinned memory to repacking.
     options.may_repack = params.use_extra_bufts && (model.devices.empty() || params.no_host);
-    for (const TensorEntry& tensor : tensors_of(loader)) stream->tensors[tensor.name] = tensor;
+    for (const TensorEntry& tensor : tensors) stream->tensors[tensor.name] = tensor;
     stream->context.reset(ggml_init({stream->tensors.size() * ggml_tensor_overhead(), nullptr, true}));
     stream->keeps_experts = keeps_experts;
     if (!(stream->workers = Workers::open(model, *stream))) return;
