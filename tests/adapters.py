@@ -4,6 +4,8 @@ import gguf
 import numpy as np
 from support import TINY
 
+TINY_EXPERTS = dict.fromkeys(("blk.0.ffn_up_exps", "blk.1.ffn_down_exps"), (256, 256))
+
 
 def start_copy(source, path, changed=None):
     """A reader, and a writer with its metadata. With another number of blocks, the last one's values are repeated."""
@@ -45,13 +47,13 @@ def add_mtp_head(source, path, scales=True):
     finish(writer)
 
 
-def write_lora(path):
-    """For the tiny model's experts."""
-    writer, random = gguf.GGUFWriter(path, "qwen3moe"), np.random.default_rng(0)
+def write_lora(path, architecture="qwen3moe", experts=TINY["experts"], rank=32, shapes=TINY_EXPERTS):
+    """`shapes` has the rows and columns of one expert, by tensor."""
+    writer, random = gguf.GGUFWriter(path, architecture), np.random.default_rng(0)
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", 4)
-    for name in ("blk.0.ffn_up_exps", "blk.1.ffn_down_exps"):
-        writer.add_tensor(f"{name}.weight.lora_a", random.standard_normal((TINY["experts"], 32, 256), np.float32) / 4)
-        writer.add_tensor(f"{name}.weight.lora_b", random.standard_normal((TINY["experts"], 256, 32), np.float32) / 4)
+    for name, (rows, columns) in shapes.items():
+        writer.add_tensor(f"{name}.weight.lora_a", random.standard_normal((experts, rank, columns), np.float32) / 4)
+        writer.add_tensor(f"{name}.weight.lora_b", random.standard_normal((experts, rows, rank), np.float32) / 4)
     finish(writer)

@@ -6,6 +6,7 @@ Every expert is used, so no rounding can change a route: other batches give the 
 from functools import partial
 from unittest import mock
 
+import adapters
 import gguf
 import numpy as np
 from support import CHAT_FLAGS
@@ -17,13 +18,6 @@ HEAD, WINDOW = 16, 32
 PERIOD = 1021  # of the weights, so that they compress. It is prime, so that no two rows of a matrix are alike
 ARCHITECTURES = {"plain": "qwen3moe", "windowed": "mellum", "hybrid": "qwen4exp"}
 FLAGS = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", *CHAT_FLAGS, "-t", 1, "-dev", "none", "--no-repack"]
-
-
-def close(writer):
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def finish(writer, plan, seed):
@@ -39,7 +33,8 @@ def finish(writer, plan, seed):
         writer.add_tensor(name, weights)
     if sections := writer.kv_data[0].get("qwen4exp.rope.dimension_sections"):
         sections.value = [HEAD // 4, HEAD // 8, HEAD // 8, 0]
-    close(writer)
+    adapters.finish(writer)
+    writer.close()
 
 
 def write(folder, seed=0):
@@ -56,11 +51,5 @@ def write(folder, seed=0):
 
 
 def write_lora(path, kind):
-    writer, rng = gguf.GGUFWriter(path, ARCHITECTURES[kind]), np.random.default_rng(0)
-    writer.add_type("adapter")
-    writer.add_string("adapter.type", "lora")
-    writer.add_float32("adapter.lora.alpha", 4)
-    experts, embd, ff = (GEOMETRY[key] for key in ("experts", "embd", "ff"))
-    writer.add_tensor("blk.0.ffn_up_exps.weight.lora_a", rng.standard_normal((experts, 4, embd), np.float32) / 4)
-    writer.add_tensor("blk.0.ffn_up_exps.weight.lora_b", rng.standard_normal((experts, ff, 4), np.float32) / 4)
-    close(writer)
+    shapes = {"blk.0.ffn_up_exps": (GEOMETRY["ff"], GEOMETRY["embd"])}
+    adapters.write_lora(path, ARCHITECTURES[kind], GEOMETRY["experts"], 4, shapes)

@@ -3,14 +3,11 @@
 import json
 import random
 import signal
-import sys
 from contextlib import suppress
 
 import psutil
 from narrow_models import ARCHITECTURES, FLAGS
-from support import wait_until
-
-from pymoe.bench.server import Server
+from support import start_pymoe_serve, wait_until
 
 STOPS = {"terminate": signal.SIGTERM, "hang up": signal.SIGHUP, "interrupt": signal.SIGINT, "kill": signal.SIGKILL}
 
@@ -44,13 +41,12 @@ class Setup:
         else:
             self.flags += ["-m", models / f"first/{self.kind}.gguf"]
 
-        self.variables = {name: str(folder) for name in ("HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "HF_HUB_CACHE")}
-        self.variables["ONEBIT_MOE_SCHEDULE"] = rng.choice(["auto", "batch", "always"])
+        self.folder, self.variables = folder, {"ONEBIT_MOE_SCHEDULE": rng.choice(["auto", "batch", "always"])}
         if rng.random() < 0.2:  # nothing can be stored or parked
             (folder / "pymoe").touch()
 
     def start(self):
-        return Server(self.flags, self.variables, [sys.executable, "-m", "pymoe", "serve"])
+        return start_pymoe_serve(self.folder, self.flags, self.variables)
 
     def mishap(self):
         choices = [None, None, None, *STOPS] + ["unload", "kill a child"] * 2 * self.router

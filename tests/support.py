@@ -260,11 +260,16 @@ def request(port, route, body=None, headers=None, method=None, timeout=60):
     return Answer(response.status, json.loads(content) if is_json else content, response.headers)
 
 
+def start_pymoe_serve(folder, flags, variables=None):
+    """With none of the user's own models."""
+    home = {name: str(folder) for name in ("HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "HF_HUB_CACHE")}
+    return Server(flags, home | (variables or {}), [sys.executable, "-m", "pymoe", "serve"])
+
+
 @contextmanager
 def pymoe_serve(folder, flags, variables=None):
-    """With none of the user's own models. Stopping a router ends its children."""
-    home = {name: str(folder) for name in ("HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "HF_HUB_CACHE")}
-    with Server(flags, home | (variables or {}), [sys.executable, "-m", "pymoe", "serve"]) as server:
+    """Stopping a router ends its children."""
+    with start_pymoe_serve(folder, flags, variables) as server:
         try:
             yield server
         finally:
