@@ -50,14 +50,17 @@ def measure_drive(path: Path) -> dict[str, float]:
         return {"drive_rate": drives.measure(probe)["bytes_per_s"]}
 
 
-def measure_device(device: str, threads: int) -> dict[str, float]:
-    """In a process of its own: a GPU's driver would hold memory here, which the plan would then lack."""
-    command = [sys.executable, "-m", "pymoe.device_timing", device, str(threads)]
-    variables = HUGE_PAGES | os.environ
+def run_timing(module: str, device: str, threads: int, variables: Mapping[str, str]) -> dict[str, float]:
+    command = [sys.executable, "-m", module, device, str(threads)]
     done = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace", timeout=PATIENCE_S)
     if done.returncode:
         raise Error(done.stderr.strip().rpartition("\n")[2] or f"it exited with {done.returncode}")
     return json.loads(done.stdout.rstrip().rpartition("\n")[2])
+
+
+def measure_device(device: str, threads: int) -> dict[str, float]:
+    """In a process of its own: a GPU's driver would hold memory here, which the plan would then lack."""
+    return run_timing("pymoe.device_timing", device, threads, HUGE_PAGES | os.environ)
 
 
 def measure(key: str, what: Mapping[str, Any]) -> dict[str, float]:

@@ -32,12 +32,18 @@ def take_token(passed: list[str]) -> tuple[list[str], str | None]:
     return rest, token
 
 
+def devices(passed: list[str]) -> list[str]:
+    """Those that are named for the model and for its draft."""
+    draft = given(passed, "SPEC_DRAFT_DEVICE", "-devd", "--device-draft", "--spec-draft-device")
+    lists = (given(passed, "DEVICE", "-dev", "--device"), draft)
+    return [name.strip() for listed in lists if listed for name in listed.split(",")]
+
+
 def require_backends(passed: list[str], expert_device: str | None) -> None:
     """Before a download, and in place of llama-server's "invalid device"."""
     if given(passed, "RPC", "--rpc"):
         backends.WORKERS.require("--rpc")
-    draft = given(passed, "SPEC_DRAFT_DEVICE", "-devd", "--device-draft", "--spec-draft-device")
-    backends.require_devices([expert_device, given(passed, "DEVICE", "-dev", "--device"), draft])
+    backends.require_devices([expert_device, *devices(passed)])
 
 
 def sizes(passed: list[str]) -> dict[str, int | None]:

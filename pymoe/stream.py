@@ -51,6 +51,8 @@ class Stream:
     """Only llama-server has one, and records or replays it."""
     schedule_record: str | os.PathLike[str] | None = None
     schedule_replay: str | os.PathLike[str] | None = None
+    cpu_share: float | str | None = None
+    """The share of a CUDA card's absent experts that the CPU computes, or "auto"."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str | None):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pymoe import native, server_flags
+from pymoe import backends, native, server_flags
 from pymoe.bench import model
 from pymoe.bench.lineup import Contender
 from pymoe.bench.workload import Workload, shorten
@@ -15,6 +15,8 @@ def choices(work: Workload, contender: Contender) -> list[str]:
     """Empty unless there is a choice, and neither the user nor pymoe itself has made it."""
     named = contender.device or server_flags.given(contender.flags, "DEVICE", "-dev", "--device") is not None
     found = [] if contender.streamed or named else native.backends_of_card(work.device)
+    if work.bus_divisor > 1:
+        found = list(filter(backends.is_cuda, found))
     return found if len(found) > 1 else []
 
 

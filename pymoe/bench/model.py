@@ -10,7 +10,7 @@ from http.client import HTTPException
 from pathlib import Path
 
 from pymoe import native
-from pymoe.bench import card, drive, serve
+from pymoe.bench import bus, card, drive, serve
 from pymoe.bench.cold import cold_cache
 from pymoe.bench.limit import limits as limits
 from pymoe.bench.lineup import HUGE_PAGES as HUGE_PAGES
@@ -94,11 +94,12 @@ class Entrant:
         work = replace(work, device=contender.device or work.device)
         self.work, self.contender = work, contender
         self.plan: Figures = {}
-        folders = {"XDG_CONFIG_HOME": os.devnull, **(cache or {})}  # the user's config.ini would tune every contender
+        # The user's config.ini would tune every contender.
+        machine = {"XDG_CONFIG_HOME": os.devnull, **bus.variables(work), **(cache or {})}
         if contender.serves:
-            self.server, self.plan = serve.start(work, contender, folders)
+            self.server, self.plan = serve.start(work, contender, machine)
         else:
-            self.server = Server([*server_flags(work), *contender.flags], {**contender.variables, **folders})
+            self.server = Server([*server_flags(work), *contender.flags], {**contender.variables, **machine})
         self.fill_s = 0.0
         with self.watched():
             # A model that fits is loaded whole, and then has no counters.

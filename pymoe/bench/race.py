@@ -99,7 +99,8 @@ class Race:
         run, contender = self.runs[name][-1], self.chosen[name]
         if self.work.cold:
             residents = [self.runs[other][-1] for other, each in self.chosen.items() if each.resident]
-            return whole.against_limit(run, residents, self.cards[contender.vram]["bytes"])
+            card, device = self.cards[contender.vram], run.get("plan", {}).get("device") or contender.setting("device")
+            return whole.against_limit(run, residents, card["bytes"], whole.bus_seconds(card, device.lower() == "cpu"))
         return limit.against_limit(run, [self.runs[each][-1] for each in limit.yardsticks(contender, self.chosen)])
 
     def round(self) -> Iterator[str]:

@@ -14,9 +14,10 @@ from pymoe.display import plot, size, spread, table
 Runs = dict[str, list[dict[str, Any]]]  # by contender, then round
 PHASES = ("decode", "prompt")
 SIZES = {"load_bytes": "read to load", "decode_bytes_per_token": "read a token", "peak_bytes": "peak RSS"}
-TIMERS = ("wait_ms", "remap_ms", "between_ms", "drive_ms", "predict_ms", "gpu_wait_ms", "copy_wait_ms")
-COUNTS = ("misses", "ram_hits", "prefetch_hits", "prefetch_wasted")
-VOLUMES = ("bytes_read", "needed_bytes", "mirror_bytes", "uploaded_bytes", "downloaded_bytes")
+WAITS = ("wait_ms", "drive_wait_ms", "copy_wait_ms", "cpu_wait_ms")  # the whole, and its parts
+TIMERS = (*WAITS, "remap_ms", "between_ms", "drive_ms", "cpu_ms", "predict_ms", "gpu_wait_ms")
+COUNTS = ("misses", "ram_hits", "prefetch_hits", "prefetch_wasted", "cpu_computed", "promoted")
+VOLUMES = ("bytes_read", "needed_bytes", "mirror_bytes", "uploaded_bytes", "downloaded_bytes", "cpu_bytes")
 
 
 def phases_of(runs: list[dict[str, Any]]) -> list[str]:
@@ -108,9 +109,10 @@ def tabulate_conversations(results: list[dict[str, Any]]) -> str:
             return "-" if not known else spread(known) if key == "share" else f"{statistics.median(known):.2f}"
 
         cells = [result["contender"], phase, cell("seconds"), cell("bytes", 1e9), cell("resident_s")]
-        return [*cells, cell("limit_bytes", 1e9), cell("limit_s"), cell("share"), spread(result["ratios"][phase])]
+        cells += [cell("limit_bytes", 1e9), cell("bus_s")]
+        return [*cells, cell("limit_s"), cell("share"), spread(result["ratios"][phase])]
 
-    header = ("", "", "s", "GB", "resident s", "limit GB", "limit s", "share of limit", "s / first's")
+    header = ("", "", "s", "GB", "resident s", "limit GB", "bus s", "limit s", "share of limit", "s / first's")
     return table(header, (row(result, phase) for result in results for phase in ("prompt", "turn", "decode", "whole")))
 
 
@@ -144,7 +146,16 @@ def lacks_cuda(device: str) -> bool:
 
 def describe_card(card: dict[str, Any]) -> str:
     vram = f"{size(card['vram_bytes'])} of VRAM and " if card["vram_bytes"] else ""
-    return f"With {vram}{size(card['ram_bytes'])} of RAM, the limit has room for {card['slots']} experts."
+    text = f"With {vram}{size(card['ram_bytes'])} of RAM, the limit has room for {card['slots']} experts"
+    if bus := card["bus_bytes_per_s"]:
+        text += f", a bus of {bus / 1e9:.1f} GB/s, and a CPU that reads {card['cpu_bytes_per_s'] / 1e9:.1f}"
+    elif card["absent_bytes"]:
+        text += ", and leaves out the bus, which could not be measured"
+    return f"{text}."
+
+
+def drive_wait_ms(stats: dict[str, int]) -> int:
+    return max(0, stats.get("wait_ms", 0) - stats.get("copy_wait_ms", 0) - stats.get("cpu_wait_ms", 0))
 
 
 def tabulate_decode(ours: list[dict[str, Any]]) -> str:
@@ -152,7 +163,10 @@ def tabulate_decode(ours: list[dict[str, Any]]) -> str:
 
     def per_token(result: dict[str, Any]) -> dict[str, float]:
         phases = [run["phases"]["decode"] for run in result["runs"]]
-        rounds = [each["stats"] | each | {"ms": 1000 * each["seconds"]} for each in phases]
+        rounds = [
+            {**each["stats"], **each, "ms": 1000 * each["seconds"], "drive_wait_ms": drive_wait_ms(each["stats"])}
+            for each in phases
+        ]
         tokens = sum(each["tokens"] for each in rounds)
         return {
             key.replace("bytes", "MB"): sum(each.get(key, 0) for each in rounds)
@@ -252,11 +266,14 @@ def assemble(
     notes = [*caveats(race), *(f"{name} is left out: {why}." for name, why in left_out.items())]
     errors = [f"{name} dropped out: {why}" for name, why in race.failed.items()]
     footer = [f"Medians of {race.rounds} rounds on {race.work.device}, with ranges. {drive}"]
+    if race.work.bus_divisor > 1:
+        footer.append(f"Every contender's bus was {race.work.bus_divisor} times narrower than the card's own.")
     footer += describe_trials(race)
     footer += [*describe_choices(race.runs), *(describe_card(each) for each in race.cards.values() if each["slots"])]
     footer += [*notes, *errors]
     data = {
         "device": race.work.device,
+        "bus_divisor": race.work.bus_divisor,
         "workload": {key: value for key, value in vars(race.work).items() if key not in ("facts", "device")},
         "rounds": race.rounds,
         **figures,

@@ -38,13 +38,13 @@ def plain_context(work: Workload, variables: Mapping[str, str]) -> int:
     return int(plan_in(done.stdout)["total_context"])
 
 
-def start(work: Workload, contender: Contender, cache: Mapping[str, str]) -> tuple[Server, Figures]:
+def start(work: Workload, contender: Contender, machine: Mapping[str, str]) -> tuple[Server, Figures]:
     """The server and its plan. With flags or settings it keeps plain serve's context, or it could win by less."""
     flags, plain = [*plain_flags(work), *contender.flags], contender.plain_variables or {}
     tuned = contender.flags or contender.variables != plain
     if tuned and server_flags.given(contender.flags, "CTX_SIZE", "-c", "--ctx-size") is None:
-        flags += ["-c", str(plain_context(work, {**plain, **cache}))]
-    server = Server(flags, {**contender.variables, **cache}, COMMAND)
+        flags += ["-c", str(plain_context(work, {**plain, **machine}))]
+    server = Server(flags, {**contender.variables, **machine}, COMMAND)
     plan = plan_in(server.log())
     if plan["context"] < work.length:
         server.kill()

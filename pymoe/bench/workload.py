@@ -39,6 +39,7 @@ class Workload:
     batch: int | None = None  # None holds the whole prompt
     cold: bool = False  # a whole conversation: nothing precedes it on its server, and its times are the client's
     crowd: bool = False  # several clients: answers of `decode` tokens, and a long prompt beside a reply
+    bus_divisor: int = 1  # how many times narrower the card's bus is made
 
     @property
     def long_rounds(self) -> bool:

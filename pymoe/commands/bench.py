@@ -2,13 +2,14 @@ import argparse
 import json
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from pymoe import display, expert_timing, hub, native
 from pymoe.arguments import Parser, two_models
-from pymoe.bench import crowd, crowd_report, drive, report
+from pymoe.bench import bus, crowd, crowd_report, drive, report
 from pymoe.bench.lineup import Contender, Lineup
 from pymoe.bench.race import Race
 from pymoe.bench.workload import Workload, check_replay
@@ -42,6 +43,13 @@ def add_model_arguments(whole: argparse.ArgumentParser) -> None:
     whole.add_argument("--map-memory", metavar="SIZE", help="leave this much to the memory map instead")
     whole.add_argument(
         "--vram", metavar="SIZE[,SIZE]", help="leave only this much of the card to contenders that are not resident"
+    )
+    whole.add_argument(
+        "--bus-divisor",
+        type=number(1, bus.MOST_DIVISOR),
+        default=1,
+        metavar="N",
+        help="make every contender's bus N times narrower, on CUDA: from PCIe 5 x16, 2 is PCIe 4 x16 and 4 is x8",
     )
     whole.add_argument(
         "--contenders",
@@ -201,8 +209,9 @@ def save(path: Path, data: dict[str, Any]) -> None:
 
 
 def bench_model(args: argparse.Namespace, facts: Facts) -> Result:
-    lineup = line_up(args, choose_workload(args, facts))
+    lineup = line_up(args, replace(choose_workload(args, facts), bus_divisor=args.bus_divisor))
     chosen, left_out = lineup.choose(args.contenders)
+    bus.require(lineup.work, chosen)
     if args.keep_loaded:
         check_side_by_side(lineup, chosen)
     if args.save:
