@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from pymoe import native
@@ -61,7 +61,7 @@ class Stream:
 
     def variables(self) -> dict[str, str]:
         """The same settings as environment variables."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
         return {
             f"ONEBIT_MOE_{name.upper()}": _spell(name, value) for name, value in values.items() if value is not None
         }
@@ -127,6 +127,13 @@ class Stats:
     copy_wait_ms: float = 0
     table_bytes: int = 0
     lent_bytes: int = 0
+    cpu_computed: int = 0
+    cpu_bytes: int = 0
+    cpu_ms: float = 0
+    cpu_wait_ms: float = 0
+    promoted: int = 0
+    cpu_twin: list[dict[str, Any]] = field(default_factory=list, hash=False)
+    """How the CPU's kernels compared with a card's at load, for each type and shape."""
 
     @property
     def hit_rate(self) -> float:
