@@ -79,6 +79,34 @@ def test_a_server_without_the_gauges_is_not_idle_either(idle):
         assert ("idle" in text) == (not changes)
 
 
+def decoded(sample, **changes):
+    """A second in which half of the time is spent waiting."""
+    return later(sample, 1, used=100, decode_tokens=10, remap_ms=500, wait_ms=500, between_ms=500, **changes)
+
+
+def test_the_cpus_part(idle):
+    start = dict.fromkeys(views.CPU, 0) | idle | {"ram_slots": 8}
+    cpu = {"cpu_computed": 30, "cpu_bytes": 12e9, "cpu_ms": 400, "cpu_wait_ms": 300}
+    now = decoded(start, misses=30, ram_hits=25, prefetch_hits=10, copy_wait_ms=50, **cpu)
+    text = top.render("", top.difference(start, now))
+    assert "CPU       75% of the absent experts, 12.00 GB/s, busy 40% of the time\n" in text
+    assert "50% compute, 15% waiting for the drive, 5% for uploads, 30% for the CPU, 0% bookkeeping" in text
+    assert "CPU       0.00 GB/s" in top.render("", top.difference(now, later(now, 1)))
+
+
+@pytest.mark.parametrize(
+    ("uploads", "cpu", "limit"), [(150, 200, "the CPU"), (200, 150, "uploads"), (150, 150, "the drive")]
+)
+def test_the_longest_wait_is_the_limit(idle, uploads, cpu, limit):
+    start = dict.fromkeys(views.CPU, 0) | idle
+    assert top.difference(start, decoded(start, copy_wait_ms=uploads, cpu_wait_ms=cpu))["limit"].startswith(limit)
+
+
+def test_a_server_without_the_cpus_counters_has_no_such_line(idle):
+    old = {name: value for name, value in idle.items() if name not in views.CPU}
+    assert "CPU" not in top.render("", top.difference(old, decoded(old, misses=5)))
+
+
 def test_rates_are_averaged_over_the_recent_part_of_one_prompt(idle):
     samples = deque([idle])
 

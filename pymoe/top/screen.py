@@ -8,7 +8,7 @@ from typing import Any
 from pymoe import redact
 from pymoe.display import printable, size, table
 from pymoe.top.samples import Figures
-from pymoe.top.views import PROGRESS
+from pymoe.top.views import PROGRESS, waits
 
 SHADES = " ▁▂▃▄▅▆▇█"
 INDENT = " " * 10
@@ -34,16 +34,24 @@ def render_workers(view: dict[str, Any]) -> str:
     )
 
 
+def render_cpu(view: Figures) -> str:
+    share = "" if view["cpu_share"] is None else f"{view['cpu_share']:.0%} of the absent experts, "
+    return f"CPU       {share}{view['cpu_bytes_per_s'] / 1e9:.2f} GB/s, busy {view['cpu_busy_share']:.0%} of the time\n"
+
+
 def render_streaming(view: dict[str, Any]) -> str:
     shades = "".join(SHADES[min(8, -(-8 * count // view["experts_per_layer"]))] for count in view["layers"].values())
     compute = max(0, 1 - view["waiting_share"] - view["bookkeeping_share"])
-    uploading = view.get("uploading_share", 0)
-    split = f"{compute:.0%} compute, {max(0, view['waiting_share'] - uploading):.0%} waiting for the drive, "
+    drive, uploading, cpu = waits(view)
+    split = f"{compute:.0%} compute, {drive:.0%} waiting for the drive, "
     tier = mirrors = ""
     if view.get("ram_slots"):
         split += f"{uploading:.0%} for uploads, "
         served = "" if view["ram_hit_rate"] is None else f", serving {view['ram_hit_rate']:.1%} of those used"
         tier = f"RAM tier  {view['ram_resident']} of {view['ram_slots']} experts{served}\n"
+    if view.get("cpu_computed"):
+        split += f"{cpu:.0%} for the CPU, "
+        tier += render_cpu(view)
     split += f"{view['bookkeeping_share']:.0%} bookkeeping"
     if view.get("mirror_share") is not None:
         mirrors = f", {view['mirror_share']:.0%} of it from mirrors"

@@ -6,8 +6,9 @@ from typing import Any
 from pymoe.top.samples import Figures, Sample
 
 PROGRESS = ("prompt_tokens_done", "prompt_tokens_left")
+CPU = ("cpu_computed", "cpu_bytes", "cpu_ms", "cpu_wait_ms")
 # An older server lacks them.
-OPTIONAL = ("ram_slots", "ram_resident", "ram_filled", "mirror_bytes", "copy_wait_ms", "requests", *PROGRESS)
+OPTIONAL = ("ram_slots", "ram_resident", "ram_filled", "mirror_bytes", "copy_wait_ms", "requests", *PROGRESS, *CPU)
 # A prompt advances a layer at a time, so one interval says little about its rate.
 PROMPT_WINDOW_S = 30
 IDLE = "nothing: the server is idle"
@@ -16,6 +17,12 @@ IDLE = "nothing: the server is idle"
 def in_one_prompt(before: dict[str, Any], now: dict[str, Any]) -> bool:
     done, left = PROGRESS
     return bool(before.get(left) and now.get(left)) and now[done] >= before[done]
+
+
+def waits(view: Figures) -> tuple[float, float, float]:
+    """The shares of the time spent waiting for the drive, for uploads and for the CPU."""
+    uploads, cpu = view.get("uploading_share", 0), view.get("cpu_waiting_share", 0)
+    return max(0, view["waiting_share"] - uploads - cpu), uploads, cpu
 
 
 def name_limit(view: dict[str, Any]) -> str:
@@ -27,7 +34,10 @@ def name_limit(view: dict[str, Any]) -> str:
         return "read errors: check the drive, and the server's log"
     if view["waiting_share"] < 0.15:
         return "compute: the drive keeps up"
-    if view.get("uploading_share", 0) > view["waiting_share"] / 2:
+    drive, uploads, cpu = waits(view)
+    if cpu > max(drive, uploads):
+        return "the CPU: more slots, faster RAM or fewer other programs would help"
+    if uploads > drive:
         return "uploads from the RAM tier: more slots or a smaller quant would help"
     if not view["direct_io"]:
         return "buffered reads: move the model to a filesystem that allows O_DIRECT"
@@ -48,6 +58,15 @@ def worker_view(before: dict[str, int], now: dict[str, int], seconds: float) -> 
         "drive_bytes_per_s": change["bytes_read"] / seconds,
         "drive_busy_share": min(1, change["drive_ms"] / (1000 * seconds)),
         "waiting_share": min(1, change["wait_ms"] / (1000 * seconds)),
+    }
+
+
+def cpu_view(change: dict[str, int], seconds: float) -> Figures:
+    absent = change["misses"] + change["prefetch_hits"]
+    return {
+        "cpu_share": min(1, change["cpu_computed"] / absent) if absent else None,
+        "cpu_bytes_per_s": change["cpu_bytes"] / seconds,
+        "cpu_busy_share": min(1, change["cpu_ms"] / (1000 * seconds)),
     }
 
 
@@ -80,10 +99,12 @@ def difference(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
         "filled": change["refilled"] + change["ram_filled"],
         "waiting_share": drive_share if only_reads and drive_share > 0.9 else min(1, change["wait_ms"] / busy),
         "uploading_share": min(1, change["copy_wait_ms"] / busy),
+        "cpu_waiting_share": min(1, change["cpu_wait_ms"] / busy),
+        **cpu_view(change, seconds),
         "bookkeeping_share": min(1, max(0, change["remap_ms"] - change["wait_ms"]) / busy),
         **{name: change[name] for name in ("used", "read_errors")},
         **{name: now[name] for name in ("slots", "slot_bytes", "direct_io", "experts_per_layer", "layers")},
-        **{name: now[name] for name in ("ram_slots", "ram_resident", "requests", *PROGRESS)},
+        **{name: now[name] for name in ("ram_slots", "ram_resident", "cpu_computed", "requests", *PROGRESS)},
         "workers": {
             address: worker_view(before.get("workers", {}).get(address, {}), figures, seconds)
             for address, figures in now.get("workers", {}).items()
