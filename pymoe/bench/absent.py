@@ -5,16 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
+from pymoe import twin
 from pymoe.bench.reads import requests
 from pymoe.bench.workload import Workload
 from pymoe.traces import Trace
 
-MOST_CPU_TOKENS = 8  # in a batch whose experts the CPU can compute for a card
-
 
 def needed_by_prompt(routes: np.ndarray, steps: list[int]) -> int:
     """Its last tokens may be a batch that the CPU takes, and the last layer computes only the very last."""
-    used = routes[steps[:-MOST_CPU_TOKENS], :-1]
+    used = routes[steps[: -twin.MOST_TOKENS], :-1]
     return sum(len(np.unique(used[:, layer])) for layer in range(used.shape[1]))
 
 

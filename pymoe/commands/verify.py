@@ -2,7 +2,9 @@ import argparse
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from pymoe import display, hub, native, quality, stream
+import numpy as np
+
+from pymoe import backends, display, hub, native, quality, stream, twin
 from pymoe.commands import Result, add_device, add_model, number
 from pymoe.errors import InputError
 from pymoe.model import Model
@@ -13,6 +15,8 @@ DECODED = 16
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("--moe-slots", help="a count, a share or a size; default: 25%%, or what memory allows")
+    parser.add_argument("--moe-ram", metavar="SIZE", help="a RAM tier, from which the CPU can compute for a CUDA card")
+    parser.add_argument("--moe-cpu-share", metavar="R", help="of the card's absent experts, 0 to 1; default: auto")
     parser.add_argument("--moe-subst", metavar="R", help="substitute, and report the divergence")
     parser.add_argument("--moe-subst-rule", metavar="RULE")
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: a built-in sample")
@@ -32,11 +36,32 @@ def choose_device(name: str | None, model_bytes: int) -> str | None:
     return "cpu"
 
 
+def decode(model: Model, tokens: list[int], most_tokens: int) -> np.ndarray:
+    """In batches of each size, since a card adds up several tokens' products in another order than one's."""
+    return np.concatenate([model.logits(tokens[:DECODED], batch) for batch in range(1, most_tokens + 1)])
+
+
+def describe_cpu(stats: stream.Stats) -> list[str]:
+    if not (stats.cpu_twin or backends.is_cuda(stats.device)):
+        return []
+    text = f"the CPU computed {stats.cpu_computed} experts for the card"
+    if not stats.ram_slots:
+        text += ": to verify that too, add --moe-ram SIZE --moe-cpu-share 1"
+    elif not stats.cpu_computed and (not stats.cpu_twin or any(each["tokens"] for each in stats.cpu_twin)):
+        text += ": to verify that too, use --moe-cpu-share 1, and fewer slots than experts"
+    return [*twin.describe(stats.cpu_twin), text]
+
+
 def run(args: argparse.Namespace) -> Result:
     path = hub.resolve(args.model)
     facts = hub.inspect_moe(path)
     settings = stream.from_environment(
-        slots=args.moe_slots, subst=args.moe_subst, subst_rule=args.moe_subst_rule, warm=False
+        slots=args.moe_slots,
+        ram=args.moe_ram,
+        cpu_share=args.moe_cpu_share,
+        subst=args.moe_subst,
+        subst_rule=args.moe_subst_rule,
+        warm=False,
     )
     if settings.slots == "auto":  # which could mean resident, and prove nothing
         room = (native.call("host_memory")["usable"] - facts.dense_bytes) // 2
@@ -45,14 +70,15 @@ def run(args: argparse.Namespace) -> Result:
     device = choose_device(args.device or settings.device, facts.weight_bytes)
 
     # Substitution applies to decode alone. Otherwise check both a prompt and decoded tokens.
-    runs = []
+    runs, most_tokens = [], 1
     with display.progress("verifying", 2) as advance:
         for each in (replace(settings, device=None), None):
             with Model(path, each, device, context=args.tokens, threads=args.threads) as model:
                 tokens = quality.sample_tokens(model, args.text, args.tokens)
+                most_tokens = max([most_tokens, *(entry["tokens"] for entry in model.stats.cpu_twin)])
                 # Skipping what is not scored, as llama-perplexity does, leads to the same substitutions.
                 whole = model.logits(tokens, 1, skip=len(tokens) // 2) if substituting else model.logits(tokens)
-                runs.append((whole, whole[:0] if substituting else model.logits(tokens[:DECODED], 1), model.stats))
+                runs.append((whole, whole[:0] if substituting else decode(model, tokens, most_tokens), model.stats))
             advance(1)
     (streamed, streamed_decode, stats), (resident, resident_decode, _) = runs
     scores = quality.compare(streamed, resident, tokens)
@@ -60,13 +86,19 @@ def run(args: argparse.Namespace) -> Result:
 
     mismatch = "not exact, as substitution implies" if substituting else "NOT EXACT"
     verdict = "exact: every logit equals the resident model's" if exact else mismatch
-    data = {"exact": exact, "perplexity": scores.perplexity, "resident_perplexity": scores.reference_perplexity}
+    data: dict[str, object] = {
+        "exact": exact,
+        "perplexity": scores.perplexity,
+        "resident_perplexity": scores.reference_perplexity,
+    }
+    data |= {"cpu_computed": stats.cpu_computed, "cpu_twin": stats.cpu_twin}
     return Result(
         data | {"kl": scores.kl, "top1": scores.top1, "tokens": len(tokens), "stats": asdict(stats)},
         f"{verdict} ({len(tokens)} tokens on {stats.device})\n"
         f"perplexity {scores.perplexity:.4f}, resident {scores.reference_perplexity:.4f}; "
         f"KL {scores.kl:.5f}, same top token {scores.top1:.1%}\n"
         f"{stats.slots} slots: {stats.misses} misses, {stats.evictions} evictions, "
-        f"{stats.substituted} substituted, {display.size(stats.bytes_read)} read",
+        f"{stats.substituted} substituted, {display.size(stats.bytes_read)} read"
+        + "".join(f"\n{line}" for line in describe_cpu(stats)),
         0 if exact or substituting else 1,
     )
