@@ -10,7 +10,7 @@ import pytest
 from support import TINY, call, call_json, pymoe_json
 
 from pymoe import backends, hub, native, programs
-from pymoe.doctor import amd, cuda, gpu, report, storage, trial
+from pymoe.doctor import amd, cuda, gpu, isolated, report, storage, trial, twins
 
 EVERY_CHECK = {"drive", "O_DIRECT", "io_uring", "memory", "memlock", "huge pages", "Vulkan", "heaps"}
 GIB = 1 << 30
@@ -265,12 +265,38 @@ def test_a_crash_is_a_result(brief, tiny, tmp_path, monkeypatch):
     driver = tmp_path / "python"
     driver.write_text('#!/bin/sh\necho "device lost in $3" >&2\nkill -SEGV $$\n')
     driver.chmod(0o755)
-    monkeypatch.setattr(trial.sys, "executable", str(driver))
+    monkeypatch.setattr(isolated.sys, "executable", str(driver))
     done = call("doctor", tiny, "--report", tmp_path / "report.json")
     written = json.loads((tmp_path / "report.json").read_text())
     assert done.returncode == 1 and "FAILED" in done.stdout and not written["exact"]
     assert written["trials"][0]["error"] == "Segmentation fault\ndevice lost in <path>"
     assert list((tmp_path / "cache/pymoe").iterdir()) == []
+
+
+def test_a_report_has_each_cards_comparison_with_the_cpu(brief, tiny, tmp_path, monkeypatch):
+    same = {"device": "CUDA0", "type": "q4_K", "columns": 256, "rows": 8, "results": 64, "differing": 0, "tokens": 8}
+    compared = [same, same | {"type": "q5_0", "differing": 3, "tokens": 0}]
+    answer = json.dumps({"cpu_twin": compared})
+    driver = tmp_path / "python"
+    driver.write_text(f"#!/bin/sh\n[ $3 = CUDA0 ] && echo '{answer}' && exit\necho lost in /a/b >&2\nkill -SEGV $$\n")
+    driver.chmod(0o755)
+    monkeypatch.setattr(isolated.sys, "executable", str(driver))
+    monkeypatch.setattr(report, "run_trials", lambda: [trial.Trial("CUDA0", exact=True)])
+
+    def run_on(*devices):
+        monkeypatch.setattr(native, "cuda_devices", lambda: list(devices))
+        done = call("doctor", tiny, "--report", tmp_path / "report.json")
+        written = json.loads((tmp_path / "report.json").read_text())
+        assert written["exact"] and written["format"] == 1 and written["cpu_twin"] == compared
+        assert "with CUDA0's; the same bits: q4_K; different, so uploaded: q5_0\n" in done.stdout
+        return done.returncode, written["cpu_twin_errors"], "CUDA1's FAILED" in done.stdout
+
+    assert run_on("CUDA0") == (0, {}, False)
+    assert run_on("CUDA0", "CUDA1") == (1, {"CUDA1": "Segmentation fault\nlost in <path>"}, True)
+
+
+def test_only_a_cuda_card_has_a_twin():
+    assert isolated.ask(twins.__name__, "CPU", timeout_s=60) == {"cpu_twin": []}
 
 
 def test_a_trial_sees_different_logits(tiny, other_tiny, monkeypatch):

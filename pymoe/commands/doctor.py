@@ -6,7 +6,7 @@ from pathlib import Path
 from pymoe import drives, hub, programs, system
 from pymoe.commands import Result
 from pymoe.display import table
-from pymoe.doctor import Check, gpu, report, storage
+from pymoe.doctor import Check, gpu, report, storage, twins
 from pymoe.doctor.trial import Trial
 from pymoe.errors import Error, InputError
 from pymoe.files import drafting
@@ -74,11 +74,12 @@ def run(args: argparse.Namespace) -> Result:
     if not args.report:
         return Result(data, show_checks(checks))
     with drafting(args.report) as draft:
-        trials = report.run_trials()
-        written = report.describe(checks, trials)
+        trials, kernels = report.run_trials(), twins.run()
+        written = report.describe(checks, trials, kernels)
         draft.write_text(json.dumps(written, indent=2) + "\n")
+    results = "\n".join([show_trials(trials), *twins.describe(kernels)])
     return Result(
         written | data | {"report": str(args.report)},
-        f"{show_checks(checks)}\n\n{show_trials(trials)}\n\nwrote {args.report}",
-        0 if written["exact"] else 1,
+        f"{show_checks(checks)}\n\n{results}\n\nwrote {args.report}",
+        0 if written["exact"] and not kernels.errors else 1,
     )

@@ -14,6 +14,7 @@ from typing import Any
 
 from pymoe import display, native, system
 from pymoe.doctor import Check, amd, gpu, trial
+from pymoe.doctor.twins import Twins
 from pymoe.files import sync, writing
 from pymoe.folders import cache_folder
 from pymoe.samples import synthetic
@@ -87,7 +88,8 @@ def describe_machine() -> dict[str, Any]:
     return native.call("machine", None)
 
 
-def describe(checks: Sequence[Check], trials: Sequence[trial.Trial]) -> dict[str, Any]:
+def describe(checks: Sequence[Check], trials: Sequence[trial.Trial], twins: Twins | None = None) -> dict[str, Any]:
+    twins = twins or Twins()
     return {
         "format": FORMAT,
         "pymoe": version("pymoe-stream"),
@@ -96,5 +98,7 @@ def describe(checks: Sequence[Check], trials: Sequence[trial.Trial]) -> dict[str
         "checks": [{"name": each.name, "status": each.status, "detail": each.public or each.detail} for each in checks],
         "workload": {"geometry": GEOMETRY, "slots": trial.SLOTS, "prompt": PROMPT, "decode": DECODE},
         "trials": [asdict(replace(each, error=anonymous(each.error))) for each in trials],
+        "cpu_twin": twins.compared,
+        "cpu_twin_errors": {device: anonymous(error) for device, error in twins.errors.items()},
         "exact": all(each.exact for each in trials),
     }

@@ -1,22 +1,18 @@
-"""One model on one device, resident and then streamed: are the logits equal, and how fast does each run?
+"""One model on one device, resident and then streamed: are the logits equal, and how fast does each run?"""
 
-Each trial has a process of its own, so that a driver that crashes or hangs is a result too.
-"""
-
-import json
-import signal
-import subprocess
 import sys
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from pymoe import native, quality
+from pymoe.doctor import isolated
 from pymoe.errors import Error
 from pymoe.model import Model
-from pymoe.stream import Stream, without_settings
+from pymoe.stream import Stream
 
 SLOTS = "25%"
 TIMEOUT_S = 300
@@ -62,22 +58,12 @@ def compare(path: str, device: str, prompt: int, decode: int) -> Trial:
 
 
 def run(path: Path, device: str, prompt: int, decode: int) -> Trial:
-    command = [sys.executable, "-m", __name__, str(path), device, str(prompt), str(decode)]
     try:
-        done = subprocess.run(command, env=without_settings(), capture_output=True, errors="replace", timeout=TIMEOUT_S)
-    except subprocess.TimeoutExpired:
-        return Trial(device, error=f"no result after {TIMEOUT_S} s")
-    if done.returncode:
-        cause = signal.strsignal(-done.returncode) if done.returncode < 0 else f"exit {done.returncode}"
-        lines = done.stderr.strip().splitlines()
-        # ggml prints its reason first, and then a backtrace.
-        return Trial(device, error="\n".join([str(cause), *lines[:20], *lines[20:][-5:]]))
-    result = json.loads(done.stdout.splitlines()[-1])
+        result: Any = isolated.ask(__name__, path, device, prompt, decode, timeout_s=TIMEOUT_S)
+    except Error as error:
+        return Trial(device, error=str(error))
     return Trial(**result | {key: Speed(**result[key]) for key in ("resident", "streamed")})
 
 
 if __name__ == "__main__":
-    try:
-        print(json.dumps(asdict(compare(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])))))
-    except Error as error:
-        sys.exit(str(error))
+    isolated.answer(lambda: asdict(compare(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))))
