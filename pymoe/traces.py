@@ -47,9 +47,11 @@ class Trace:
         weakref.finalize(self, lib.pymoe_trace_close, self.handle)
         self.summary = native.call("trace_summary", self.handle)
 
-    def simulate(self, policy: str, slots: str, warm: int = 0, window: int = 1, accepted: float = 1) -> dict[str, Any]:
+    def simulate(
+        self, policy: str, slots: str, warm: int = 0, window: int = 1, accepted: float = 1, cpu_share: float = 0
+    ) -> dict[str, Any]:
         options = lib.pymoe_simulation(
-            lib.String(os.fsencode(policy)), lib.String(os.fsencode(slots)), warm, window, accepted
+            lib.String(os.fsencode(policy)), lib.String(os.fsencode(slots)), warm, window, accepted, cpu_share=cpu_share
         )
         return {"policy": policy} | native.call("simulate", self.handle, options)
 

@@ -106,6 +106,18 @@ def test_the_default_policy_meets_its_target_on_the_shipped_traces(trace, tmp_pa
     assert "g-lru" in (tmp_path / "plot.svg").read_text()
 
 
+def test_with_the_cpu_a_slot_is_earned():
+    flags = ["policy", ROOT / "traces/granite-code.tsv", "--slots", "12.5%", "--policy", "default", "--warm", 8]
+    (usual,) = call_json(*flags)["results"]
+    found = call_json(*flags, "--cpu-share", 1)
+    (row,) = found["results"]
+    assert row["admitted_per_token"] == row["admitted"] / (found["decode_tokens"] - 8)
+    assert 0 < row["admitted_per_token"] < min(row["misses_per_token"], usual["misses_per_token"])
+    text = call(*flags, "--cpu-share", 1).stdout
+    assert "admissions a token" in text and f", {row['admitted_per_token']:.1f}" in text
+    assert "admissions" not in call(*flags).stdout
+
+
 def test_a_trace_sorted_by_layer_gives_the_same_result(tmp_path):
     header, *lines = (ROOT / "traces/granite-code.tsv").read_text().splitlines()
     (tmp_path / "sorted.tsv").write_text("\n".join([header, *sorted(lines, key=lambda line: int(line.split()[1]))]))
@@ -215,6 +227,7 @@ def test_guard_ends_its_own_group_and_nothing_else():
         ("run -m MODEL --moe-slots lots", "ONEBIT_MOE_SLOTS"),
         ("run -m MODEL -n -1", "whole number"),
         ("verify -m MODEL --device Metal", "no device"),
+        ("verify -m MODEL --moe-cpu-share 2", "ONEBIT_MOE_CPU_SHARE"),
         ("verify -m MODEL --text MODEL", "not UTF-8"),
         ("serve -m MODEL --dry-run -c many", "--ctx-size"),
         ("serve -m a.gguf -m MODEL --dry-run", "both a.gguf and"),
@@ -228,6 +241,7 @@ def test_guard_ends_its_own_group_and_nothing_else():
         ("plan MODEL --trace TRACE", "not of this model"),
         ("policy MODEL", "not a trace"),
         ("policy TRACE --policy best", "no policy"),
+        ("policy TRACE --cpu-share 2", "from 0 to 1"),
         ("policy TRACE --slots 0", "less than one slot"),
         ("moe-cache --model MODEL --trace TRACE", "not this model's"),
         ("trace -m MODEL -p a -o MODEL", "cannot write"),

@@ -24,6 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--accepted", type=number(1, 65, float), help="tokens that such a step yields; default: 55%% of them"
     )
     parser.add_argument(
+        "--cpu-share",
+        type=number(0, 1, float),
+        default=0,
+        metavar="R",
+        help="above 0, misses are computed from RAM and must earn their slots, as with ONEBIT_MOE_CPU_SHARE",
+    )
+    parser.add_argument(
         "--drive-gb-s", type=number(0.001, 1000, float), default=3.7, metavar="RATE", help="for the ceilings"
     )
     parser.add_argument("--expert-size", metavar="SIZE", help="for the ceilings, if the trace does not give it")
@@ -40,13 +47,17 @@ def run(args: argparse.Namespace) -> Result:
     experts = summary["layers"] * summary["experts"]
     budgets = args.slots or [str(n) for n in sorted({max(1, experts * eighths // 8) for eighths in (1, 2, 4, 6)})]
     expert_bytes = native.parse_size(args.expert_size) if args.expert_size else summary["expert_bytes"]
-    window = args.mtp + 1
+    window, tokens = args.mtp + 1, summary["decode_tokens"] - args.warm
 
     results: list[dict[str, Any]] = []
     with display.progress("simulating", len(policies) * len(budgets)) as advance:
         for policy in policies:
             for slots in budgets:
-                row = trace.simulate(policy, slots, args.warm, window, args.accepted or max(1, 0.55 * window))
+                row = trace.simulate(
+                    policy, slots, args.warm, window, args.accepted or max(1, 0.55 * window), args.cpu_share
+                )
+                if args.cpu_share:
+                    row["admitted_per_token"] = row["admitted"] / max(1, tokens)
                 read = row["misses_per_token"] * expert_bytes
                 results.append(row | {"drive_ceiling_tok_s": args.drive_gb_s * 1e9 / read if read else None})
                 advance(1)
@@ -60,10 +71,12 @@ def run(args: argparse.Namespace) -> Result:
         display.plot(args.plot, series, unit, "decode hit rate, %", args.trace.name)
 
     def cell(row: dict) -> str:
-        return f"{row['hit_rate']:.1%}" + (f" ({row['drive_ceiling_tok_s']:.0f})" if row["drive_ceiling_tok_s"] else "")
+        ceiling = f" ({row['drive_ceiling_tok_s']:.0f})" if row["drive_ceiling_tok_s"] else ""
+        return f"{row['hit_rate']:.1%}{ceiling}" + (f", {row['admitted_per_token']:.1f}" if args.cpu_share else "")
 
-    text = f"Decode hit rate over {summary['decode_tokens'] - args.warm} tokens"
-    text += f" (and the tok/s that a drive of {args.drive_gb_s} GB/s allows)\n" if expert_bytes else "\n"
+    text = f"Decode hit rate over {tokens} tokens"
+    text += f" (and the tok/s that a drive of {args.drive_gb_s} GB/s allows)" if expert_bytes else ""
+    text += ", and admissions a token\n" if args.cpu_share else "\n"
     header = ["slots", *(f"{row['slots']} ({row['slots'] / experts:.0%})" for row in by_policy[policies[0]])]
     text += display.table(header, ([name, *map(cell, rows)] for name, rows in by_policy.items()))
     if summary["predictors"]:
