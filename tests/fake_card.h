@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <deque>
 #include <functional>
@@ -17,7 +18,7 @@
 #define REQUIRE(condition) ((condition) ? void() : GGML_ABORT("%s", #condition))
 
 struct Faults {
-    std::atomic<bool> no_room{false}, refuse_copies{false};
+    std::atomic<bool> no_room{false}, refuse_copies{false}, twin_differs{false};
     std::atomic<int> pins_left{0};
 };
 inline Faults faults;
@@ -34,8 +35,13 @@ struct ggml_copy_queue {
         return turn.ticket;
     }
 
-    bool wait(uint64_t ticket) {
-        for (const std::lock_guard lock(mutex); !order.is_done(ticket, finished);) {
+    bool has_landed(uint64_t ticket) {
+        const std::lock_guard lock(mutex);
+        return order.has_landed(ticket, finished);
+    }
+
+    bool wait(uint64_t ticket, bool for_own) {
+        for (const std::lock_guard lock(mutex); !(for_own ? order.has_landed(ticket, finished) : order.is_done(ticket, finished));) {
             REQUIRE(!lanes[0].empty() || !lanes[1].empty());
             const int lane = random() % 2;
             if (lanes[lane].empty() || lanes[lane].front().after > finished[!lane]) continue;
@@ -73,10 +79,26 @@ inline const ggml_copy_calls kFakeCopyCalls = {
     [](ggml_copy_queue* queue, const ggml_copy* copies, size_t count, bool to_device) {
         return faults.refuse_copies ? 0 : queue->submit(copies, count, to_device);
     },
-    [](ggml_copy_queue* queue, uint64_t ticket) { return queue->wait(ticket); },
+    [](ggml_copy_queue* queue, uint64_t ticket) { return queue->wait(ticket, false); },
     [](ggml_copy_queue* queue) { delete queue; },
     [](ggml_copy_queue*, void*, size_t) { return true; },
+    [](ggml_copy_queue* queue, uint64_t ticket) { return queue->has_landed(ticket); },
+    [](ggml_copy_queue* queue, uint64_t ticket) { return queue->wait(ticket, true); },
 };
+
+// This card's rows are one block long, and its scales are powers of two, so its sums are exact in any order.
+constexpr int kWidth = 32;
+
+inline float quantize(const float* row, int8_t* quants) {
+    float scale = 1;
+    while (std::any_of(row, row + kWidth, [&](float value) { return std::abs(value) > 127 * scale; })) scale *= 2;
+    std::transform(row, row + kWidth, quants, [&](float value) { return int8_t(value / scale); });
+    return scale;
+}
+
+inline float finish(const moe::cuda::Epilogue& epilogue, size_t bias_at, float sum, const float* gate_sum) {
+    return sum + (epilogue.bias ? epilogue.bias[bias_at] : 0) + (gate_sum ? epilogue.limit * *gate_sum : 0);
+}
 
 class FakeCard final : public moe::cuda::Card {
 public:
@@ -86,6 +108,7 @@ public:
 
     // With this a launch runs at once, as far as it can: a real card may be either early or late.
     bool eager = false;
+    int merges = 0, fetches = 0;  // of the CPU's rows, and of inputs for it alone
 
     void enqueue(Work work) {
         if (capturing_) return captured_.push_back(std::move(work));
@@ -111,7 +134,21 @@ public:
             for (const auto& [from, to, width, rows, stride] : post.parcels) {
                 for (size_t row = 0; row < rows; ++row) std::copy_n(from + row * stride, width, to + row * width);
             }
+            for (uint32_t row = 0; post.quantized.quants && row < post.input.count(); ++row) send(post.input, row, post.quantized);
             *post.arrived = 1;
+        });
+    }
+    void exchange(const moe::cuda::Exchange& exchange) override {
+        REQUIRE(!capturing_ && exchange.count > 0);
+        ++(exchange.sums ? merges : fetches);
+        enqueue([e = exchange] {
+            for (uint32_t i = 0; i < e.count; ++i) {
+                const auto [row, expert] = e.listed[i];
+                for (size_t column = 0, at = row * kWidth; e.sums && column < kWidth; ++column, ++at)
+                    row_of(e.rows, row)[column] = finish(e.epilogue, expert * kWidth + column, e.sums[at], e.gate_sums ? e.gate_sums + at : nullptr);
+                if (e.arrived) send(e.rows, row, e.quantized);
+            }
+            if (e.arrived) *e.arrived = 1;
         });
     }
     void copy(void* to, const void* from, size_t bytes) override {
@@ -139,6 +176,13 @@ public:
     }
 
 private:
+    static float* row_of(const moe::cuda::Rows& rows, uint32_t row) {
+        return rows.data + row / rows.per_token * rows.token_stride + row % rows.per_token * rows.stride;
+    }
+    static void send(const moe::cuda::Rows& rows, uint32_t row, moe::cuda::Quantized into) {
+        into.halves[2 * row] = ggml_fp32_to_fp16(quantize(row_of(rows, row), into.quants + row * kWidth));
+    }
+
     void run_next() {
         REQUIRE(!queued_.empty());
         queued_.front()();

@@ -17,8 +17,12 @@ using cuda::Handover;
 
 namespace {
 
-constexpr int kLayers = 3, kExperts = 8, kTopK = 2, kWidth = 32, kParts = 3;
-constexpr size_t kPartBytes = kWidth * kWidth * sizeof(float);
+constexpr int kLayers = 3, kExperts = 8, kTopK = 2, kParts = 3;
+struct Row {  // of Q8_0
+    ggml_fp16_t scale;
+    int8_t quants[kWidth];
+};
+constexpr size_t kPartBytes = kWidth * sizeof(Row);
 std::map<std::string, int> seen;
 
 // Its memory is the CPU's.
@@ -26,6 +30,10 @@ ggml_backend_dev_t fake_device() {
     static ggml_backend_reg registry = {};
     static ggml_backend_device device = {};
     registry.iface.get_proc_address = [](ggml_backend_reg_t, const char* name) -> void* {
+        const ggml_backend_compare_twin_t compare = [](ggml_backend_dev_t, ggml_type, int64_t, int64_t) {
+            return faults.twin_differs ? ggml_twin_comparison{100, 1, 0, 4} : ggml_twin_comparison{100, 0, 3, 4};
+        };
+        if (strcmp(name, GGML_BACKEND_COMPARE_TWIN) == 0) return reinterpret_cast<void*>(compare);
         return strcmp(name, GGML_BACKEND_COPY_CALLS) == 0 ? const_cast<ggml_copy_calls*>(&kFakeCopyCalls) : nullptr;
     };
     device.reg = &registry;
@@ -37,26 +45,31 @@ ggml_backend_dev_t fake_device() {
     return &device;
 }
 
-// Reads each expert as upstream's kernels do. The arithmetic only has to depend on every weight.
-void matmul(const ggml_tensor& weights, const void* gate, const ggml_tensor* input, const ggml_tensor* ids,
-            void* into) {
+// Reads each expert as upstream's kernels do.
+void matmul(const ggml_tensor& weights, const void* gate, const cuda::Epilogue& epilogue, const ggml_tensor* input, const ggml_tensor* ids, void* into) {
     const auto* const in = static_cast<const float*>(input->data);
     const std::vector<float> copied(in, in + ggml_nelements(input));
     auto* out = static_cast<float*>(into);
     for (int64_t row = 0; row < ggml_nelements(ids); ++row) {
         const int32_t expert =
             static_cast<const int32_t*>(ids->data)[row / kTopK * (ids->nb[1] / sizeof(int32_t)) + row % kTopK];
-        const float* const x = &copied[(input->ne[1] == 1 ? row / kTopK : row) * kWidth];
-        for (int i = 0; i < kWidth; ++i, ++out) {
-            *out = 0;
-            for (const void* base : {static_cast<const void*>(weights.data), gate}) {
-                if (!base) continue;
-                const float* own = ggml_cuda_weights_for(static_cast<const float*>(base), expert);
-                own += (expert * kWidth + i) * kWidth;
-                *out = std::inner_product(own, own + kWidth, x, *out);
-            }
+        int8_t x[kWidth];
+        const float scale = quantize(&copied[(input->ne[1] == 1 ? row / kTopK : row) * kWidth], x);
+        for (int at = expert * kWidth; at < (expert + 1) * kWidth; ++at) {
+            const auto sum = [&](const void* base) {
+                const Row& own = ggml_cuda_weights_for(static_cast<const Row*>(base), expert)[at];
+                return ggml_fp16_to_fp32(own.scale) * scale * std::inner_product(x, x + kWidth, own.quants, 0);
+            };
+            const float gate_sum = gate ? sum(gate) : 0;
+            *out++ = finish(epilogue, at, sum(weights.data), gate ? &gate_sum : nullptr);
         }
     }
+}
+
+// A node between two matmuls.
+void negate(const ggml_tensor& tensor) {
+    auto* const values = static_cast<float*>(tensor.data);
+    std::transform(values, values + ggml_nelements(&tensor), values, std::negate());
 }
 
 // One batch size's graph, with what ggml-cuda keeps for it.
@@ -80,6 +93,7 @@ private:
     bool chance(double share) { return std::bernoulli_distribution(share)(random_); }
     ggml_tensor* weights(int layer, int part) const { return tensors_[layer * kParts + part]; }
     ggml_tensor resident(int layer, int part);
+    cuda::Epilogue epilogue(bool is_up) const { return {fused_ ? biases_.data() : nullptr, nullptr, 0, 0, is_up ? 2.f : 0}; }
     Graph& graph_for(int tokens);
     void randomize(const Graph& graph);
     void evaluate(const Graph& graph);
@@ -90,7 +104,9 @@ private:
     const bool fused_ = chance(0.7), chooses_ = chance(0.2);
     const ggml_context_ptr context_{ggml_init({MiB, nullptr, true})};
     bool refused_ = false;
-    std::vector<float> values_;
+    int twin_lines_ = 0;
+    std::vector<Row> values_;
+    std::vector<float> biases_;
     std::vector<ggml_tensor*> tensors_;
     std::optional<StreamedWeights> streamed_;
     std::map<int, Graph> graphs_;
@@ -99,18 +115,22 @@ private:
 };
 
 Run::Run(const std::string& path, int seed)
-    : random_(seed + 1), values_(kLayers * kParts * kExperts * kWidth * kWidth) {
-    for (float& value : values_) value = int(random_() % 9) - 4;
+    : random_(seed + 1), values_(kLayers * kParts * kExperts * kWidth), biases_(kExperts * kWidth) {
+    for (Row& row : values_) {
+        row.scale = ggml_fp32_to_fp16(1);
+        for (int8_t& quant : row.quants) quant = int(random_() % 9) - 4;
+    }
+    for (float& bias : biases_) bias = random_() % 9;
     Environment& environment = system_environment();
-    environment.replace(path, {reinterpret_cast<const char*>(values_.data()), values_.size() * sizeof(float)});
+    environment.replace(path, {reinterpret_cast<const char*>(values_.data()), values_.size() * sizeof(Row)});
     std::vector<TensorEntry> entries;
     StreamedWeights::Placeholders placeholders;
     for (int layer = 0; layer < kLayers; ++layer) {
         for (const char* part : {"gate", "up", "down"}) {
             const std::string name = format("blk.%d.ffn_%s_exps.weight", layer, part);
             const uint64_t bytes = kExperts * kPartBytes;
-            entries.push_back({name, GGML_TYPE_F32, {kWidth, kWidth, kExperts}, bytes, 0, entries.size() * bytes});
-            tensors_.push_back(ggml_new_tensor_3d(context_.get(), GGML_TYPE_F32, kWidth, kWidth, kExperts));
+            entries.push_back({name, GGML_TYPE_Q8_0, {kWidth, kWidth, kExperts}, bytes, 0, entries.size() * bytes});
+            tensors_.push_back(ggml_new_tensor_3d(context_.get(), GGML_TYPE_Q8_0, kWidth, kWidth, kExperts));
             placeholders[name] = tensors_.back();
         }
     }
@@ -121,15 +141,22 @@ Run::Run(const std::string& path, int seed)
     options.settings.warm = false;
     options.settings.overlap = chance(0.8);
     options.choice.usual = [](int) { return fake_device(); };
-    options.log = [](const std::string& line) { seen["refused pin"] += line.find("refuses to pin") != line.npos; };
+    if (chance(0.6)) options.settings.cpu_share = chance(0.2) ? 0 : chance(0.5) ? 0.5 : 1;
+    faults.twin_differs = chance(0.25);
+    options.log = [this](const std::string& line) {
+        seen["refused pin"] += line.find("refuses to pin") != line.npos;
+        twin_lines_ += line.find("its q8_0 experts over the bus, which is slower: 1 of 100 results differ") != line.npos;
+    };
     faults.pins_left = chance(0.3) ? 2 : INT_MAX;  // those for staging come first
     streamed_.emplace(environment, Index({environment.open(path)}, entries, kTopK), placeholders, options);
     card_->eager = chance(0.5);
+    REQUIRE(twin_lines_ == (faults.twin_differs && !streamed_->report().comparisons.empty()));
+    seen["twin differs"] += twin_lines_;
 }
 
 ggml_tensor Run::resident(int layer, int part) {
     ggml_tensor tensor = *weights(layer, part);
-    tensor.data = &values_[(layer * kParts + part) * kExperts * kWidth * kWidth];
+    tensor.data = &values_[(layer * kParts + part) * kExperts * kWidth];
     return tensor;
 }
 
@@ -144,7 +171,7 @@ Graph& Run::graph_for(int tokens) {
                      : ggml_view_2d(c, order, kTopK, tokens, order->nb[1], 0);
         ggml_tensor* const input = ggml_new_tensor_3d(c, GGML_TYPE_F32, kWidth, 1, tokens);
         ggml_tensor* const up = ggml_mul_mat_id(c, weights(layer, 1), input, ids);
-        graph.layers.push_back({order, ids, input, up, ggml_mul_mat_id(c, weights(layer, 2), up, ids)});
+        graph.layers.push_back({order, ids, input, up, ggml_mul_mat_id(c, weights(layer, 2), fused_ ? up : ggml_neg_inplace(c, up), ids)});
     }
     graph.memory.reset(ggml_backend_alloc_ctx_tensors_from_buft(c, ggml_backend_cpu_buffer_type()));
     // As where a fused result takes the memory of its input.
@@ -172,13 +199,15 @@ void Run::evaluate(const Graph& graph) {
         const Graph::Layer& layer = graph.layers[index];
         if (chooses_) handover_.choose(layer.ids);
         for (ggml_tensor* node : {layer.up, layer.down}) {
+            const cuda::Epilogue after = epilogue(node == layer.up);
             const auto kernel = [&](const ggml_tensor* placed, const ggml_tensor* gate, ggml_tensor* result) {
                 REQUIRE(!ggml_expert_stream_of(placed));
-                card_->enqueue([node, own = *placed, gates = gate ? gate->data : nullptr, into = result->data] {
-                    matmul(own, gates, node->src[1], node->src[2], into);
+                card_->enqueue([node, after, own = *placed, gates = gate ? gate->data : nullptr, into = result->data] {
+                    matmul(own, gates, after, node->src[1], node->src[2], into);
                 });
             };
-            handover_.multiply(node, fused_ && node == layer.up ? weights(index, 0) : nullptr, node, kernel);
+            handover_.multiply(node, fused_ && node == layer.up ? weights(index, 0) : nullptr, node, kernel, after);
+            if (!fused_ && node == layer.up) card_->enqueue([node] { negate(*node); });
         }
     }
 }
@@ -190,14 +219,14 @@ void Run::compute(Graph& graph) {
     const bool captures = uses_graph && (graph.chunks.empty() || Handover::is_outdated(graph.script));
     ++seen[!uses_graph ? "direct" : !captures ? "replayed" : graph.chunks.empty() ? "captured" : "captured again"];
     const Handover::Capture capture = {&graph.script, [&] { return graph.chunks.size(); },
-                                       [&] { card_->launch(graph.chunks.emplace_back(card_->end_capture())); },
+                                       [&] { if (FakeCard::Chunk chunk = card_->end_capture(); !chunk.empty()) card_->launch(graph.chunks.emplace_back(chunk)); },
                                        [&] { card_->begin_capture(); }};
     handover_.begin(captures ? &capture : nullptr);
     if (captures) {
         graph.chunks.clear();
         capture.resume();
         evaluate(graph);
-        capture.launch();
+        card_->launch(graph.chunks.emplace_back(card_->end_capture()));
     } else if (uses_graph) {
         seen["uncut"] += graph.chunks.size() == 1;
         handover_.replay(graph.script, graph.chunks.size(), [&](size_t chunk) { card_->launch(graph.chunks[chunk]); });
@@ -214,8 +243,9 @@ void Run::compare(const Graph& graph) {
         std::vector<float> expected(ggml_nelements(layer.down));
         ggml_tensor hidden = *layer.up;
         hidden.data = expected.data();
-        matmul(resident(index, 1), fused_ ? resident(index, 0).data : nullptr, layer.input, layer.ids, hidden.data);
-        matmul(resident(index, 2), nullptr, &hidden, layer.ids, expected.data());
+        matmul(resident(index, 1), fused_ ? resident(index, 0).data : nullptr, epilogue(true), layer.input, layer.ids, hidden.data);
+        if (!fused_) negate(hidden);
+        matmul(resident(index, 2), nullptr, epilogue(false), &hidden, layer.ids, expected.data());
         REQUIRE(std::any_of(expected.begin(), expected.end(), [](float value) { return value != 0; }));
         REQUIRE(memcmp(expected.data(), layer.down->data, ggml_nbytes(layer.down)) == 0);
     }
@@ -230,6 +260,7 @@ void Run::batch() {
     faults.no_room = chance(0.1);
     faults.refuse_copies = chance(0.01);
     const uint64_t uploaded = streamed_->streamer()->stats().uploaded_bytes;
+    card_->merges = card_->fetches = 0;
     streamed_->begin_batch(batch);
     compute(graph);
     const int passes = streamed_->streamer()->passes();
@@ -241,6 +272,10 @@ void Run::batch() {
         seen["in passes"] += passes > 1;
         seen["chosen"] += chooses_;
         seen["from the tier"] += streamed_->streamer()->stats().uploaded_bytes > uploaded;
+        seen["on the CPU"] += card_->merges > 0;
+        seen["input sent apart"] += card_->fetches > 0;
+        REQUIRE(card_->fetches == 0 || chooses_ || !fused_);
+        REQUIRE(card_->merges == 0 || twin_lines_ == 0);
         return compare(graph);
     }
     if (!error.empty()) fprintf(stderr, "%s\n", error.c_str());
@@ -249,7 +284,7 @@ void Run::batch() {
     ++seen[error.empty() ? "warm-up" : no_room ? "no room" : "failed copy"];
     const ggml_tensor* last = graph.layers.back().down;
     const auto* const values = static_cast<const float*>(last->data);
-    if (error.empty() && batch.tokens > 1)
+    if (error.empty() && batch.tokens > 1 && !fused_)
         REQUIRE(std::all_of(values, values + ggml_nelements(last), [](float value) { return value == 0; }));
 }
 

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.skipif(not HAS_CUDA, reason="there is no CUDA device")
 SMALL_BLOCKS = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4"]
 LARGE_BLOCKS = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS"]
 LARGE_BLOCKS += ["IQ3_S", "IQ4_XS"]
+TWINS = {*SMALL_BLOCKS, *LARGE_BLOCKS} - {"F32", "F16", "BF16", "Q4_1", "IQ1_S", "IQ1_M"}
 SHAPES = {
     "stream-k": {"experts": 32, "embd": 512},  # too few of down's tiles to fill the card
     "whole-tiles": {"experts": 128, "ff": 512},  # and rows long enough for few-row MMQ
@@ -80,17 +81,23 @@ def check(path, vocabulary=TINY["vocab"], lengths=LENGTHS):
 
     expected = run(None, lengths)[0]
     assert all(np.isfinite(logits).all() and logits.std() > 0 for logits in expected.values())
-    for slots, ram, sizes in (
-        (len(facts["size_classes"]), None, IN_PASSES),
-        ("30%", f"{facts.expert_bytes // 2}B", lengths),
-        ("60%", None, lengths),
-        ("100%", None, lengths),
+    few = {batch: length for batch, length in lengths.items() if batch <= 8}
+    half, whole = f"{facts.expert_bytes // 2}B", f"{facts.expert_bytes}B"
+    has_twin = {part["type"].upper() for each in facts["size_classes"] for part in each["parts"]} <= TWINS
+    for slots, ram, cpu_share, sizes in (
+        (len(facts["size_classes"]), None, None, IN_PASSES),
+        ("30%", half, None, lengths),
+        ("30%", half, 0, few),
+        ("60%", whole, 1, few),
+        ("60%", None, None, lengths),
+        ("100%", None, None, lengths),
     ):
-        found, model = run(pymoe.Stream(slots, ram=ram, warm=False), sizes)
+        found, model = run(pymoe.Stream(slots, ram=ram, cpu_share=cpu_share, warm=False), sizes)
         wrong = [batch for batch, logits in found.items() if not identical(logits, expected[batch][: len(logits)])]
-        assert not wrong, f"with {slots} slots"
-        assert_streamed(model.stats, "CUDA0", evictions=slots != "100%")
-        assert (model.stats.ram_hits > 0) == bool(ram)
+        assert not wrong, f"with {slots} slots and a share of {cpu_share}"
+        assert_streamed(model.stats, "CUDA0", evictions=slots != "100%" and cpu_share != 1)
+        assert (model.stats.ram_hits > 0) == bool(ram) or cpu_share == 1
+        assert (model.stats.cpu_computed > 0) == (has_twin and bool(ram) and cpu_share != 0)
 
 
 @pytest.mark.parametrize(("kind", "shape"), CASES)
@@ -113,6 +120,12 @@ def test_fusions_with_biases_and_scales(architectures, tmp_path, name, kind):
     write_fused(architectures, path := tmp_path / "model.gguf", name, kind)
     assert {part["type"] for part in hub.inspect(path)["size_classes"][0]["parts"]} == {kind}
     check(path, 100, {batch: length for batch, length in LENGTHS.items() if batch <= 100})
+
+
+def test_every_twin_has_this_card_s_bits():
+    compared = native.call("compare_twin", "CUDA0")["cpu_twin"]
+    assert {each["type"].upper() for each in compared} == TWINS | {"Q2_0"}
+    assert not [each for each in compared if each["differing"] or each["tokens"] < 5]
 
 
 def test_graphs_are_captured_and_replayed(tiny):

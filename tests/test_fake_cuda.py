@@ -8,7 +8,8 @@ from support import ROOT
 from pymoe import programs
 
 PATHS = {"direct", "captured", "captured again", "replayed", "uncut", "in passes", "chosen", "from the tier"}
-FAULTS = {"warm-up", "no room", "failed copy", "refused pin"}
+PATHS |= {"on the CPU", "input sent apart"}
+FAULTS = {"warm-up", "no room", "failed copy", "refused pin", "twin differs"}
 
 
 def test_every_path_gives_the_resident_result_or_an_error(tmp_path):

@@ -78,6 +78,7 @@ Report unpack_report(const Json& json) {
     json.at("experts_per_layer").get_to(report.experts_per_layer);
     json.at("blocks").get_to(report.blocks);
     json.at("resident").get_to(report.resident);
+    json.at("cpu_twin").get_to(report.comparisons);
     report.resident.resize(report.blocks.size());
     report.counters = Stats().figures();
     for (Figure& figure : report.counters) figure.value = json.at(figure.name);

@@ -27,6 +27,9 @@ struct ggml_copy_calls {
     void (*close)(struct ggml_copy_queue*);
     // Pins the caller's own memory, until the queue is closed. Null where that cannot be done.
     bool (*pin)(struct ggml_copy_queue*, void* memory, size_t bytes);
+    // For that call's own copies, where the two ways run apart. The first does not wait. Null where they do not.
+    bool (*has_landed)(struct ggml_copy_queue*, uint64_t ticket);
+    bool (*wait_for_own)(struct ggml_copy_queue*, uint64_t ticket);
 };
 
 // The name under which the backend exports its `const struct ggml_copy_calls`.

@@ -24,6 +24,7 @@ struct ggml_device_traits {
     bool software;         // so its speed is of no interest
     // Its kernels read on past a matrix, and multiply that by zero. Slots must not start out as NaN.
     bool reads_past_weights;
+    int32_t bus_divisor;  // a benchmark has made its bus this many times narrower
 };
 
 typedef struct ggml_device_traits (*ggml_backend_device_traits_t)(ggml_backend_dev_t);
@@ -36,6 +37,6 @@ static inline struct ggml_device_traits ggml_usual_device_traits(ggml_backend_de
     ggml_backend_dev_memory(device, &free_bytes, &total);
     const bool unified = ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_IGPU;
     const struct ggml_device_traits traits = {UINT64_MAX, UINT64_MAX, 1,     true, false, unified, free_bytes,
-                                              0,          UINT64_MAX, false, 0,    "",    false,   false};
+                                              0,          UINT64_MAX, false, 0,    "",    false,   false, 1};
     return traits;
 }

@@ -21,9 +21,14 @@ struct ggml_expert_route {
     const float *scores, *probabilities;  // [tokens][experts]
     const float* input;                   // for the predictor, or null
     uint64_t waited_ns;                   // for a GPU to send these
+    bool cpu_helps;                       // each of the layer's matmuls will do the CPU's share
 };
 
 struct ggml_expert_stream;
+
+// Multiplies by some rows of one part of the `position`th expert in the CPU's share. Several threads call it at once.
+typedef void (*ggml_expert_tile)(void* context, int32_t position, int32_t part, const void* weights, int32_t first_row,
+                                 int32_t rows);
 
 // No call fails: after an error every id is -1, and the batch's status reports it.
 // Only `lease` and `expert` may be called by several threads.
@@ -58,6 +63,13 @@ struct ggml_expert_calls {
     bool (*stalls)(struct ggml_expert_stream*);
     // Fails the batch, for a cause of the backend's own.
     void (*fail)(struct ggml_expert_stream*, const char* message);
+
+    // The CPU's share of a GPU's matmul by the parts [first, end): the experts to which `remap` will give no slot.
+    const int32_t* (*cpu_share)(struct ggml_expert_stream*, int32_t first, int32_t end, int32_t* count);
+    // Before `remap`, if there are any.
+    void (*start_cpu_share)(struct ggml_expert_stream*, ggml_expert_tile, void* context);
+    // After the GPU's kernel is queued, even if there are none. No tile runs after it. False if some were left out.
+    bool (*finish_cpu_share)(struct ggml_expert_stream*);
 };
 
 struct ggml_expert_stream {
@@ -66,6 +78,8 @@ struct ggml_expert_stream {
     int32_t layer, part, parts;
     struct ggml_tensor* bank;  // the GPU tensor whose third dimension counts slots, or null
     uint32_t handle;           // 0 until it is registered
+    // From cpu_twin.h: the largest batch in which the CPU may compute all of this layer's parts, and this one's order.
+    int32_t twin_tokens, twin_order;
 };
 
 #ifdef __cplusplus

@@ -89,6 +89,8 @@ PYMOE_API const char* pymoe_size_slots(const char* path, const char* slots);
 PYMOE_API const char* pymoe_plan(const char* path, const char* const* variables, const struct llama_model_params* model,
                                  uint64_t memory);
 PYMOE_API const char* pymoe_measure_drive(const char* path, const char* const* variables, double seconds);
+// The CPU's kernels against that device's, for every type that has one.
+PYMOE_API const char* pymoe_compare_twin(const char* device);
 
 // Takes the bytes done and in all. False stops the work.
 typedef bool (*pymoe_progress)(uint64_t done, uint64_t total, void* data);
@@ -108,6 +110,7 @@ struct pymoe_simulation {
     int32_t warm_tokens;
     int32_t window;
     double accepted;
+    double cpu_share;
 };
 PYMOE_API const char* pymoe_simulate(const struct pymoe_trace* trace, const struct pymoe_simulation* simulation);
 // The speeds of a plan's `demand` on a drive of so many bytes a second, as `slow`, `usual` and `fast`, with the miss

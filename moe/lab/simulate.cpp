@@ -72,16 +72,20 @@ Outcome simulate(const Trace& trace, const PolicyKind& policy, const Simulation&
     const Shape shape = make_shape(trace, simulation.slots, policy.per_layer);
     Stats stats(shape.layers());
     Supply supply(shape, stats);
-    Cache cache(shape, make_policy(policy, shape, &schedule.visits), supply, stats);
+    Cache cache(shape, make_policy(policy, shape, &schedule.visits), supply, stats, simulation.cpu_share);
     Outcome outcome;
     outcome.tokens = schedule.decoded_tokens;
-    for (const Visit& visit : schedule.visits) {
-        const uint64_t hits = stats.hits, misses = stats.misses;
+    const auto admitted = [&] { return stats.misses - stats.cpu_computed + stats.promoted; };
+    for (Visit visit : schedule.visits) {
+        const uint64_t hits = stats.hits, misses = stats.misses, admitted_before = admitted();
+        visit.cpu_helps = simulation.cpu_share > 0 && !visit.prompt;
         const int passes = cache.route(visit, {});
         for (int pass = 0; pass < passes; ++pass) cache.acquire(pass, 0, {});
         if (visit.prompt) continue;
+        if (visit.cpu_helps) cache.catch_up();
         outcome.used += stats.hits - hits + stats.misses - misses;
         outcome.misses += stats.misses - misses;
+        outcome.admitted += admitted() - admitted_before;
     }
     return outcome;
 }

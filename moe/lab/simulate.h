@@ -11,10 +11,11 @@ struct Simulation {
     // Speculative decoding: a step routes this many tokens at once and advances by `accepted` on average.
     int window = 1;
     double accepted = 1;
+    double cpu_share = 0;  // of the misses, which then take a slot only if they earn it
 };
 
 struct Outcome {
-    uint64_t used = 0, misses = 0;
+    uint64_t used = 0, misses = 0, admitted = 0;
     double tokens = 0;
 };
 

@@ -6,12 +6,24 @@
 #include <mutex>
 
 #include "engine/cache/store.h"
+#include "engine/os/environment.h"
 
 namespace moe::test {
 
+// What a GPU's banks share. Without a rate its copies take no time, and none is done before it is waited for.
+struct FakeWire {
+    Environment* environment = nullptr;
+    double gb_per_s = 0;
+
+    std::mutex mutex;
+    std::deque<std::pair<uint64_t, std::function<void()>>> calls;  // each with the time of its end
+    Bus::Ticket done = 0;
+    uint64_t free_at = 0;
+};
+
 class FakeGpu final : public DeviceStore, public Bus {
 public:
-    FakeGpu(const Layer& like, int slots) {
+    FakeGpu(const Layer& like, int slots, std::shared_ptr<FakeWire> wire = std::make_shared<FakeWire>()) : wire_(std::move(wire)) {
         for (const Part& part : like.parts) parts_.emplace_back(slots, std::vector<uint8_t>(part.bytes));
     }
 
@@ -46,13 +58,14 @@ public:
     Ticket download(const std::vector<Move>& moves) override { return add(moves, false); }
 
     void wait(Ticket ticket) override {
-        for (const std::lock_guard lock(mutex_); done_ < ticket; ++done_, calls_.pop_front()) {
-            const auto& [moves, up] = calls_.front();
-            for (auto move = moves.rbegin(); move != moves.rend(); ++move) {
-                std::vector<uint8_t>& slot = parts_[move->part][move->slot];
-                up ? memcpy(slot.data(), move->ram, slot.size()) : memcpy(move->ram, slot.data(), slot.size());
-            }
-        }
+        if (const uint64_t end = end_of(ticket); end && wire_->gb_per_s) wire_->environment->sleep_until(end);
+        for (const std::lock_guard lock(mutex_); wire_->done < ticket; ++wire_->done, wire_->calls.pop_front())
+            wire_->calls.front().second();
+    }
+
+    bool has_landed(Ticket ticket) override {
+        const uint64_t end = end_of(ticket);
+        return end == 0 || (wire_->gb_per_s && end <= wire_->environment->now_ns());
     }
 
 private:
@@ -66,16 +79,29 @@ private:
     Ticket add(const std::vector<Move>& moves, bool up) {
         const std::lock_guard lock(mutex_);
         land_writes();
-        calls_.emplace_back(moves, up);
-        return done_ + calls_.size();
+        uint64_t bytes = 0;
+        for (const Move& move : moves) bytes += up ? parts_[move.part][move.slot].size() : 0;
+        wire_->free_at = !wire_->gb_per_s ? 1 : std::max(wire_->free_at, wire_->environment->now_ns()) + uint64_t(bytes / wire_->gb_per_s);
+        wire_->calls.emplace_back(wire_->free_at, [this, moves, up] {
+            for (auto move = moves.rbegin(); move != moves.rend(); ++move) {
+                std::vector<uint8_t>& slot = parts_[move->part][move->slot];
+                up ? memcpy(slot.data(), move->ram, slot.size()) : memcpy(move->ram, slot.data(), slot.size());
+            }
+        });
+        return wire_->done + wire_->calls.size();
     }
 
+    // 0 once it is done.
+    uint64_t end_of(Ticket ticket) {
+        const std::lock_guard lock(mutex_);
+        return ticket <= wire_->done ? 0 : wire_->calls[ticket - wire_->done - 1].first;
+    }
+
+    const std::shared_ptr<FakeWire> wire_;
     std::vector<std::vector<std::vector<uint8_t>>> parts_;
     std::vector<std::vector<uint8_t>> ram_;
-    std::mutex mutex_;
-    std::deque<std::pair<std::vector<Move>, bool>> calls_;
+    std::mutex& mutex_ = wire_->mutex;
     std::vector<std::pair<uint8_t*, std::vector<uint8_t>>> writes_;
-    Ticket done_ = 0;
 };
 
 }  // namespace moe::test

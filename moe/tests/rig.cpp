@@ -22,10 +22,11 @@ Rig::Rig(Environment& environment, const ToyModel& toy, Index installed, const S
         const std::lock_guard lock(log_mutex_);
         lines_.push_back(line);
     };
+    wire->environment = &environment;
     Stores stores = make_host_stores(index, layout, UINT64_MAX, false, log);
     for (size_t i = 0; i < stores.size(); ++i) {
         if (slots != Slots::Host) {
-            gpus.push_back(std::make_shared<FakeGpu>(index.layers[layout.banks[i].layers[0]], layout.banks[i].slots));
+            gpus.push_back(std::make_shared<FakeGpu>(index.layers[layout.banks[i].layers[0]], layout.banks[i].slots, wire));
             stores[i] = {nullptr, gpus.back(), gpus.back(), true, slots == Slots::DuplexGpu};
         } else {
             stores[i].host->on_arrival(kRewrittenPart, [this](uint8_t* data) { ++*data, ++rewrites; });
@@ -56,17 +57,26 @@ int Rig::run_layer(int layer, const std::vector<int32_t>& ids, const std::vector
     const int top_k = index.top_k, tokens = int(ids.size()) / top_k;
     compute();
     const int home = gpus.empty() ? -1 : streamer->skip_route(layer, top_k, tokens);
+    const bool shares = cpu_helps && home < 0 && tokens <= 8;
     if (home < 0)
-        streamer->route(layer, ids.data(), top_k * sizeof(int32_t), top_k, tokens, {input.data(), input.size()});
+        streamer->route(layer, ids.data(), top_k * sizeof(int32_t), top_k, tokens, {input.data(), input.size()}, shares);
     std::vector<int> good_parts(ids.size());
     for (int part = 0; part < kMaxParts; ++part) {
         for (int pass = 0; pass < (home < 0 ? streamer->passes() : 1); ++pass) {
             Leased leased;
+            if (shares) start_cpu_share(layer, part);
             if (home < 0)
                 leased = gpus.empty() ? lease_on_host(pass, part, ids) : lease_on_gpu(layer, pass, part, ids.size());
             for (size_t i = 0; home >= 0 && i < ids.size(); ++i)
                 leased.push_back(gpus[layout.bank_of_layer[layer]]->data(home + ids[i], part));
-            streamer->look_ahead();  // other reads and copies go on, and must leave these bytes alone
+            if (shares && streamer->finish_cpu_share()) {
+                for (size_t position = 0; position < shared_.size(); ++position) {
+                    REQUIRE(matched_[position] == 1);
+                    for (size_t i = 0; i < ids.size(); ++i) good_parts[i] += ids[i] == shared_[position];
+                }
+            }
+            // Other reads and copies go on, and must leave these bytes alone.
+            if (!shares || part == kMaxParts - 1) streamer->look_ahead();
             compute();
             for (size_t i = 0; i < ids.size(); ++i) {
                 if (!leased[i]) continue;
@@ -77,6 +87,21 @@ int Rig::run_layer(int layer, const std::vector<int32_t>& ids, const std::vector
         }
     }
     return int(std::count(good_parts.begin(), good_parts.end(), kMaxParts));
+}
+
+// The bytes must be the expert's own both before and after the time that they take.
+void Rig::start_cpu_share(int layer, int part) {
+    shared_layer_ = layer;
+    shared_ = streamer->cpu_share(part);
+    matched_.assign(shared_.size(), 0);
+    const auto tile = [](void* self, int32_t position, int32_t part, const void* weights, int32_t, int32_t) {
+        Rig& rig = *static_cast<Rig*>(self);
+        const auto is_own = [&] { return rig.matches(rig.shared_layer_, rig.shared_[position], part, static_cast<const uint8_t*>(weights)); };
+        const bool before = is_own();
+        rig.compute_on_cpu(rig.index.layers[rig.shared_layer_].parts[part].bytes);
+        rig.matched_[position] += before && is_own();
+    };
+    if (!shared_.empty()) streamer->start_cpu_share({tile, this});
 }
 
 std::string Rig::run(const std::vector<int32_t>& ids, Streamer::Batch batch) {

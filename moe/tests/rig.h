@@ -35,11 +35,14 @@ public:
     int count_lines(const char* piece);
 
     std::function<void()> compute = [] {};  // runs wherever a backend would take time
+    bool cpu_helps = false;                 // a GPU, in batches of up to eight tokens
+    std::function<void(uint64_t bytes)> compute_on_cpu = [](uint64_t) {};
     std::string error;                      // of the last random batch that failed
     std::atomic<int> rewrites{0};
     const ToyModel& model;
     const Index index;
     const Layout layout;
+    const std::shared_ptr<FakeWire> wire = std::make_shared<FakeWire>();
     std::vector<std::shared_ptr<FakeGpu>> gpus;
 
 private:
@@ -47,7 +50,12 @@ private:
 
     Leased lease_on_host(int pass, int part, const std::vector<int32_t>& ids);
     Leased lease_on_gpu(int layer, int pass, int part, size_t count);
+    void start_cpu_share(int layer, int part);
     bool matches(int layer, int expert, int part, const uint8_t* data) const;
+
+    int shared_layer_ = 0;
+    std::vector<int32_t> shared_;
+    std::vector<uint8_t> matched_;  // by position in that
 
     std::mutex log_mutex_;
     std::vector<std::string> lines_;

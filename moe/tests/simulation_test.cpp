@@ -9,15 +9,15 @@ namespace {
 
 using Totals = std::map<std::string, double>;
 
-Settings draw_settings(VirtualMachine& machine) {
+Settings draw_settings(VirtualMachine& machine, int least_slots) {
     const auto pick = [&](std::vector<std::string> choices) { return choices[machine.draw(choices.size())]; };
-    return settings_of({format("SLOTS=%d", 4 + machine.draw(32)), format("IO=%d", 1 + machine.draw(8)),
+    return settings_of({format("SLOTS=%d", least_slots + machine.draw(32)), format("IO=%d", 1 + machine.draw(8)),
                         "CHUNK_KB=" + pick({"0", "1", "2"}),
                         "POLICY=" + pick({"default", "default", "default", "g-lru", "lru", "lfu", "slru", "g-lfu",
                                           "arc", "lru2", "w-tinylfu"}),
                         "PREFETCH=" + pick({"auto", "0", "1", "3"}), "OVERLAP=" + pick({"1", "1", "0"}),
                         "RAM=" + pick({"0", "12K", "50K", "1M"}), "WARM=" + pick({"0", "0", "0", "1"}),
-                        "ELASTIC=" + pick({"0", "1"})});
+                        "ELASTIC=" + pick({"0", "1"}), "CPU_SHARE=" + pick({"auto", "auto", "1", "0.5"})});
 }
 
 std::vector<Mirror> draw_mirrors(VirtualMachine& machine, const ToyModel& model, const Index& index) {
@@ -60,12 +60,16 @@ void run_a_pass(Rig& rig, std::minstd_rand& random) {
 }
 
 // Returns the hash of all that the drives did.
-uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals) {
+uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals, int least_slots = 4) {
     VirtualMachine machine(seed, 256);
     const Index index = model.install(machine);
     const std::vector<Mirror> mirrors = draw_mirrors(machine, model, index);
     const Slots slots = seed % 2 == 0 ? Slots::Host : seed % 4 == 1 ? Slots::Gpu : Slots::DuplexGpu;
-    Rig rig(machine, model, index, draw_settings(machine), slots, mirrors);
+    const bool cpu_helps = machine.workers_block = slots != Slots::Host && seed % 3 != 0;
+    Rig rig(machine, model, index, draw_settings(machine, least_slots), slots, mirrors);
+    rig.cpu_helps = cpu_helps;
+    if (cpu_helps && machine.draw(2)) rig.wire->gb_per_s = 0.01 + machine.draw(100) / 1e3;
+    rig.compute_on_cpu = [&](uint64_t) { machine.pass(machine.draw(machine.draw(50) ? 40 * kMicrosecond : kSecond)); };
     rig.describe_routers();
     rig.compute = [&, longest = 1 + machine.draw(200 * kMicrosecond)] { machine.pass(machine.draw(longest)); };
     Faults& faults = machine.faults();
@@ -121,10 +125,22 @@ TEST_CASE("every lease sees its own expert's bytes, whatever the drives do") {
     }
     for (const std::string seen :
          {"failed", "overtaken", "dropped", "lent", "taken back", "evictions", "prefetch_hits", "prefetch_wasted",
-          "ram_hits", "ram_filled", "downloaded_bytes", "mirror_bytes", "refilled"}) {
+          "ram_hits", "ram_filled", "downloaded_bytes", "mirror_bytes", "refilled", "cpu_computed", "promoted"}) {
         CAPTURE(seen);
         CHECK((count < 400 || totals[seen] > 0));
     }
+}
+
+// Only a bank of 32 slots or more keeps some free, to lend to the parts that pass through.
+TEST_CASE("so does the CPU beside a card with slots to lend") {
+    const ToyModel model(4, 64, 4, 1120);
+    Totals totals;
+    for (int seed = 1; seed < rounds(120); seed += 2) {
+        CAPTURE(seed);
+        run_schedule(model, seed, totals, 128);
+    }
+    CHECK(totals["promoted"] > 0);
+    CHECK(totals["cpu_bytes"] < 0.95 * totals["cpu_computed"] * (3 * 1120 + 96));
 }
 
 TEST_CASE("a seed replays exactly") {

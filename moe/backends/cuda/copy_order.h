@@ -36,19 +36,25 @@ public:
         }
         if (shares) other.in_use.clear();
         ++own.calls;
-        const uint64_t ticket = ++last_;
-        calls_until_[ticket % kRemembered] = uint64_t(lanes_[1].calls) << 32 | lanes_[0].calls;
+        const uint64_t ticket = 2 * ++last_ + lane;
+        calls_until_[last_ % kRemembered] = uint64_t(lanes_[1].calls) << 32 | lanes_[0].calls;
         return {ticket, lane, own.calls, shares};
     }
 
     // Whether that call and all before it are. From any thread.
     bool is_done(uint64_t ticket, Finished finished) {
         if (ticket <= known_done_) return true;
-        const uint64_t calls = calls_until_[ticket % kRemembered];  // a later ticket's, if this one is very old
+        const uint64_t calls = calls_until_[ticket / 2 % kRemembered];  // a later ticket's, if this one is very old
         if (int32_t(finished[0] - uint32_t(calls)) < 0 || int32_t(finished[1] - uint32_t(calls >> 32)) < 0)
             return false;
         known_done_ = ticket;  // a race can only lower it
         return true;
+    }
+
+    // The same for its own lane alone.
+    bool has_landed(uint64_t ticket, Finished finished) {
+        const int lane = ticket % 2;
+        return is_done(ticket, finished) || int32_t(finished[lane] - uint32_t(calls_until_[ticket / 2 % kRemembered] >> 32 * lane)) >= 0;
     }
 
 private:

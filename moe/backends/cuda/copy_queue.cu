@@ -105,9 +105,11 @@ public:
         return turn.ticket;
     }
 
-    bool wait(uint64_t ticket) {
+    bool has_landed(uint64_t ticket) { return order_.has_landed(ticket, finished()); }
+
+    bool wait(uint64_t ticket, bool for_own) {
         const auto deadline = std::chrono::steady_clock::now() + kSpin;
-        while (!order_.is_done(ticket, finished())) {
+        while (!(for_own ? has_landed(ticket) : order_.is_done(ticket, finished()))) {
             if (std::chrono::steady_clock::now() < deadline) continue;
             enter();
             for (const Lane& lane : lanes_) {
@@ -169,11 +171,13 @@ const ggml_copy_calls kCopyCalls = {
     [](ggml_copy_queue* queue, const ggml_copy* copies, size_t count, bool to_device) {
         return or_nothing([&] { return queue->submit(copies, count, to_device); });
     },
-    [](ggml_copy_queue* queue, uint64_t ticket) { return or_nothing([&] { return queue->wait(ticket); }); },
+    [](ggml_copy_queue* queue, uint64_t ticket) { return or_nothing([&] { return queue->wait(ticket, false); }); },
     [](ggml_copy_queue* queue) { delete queue; },
     [](ggml_copy_queue* queue, void* memory, size_t bytes) {
         return or_nothing([&] { return queue->pin(memory, bytes, nullptr), true; });
     },
+    [](ggml_copy_queue* queue, uint64_t ticket) { return queue->has_landed(ticket); },
+    [](ggml_copy_queue* queue, uint64_t ticket) { return or_nothing([&] { return queue->wait(ticket, true); }); },
 };
 
 }  // namespace moe::cuda

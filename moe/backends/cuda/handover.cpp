@@ -32,6 +32,13 @@ char* home_of(const ggml_tensor* weights, const ggml_tensor* ids) {
     return first < 0 ? nullptr : slot_address(stream, first);
 }
 
+// The same for all of a layer's matmuls.
+bool cpu_may_help(const ggml_expert_stream* stream, int64_t experts, const ggml_tensor* ids) {
+    const int64_t rows = ggml_nelements(ids);
+    return ids->ne[1] <= stream->twin_tokens && rows <= Exchange::kMostRows && experts <= UINT16_MAX &&
+           std::min(experts, rows) <= stream->bank->ne[2];
+}
+
 bool overlap(const ggml_tensor* a, const ggml_tensor* b) {
     const auto start = [](const ggml_tensor* tensor) { return reinterpret_cast<uintptr_t>(tensor->data); };
     return start(a) < start(b) + ggml_nbytes(b) && start(b) < start(a) + ggml_nbytes(a);
@@ -64,6 +71,7 @@ void Handover::begin(const Capture* capture) {
 
 void Handover::end() {
     capture_ = nullptr;
+    cpu_share_.abandon();
     if (ggml_expert_stream* stream = std::exchange(routed_, nullptr)) stream->call->look_ahead(stream);
 }
 
@@ -96,6 +104,7 @@ void Handover::give_up(ggml_expert_stream* stream, ggml_tensor* result) {
 void Handover::choose(ggml_tensor* node) try {
     Step step{*node, node};
     post(step, stream_of(node));
+    step.route.cpu_helps = cpu_may_help(stream_of(node), node->src[0]->ne[0], node);
     perform(step, true);
     card_->copy(node->data, step.chosen, ggml_nbytes(node));
 } catch (const NoRoom&) {
@@ -103,7 +112,7 @@ void Handover::choose(ggml_tensor* node) try {
 }
 
 void Handover::multiply(const ggml_tensor* node, const ggml_tensor* gate, ggml_tensor* result,
-                        const Kernel& kernel) try {
+                        const Kernel& kernel, const std::optional<Epilogue>& twin) try {
     ggml_expert_stream* const stream = stream_of(node);
     Step step{*node, node->src[2]};
     step.home = home_of(node->src[0], step.ids);
@@ -116,11 +125,18 @@ void Handover::multiply(const ggml_tensor* node, const ggml_tensor* gate, ggml_t
     const bool is_new = stream->call->claim(stream, step.ids);
     if (!is_new && !ids_) throw NoRoom();
     make_tables(step, gate);
+    if (twin && cpu_may_help(stream, node->src[0]->ne[2], step.ids)) share(step, result, *twin);
+    if (!is_new && cpu_helps_ && !step.shared) {
+        stream->call->fail(stream, "the card took another kernel than the CPU's was compared with: set ONEBIT_MOE_CPU_SHARE=0");
+        if (capture_) capture_->script->spoiled = true;
+    }
     if (is_new) post(step, stream);
     if (may_need_passes(node, stream)) return run_in_passes(step, result, kernel);
     // A layer that waits for the drive runs gate and up while down is still landing.
-    perform(step, is_new || stream->call->stalls(stream));
+    perform(step, is_new || step.shared || stream->call->stalls(stream));
     run(step, result, kernel);
+    step.collects = true;
+    if (step.shared) perform(step, true);
 } catch (const NoRoom&) {
     give_up(stream_of(node), result);
 }
@@ -134,6 +150,22 @@ void Handover::make_tables(Step& step, const ggml_tensor* gate) {
         step.tables[i] = {weights[i], reinterpret_cast<int64_t*>(room(mail_[part], bytes)), room(tables_[part], bytes)};
     }
     step.zeros = room(zeros_, weights[0]->nb[2] + kOverrun);
+}
+
+// As with the tables, each part has its own memory.
+void Handover::share(Step& step, const ggml_tensor* result, const Epilogue& epilogue) {
+    const ggml_tensor* const input = step.node.src[1];
+    ggml_expert_stream *stream = stream_of(&step.node), *gate = ggml_expert_stream_of(step.tables[1].weights);
+    const auto sums_of = [&](const ggml_expert_stream* of) {
+        return of ? reinterpret_cast<float*>(room(sums_[of->part], ggml_nelements(result) * sizeof(float))) : nullptr;
+    };
+    const auto box = [&](Buffer* buffers, const ggml_tensor* tensor) {
+        return CpuShare::Box(room(buffers[stream->part], CpuShare::Box::bytes_for(rows_of(tensor))), rows_of(tensor));
+    };
+    const bool may_be_an_input = stream->part + 1 < stream->parts && result->ne[0] % twin::kInputBlock == 0;
+    step.shared = {input, result, rows_of(input), rows_of(result), step.node.src[0]->type, epilogue, stream, gate,
+                   sums_of(stream), sums_of(gate), box(inputs_, input), may_be_an_input ? box(results_, result) : CpuShare::Box(),
+                   reinterpret_cast<uint32_t*>(room(ended_, sizeof(uint32_t)))};
 }
 
 // Sends a route to the host: the ids, or without them the scores to choose from.
@@ -160,6 +192,10 @@ void Handover::post(Step& step, ggml_expert_stream* stream) {
                            uint32_t(ggml_nrows(sources[i])),
                            uint32_t(packed ? sources[i]->ne[0] : sources[i]->nb[1] / sizeof(uint32_t))};
     }
+    if (step.shared) {
+        post.input = step.shared->input;
+        post.quantized = step.shared->input_box.values;
+    }
     card_->post(post);
     const auto floats = [&](int i) { return reinterpret_cast<const float*>(post.parcels[i].to); };
     step.route = {int32_t(step.ids->ne[0]),
@@ -169,7 +205,8 @@ void Handover::post(Step& step, ggml_expert_stream* stream) {
                   floats(0),
                   floats(1),
                   floats(2),
-                  0};
+                  0,
+                  step.shared.has_value()};
 }
 
 // Without a cut, the step is served before the chunk that it lies in.
@@ -183,10 +220,12 @@ void Handover::perform(Step& step, bool cut) {
 }
 
 void Handover::serve(const Step& step) {
+    if (step.collects) return cpu_share_.collect(*step.shared);
     ggml_expert_stream* const stream = stream_of(&step.node);
     const bool is_new = stream->call->claim(stream, step.ids);
     if (step.home && is_new) stream->call->skip_route(stream, step.ids);
     if (step.arrived) take_route(step);
+    if (step.shared) cpu_share_.start(*step.shared, ids_);
     if (step.zeros) fill(step, 0);
 }
 
@@ -201,6 +240,8 @@ void Handover::take_route(const Step& step) {
     step.arrived->store(0, std::memory_order_relaxed);
     stream->call->route(stream, &route, step.chosen);
     ids_ = route.ids ? static_cast<const int32_t*>(route.ids) : step.chosen;
+    cpu_helps_ = route.cpu_helps;
+    step.shared ? cpu_share_.routed(step.shared->input_tensor, step.shared->input_box.values) : cpu_share_.routed(nullptr, {});
 }
 
 // An expert without a slot, in a warm-up, after an error or in another pass, gets zeros for its weights.

@@ -2,14 +2,15 @@
 //
 // Before a layer's first streamed matmul a kernel posts the ids to the host. The host takes them, pins, waits for the
 // drive, writes the table of table.h and only then queues the matmul. A captured graph is cut there, and the host does
-// the same between two launches. Nothing is ever queued that waits for the host.
+// the same between two launches. Where the CPU has a share, it is also cut after each matmul, for the CPU's rows to be
+// put in. Nothing is ever queued that waits for the host.
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
-#include "backends/cuda/card.h"
-#include "include/expert_stream.h"
+#include "backends/cuda/cpu_share.h"
 
 namespace moe::cuda {
 
@@ -33,6 +34,9 @@ public:
             char* on_card;
         } tables[2] = {};
         char* zeros = nullptr;
+
+        std::optional<CpuShare::Matmul> shared = {};
+        bool collects = false;  // it comes after its matmul, and does nothing else
     };
     // Goes with the chunks of one captured graph.
     struct Script {
@@ -42,7 +46,7 @@ public:
     struct Capture {
         Script* script;
         std::function<size_t()> chunks;        // launched so far
-        std::function<void()> launch, resume;  // end a chunk, and begin the next
+        std::function<void()> launch, resume;  // end a chunk, which is none if it is empty, and begin the next
     };
     // Upstream's matmul, on these in place of the weights, the gate's weights and the result.
     using Kernel = std::function<void(const ggml_tensor* weights, const ggml_tensor* gate, ggml_tensor* result)>;
@@ -56,7 +60,9 @@ public:
     void end();
 
     // `node` is the MUL_MAT_ID. A fusion may add a gate, and have another node for its result.
-    void multiply(const ggml_tensor* node, const ggml_tensor* gate, ggml_tensor* result, const Kernel& kernel);
+    // `twin` is set if the kernel is the one that the CPU can repeat.
+    void multiply(const ggml_tensor* node, const ggml_tensor* gate, ggml_tensor* result, const Kernel& kernel,
+                  const std::optional<Epilogue>& twin = {});
     // The substituting top-k.
     void choose(ggml_tensor* node);
 
@@ -79,6 +85,7 @@ private:
     char* scratch(size_t bytes);
     void give_up(ggml_expert_stream* stream, ggml_tensor* result);
     void make_tables(Step& step, const ggml_tensor* gate);
+    void share(Step& step, const ggml_tensor* result, const Epilogue& epilogue);
     void post(Step& step, ggml_expert_stream* stream);
     void perform(Step& step, bool cut);
     void serve(const Step& step);
@@ -89,9 +96,13 @@ private:
 
     const std::unique_ptr<Card> card_;
     Buffer inbox_{true}, mail_[3]{{true}, {true}, {true}}, pass_slots_{true};
+    Buffer sums_[3]{{true}, {true}, {true}}, inputs_[3]{{true}, {true}, {true}}, results_[3]{{true}, {true}, {true}};
+    Buffer ended_{false};
     Buffer tables_[3]{{false}, {false}, {false}}, zeros_{false}, scratch_{false};
     std::vector<Memory> outgrown_;  // captured graphs may name them
 
+    CpuShare cpu_share_{*card_};
+    bool cpu_helps_ = false;  // in the newest route
     const Capture* capture_ = nullptr;
     ggml_expert_stream* routed_ = nullptr;  // whose look_ahead() is due
     const int32_t* ids_ = nullptr;          // the newest route's, or null if it was given up

@@ -7,9 +7,12 @@
 #include "backends/cuda/hooks.h"
 #include "backends/cuda/real_card.h"
 #include "backends/cuda/table.h"
+#include "backends/cuda/twin/compare.h"
 #include "ggml-impl.h"
 #include "graph.cuh"
 #include "include/ballast.h"
+#include "mmq-few.cuh"
+#include "mmvq.cuh"
 
 using moe::cuda::Handover;
 
@@ -51,7 +54,34 @@ Streaming& streaming_of(ggml_backend_cuda_context& context) {
     return contexts().streaming.try_emplace(&context, context).first->second;
 }
 
+// As ggml_cuda_mul_mat_id() decides it.
+bool takes_mmvq(const ggml_backend_cuda_context& context, const ggml_tensor* node) {
+    const ggml_tensor* const weights = node->src[0];
+    const int cc = ggml_cuda_info().devices[context.device].cc;
+    return ggml_is_quantized(weights->type) && node->ne[2] <= get_mmvq_mmid_max_batch(weights->type, cc) &&
+           !ggml_cuda_should_use_mmq_few(weights, node->src[1], node->src[2], cc);
+}
+
+// Only NVFP4 has its scales fused, and it has no twin.
+moe::cuda::Epilogue epilogue_of(const ggml_cuda_mm_fusion_args_host* fusion, int64_t tokens) {
+    if (!fusion || !(fusion->gate || fusion->x_bias)) return {};
+    const auto floats = [](const ggml_tensor* tensor) { return tensor ? static_cast<const float*>(tensor->data) : nullptr; };
+    return {floats(fusion->x_bias), floats(fusion->gate_bias), tokens == 1 ? 0.f : -0.f, fusion->gate ? fusion->glu_op : 0, fusion->glu_limit};
+}
+
 #ifdef USE_CUDA_GRAPH
+// False if nothing has been captured since the last cut, and then it ends the capture itself.
+bool has_captured(cudaStream_t stream) {
+    cudaStreamCaptureStatus status;
+    size_t last_nodes = 0;
+    CUDA_CHECK(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, nullptr, nullptr, &last_nodes));
+    if (last_nodes > 0) return true;
+    cudaGraph_t empty = nullptr;
+    CUDA_CHECK(cudaStreamEndCapture(stream, &empty));
+    CUDA_CHECK(cudaGraphDestroy(empty));
+    return false;
+}
+
 Handover::Script& script_of(const ggml_cuda_graph& graph) {
     return *static_cast<Handover::Script*>(graph.handover_script.get());
 }
@@ -69,7 +99,8 @@ ggml_cuda_stream_scope::ggml_cuda_stream_scope(ggml_backend_cuda_context& contex
     if (captured) {
         captured->handover_script = std::make_shared<Handover::Script>();
         streaming.capture = {
-            &script_of(*captured), [&chunks] { return chunks; }, std::move(launch),
+            &script_of(*captured), [&chunks] { return chunks; },
+[&context, launch = std::move(launch)] { if (has_captured(context.stream())) launch(); },
             [&context] { CUDA_CHECK(cudaStreamBeginCapture(context.stream(), cudaStreamCaptureModeRelaxed)); }};
     }
 #endif
@@ -106,7 +137,7 @@ bool ggml_cuda_stream_matmul(ggml_cuda_matmul* matmul, ggml_backend_cuda_context
                                     auto fused = fusion ? *fusion : ggml_cuda_mm_fusion_args_host();
                                     fused.gate = gate;
                                     matmul(context, placed, input, ids, into, fusion ? &fused : nullptr);
-                                });
+                                }, matmul == ggml_cuda_mul_mat_vec_q ? std::optional(epilogue_of(fusion, result->ne[2])) : std::nullopt);
     return true;
 }
 
@@ -118,7 +149,7 @@ bool ggml_cuda_stream_mul_mat_id(void (*matmul)(ggml_backend_cuda_context&, ggml
                                                 ggml_tensor weights = *placed, moved = *into;
                                                 moved.src[0] = &weights;
                                                 matmul(context, &moved);
-                                            });
+                                            }, takes_mmvq(context, node) ? std::optional(moe::cuda::Epilogue()) : std::nullopt);
     return true;
 }
 
@@ -150,6 +181,7 @@ void ggml_cuda_stream_close(ggml_backend_cuda_context& context) {
 
 void* ggml_cuda_stream_export(const char* name) {
     if (strcmp(name, GGML_BACKEND_COPY_CALLS) == 0) return const_cast<ggml_copy_calls*>(&moe::cuda::kCopyCalls);
+    if (strcmp(name, GGML_BACKEND_COMPARE_TWIN) == 0) return reinterpret_cast<void*>(moe::cuda::twin::compare);
     if (strcmp(name, GGML_BACKEND_HOLD) == 0) return reinterpret_cast<void*>(moe::cuda::hold);
     return strcmp(name, GGML_BACKEND_DEVICE_TRAITS) == 0 ? reinterpret_cast<void*>(moe::cuda::traits) : nullptr;
 }

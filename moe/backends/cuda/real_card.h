@@ -13,6 +13,8 @@ int device_of(ggml_backend_buffer_type_t type);
 
 std::unique_ptr<Card> open_card(ggml_backend_cuda_context& context);
 
+int bus_divisor();
+
 extern const ggml_copy_calls kCopyCalls;
 
 ggml_device_traits traits(ggml_backend_dev_t device);

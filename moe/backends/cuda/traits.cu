@@ -37,6 +37,7 @@ int score() {
 ggml_device_traits traits(ggml_backend_dev_t device) {
     ggml_device_traits traits = ggml_usual_device_traits(device);
     traits.reads_past_weights = true;
+    traits.bus_divisor = bus_divisor();
     int engines = 0;
     const int number = device_of(ggml_backend_dev_buffer_type(device));
     CUDA_CHECK(cudaDeviceGetAttribute(&engines, cudaDevAttrAsyncEngineCount, number));

@@ -114,4 +114,6 @@ const ggml_copy_calls ggml_vk_copy_calls = {
         delete queue;
     },
     nullptr,
+    nullptr,
+    nullptr,
 };

@@ -1,6 +1,7 @@
 // pymoe.h: the tools that look at a model or at the machine.
 #include "bind/api/caller.h"
 #include "bind/api/guarded.h"
+#include "bind/ggml/twins.h"
 #include "bind/llama/header.h"
 #include "bind/llama/load_options.h"
 #include "bind/llama/model_stream.h"
@@ -175,6 +176,16 @@ const char* pymoe_measure_drive(const char* path, const char* const* variables, 
         const DriveSpeed speed =
             measure_drive(environment, environment.open(path), streaming_settings(variables), seconds, log_line);
         return text_of({{"bytes_per_s", speed.bytes_per_s}, {"engine", speed.engine}, {"direct_io", speed.direct}});
+    });
+}
+
+const char* pymoe_compare_twin(const char* name) {
+    return guarded([&] {
+        const ggml_backend_dev_t device = ggml_backend_dev_by_name(name);
+        if (!device) throw Error(moe::format("there is no device '%.80s'", name));
+        Twins twins;
+        twins.compare_all(device);
+        return text_of({{"cpu_twin", twins.comparisons()}});
     });
 }
 

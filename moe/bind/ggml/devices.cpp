@@ -74,6 +74,10 @@ ggml_backend_hold_t hold_of(ggml_backend_dev_t device) {
     return reinterpret_cast<ggml_backend_hold_t>(exported(device, GGML_BACKEND_HOLD));
 }
 
+ggml_backend_compare_twin_t twin_of(ggml_backend_dev_t device) {
+    return reinterpret_cast<ggml_backend_compare_twin_t>(exported(device, GGML_BACKEND_COMPARE_TWIN));
+}
+
 const ggml_copy_calls* copy_calls(ggml_backend_dev_t device) {
     return static_cast<ggml_copy_calls*>(exported(device, GGML_BACKEND_COPY_CALLS));
 }

@@ -6,6 +6,7 @@
 #include "engine/cache/layout.h"
 #include "include/ballast.h"
 #include "include/copy_queue.h"
+#include "include/cpu_twin.h"
 #include "include/device_traits.h"
 
 namespace moe {
@@ -18,6 +19,8 @@ ggml_device_traits traits_of(ggml_backend_dev_t device);
 const ggml_copy_calls* copy_calls(ggml_backend_dev_t device);
 // Null for one that holds no memory ahead.
 ggml_backend_hold_t hold_of(ggml_backend_dev_t device);
+// Null for one whose bits the CPU cannot give.
+ggml_backend_compare_twin_t twin_of(ggml_backend_dev_t device);
 
 struct DeviceChoice {
     std::function<ggml_backend_dev_t(int block)> usual;

@@ -29,10 +29,9 @@ void route(ggml_expert_stream* stream, const ggml_expert_route* given, int32_t* 
     const Streamer::Input values{given->input, size_t(routing.input_width) * given->tokens};
     streamer(stream).stats().gpu_wait_ns += given->waited_ns;
     if (given->ids)
-        return streamer(stream).route(stream->layer, given->ids, given->ids_stride, given->top_k, given->tokens,
-                                      values);
+        return streamer(stream).route(stream->layer, given->ids, given->ids_stride, given->top_k, given->tokens, values, given->cpu_helps);
     streamer(stream).choose(stream->layer, {given->scores, given->probabilities, routing.logits}, given->top_k,
-                            given->tokens, values, chosen);
+                            given->tokens, values, chosen, given->cpu_helps);
 }
 
 void choose_on_cpu(ggml_tensor* node, int thread, int, void*) {
@@ -43,7 +42,7 @@ void choose_on_cpu(ggml_tensor* node, int thread, int, void*) {
     };
     const ggml_expert_route scores = {
         int32_t(node->ne[0]), int32_t(node->ne[1]),        nullptr, 0, floats(node->src[0]),
-        floats(node->src[1]), floats(input(stream, node)), 0};
+        floats(node->src[1]), floats(input(stream, node)), 0, false};
     claim(stream, node);
     route(stream, &scores, static_cast<int32_t*>(node->data));
 }
@@ -71,6 +70,13 @@ const ggml_expert_calls kExpertCalls = {
     },
     [](ggml_expert_stream* s) { return streamer(s).stalls(s->layer); },
     [](ggml_expert_stream* s, const char* message) { streamer(s).fail(message); },
+    [](ggml_expert_stream* s, int32_t first, int32_t end, int32_t* count) {
+        const std::vector<int32_t>& experts = streamer(s).cpu_share({first, end});
+        *count = int32_t(experts.size());
+        return experts.data();
+    },
+    [](ggml_expert_stream* s, ggml_expert_tile tile, void* context) { streamer(s).start_cpu_share({tile, context}); },
+    [](ggml_expert_stream* s) { return streamer(s).finish_cpu_share(); },
 };
 
 ggml_tensor* build_choice(ggml_context* context, const ggml_expert_stream* experts, int64_t top_k,

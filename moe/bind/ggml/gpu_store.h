@@ -24,6 +24,8 @@ public:
     Ticket upload(const std::vector<Move>& moves) override { return move(moves, true); }
     Ticket download(const std::vector<Move>& moves) override { return move(moves, false); }
     void wait(Ticket ticket) override { transfers_->wait(ticket); }
+    void wait_for_own(Ticket ticket) override { transfers_->wait_for_own(ticket); }
+    bool has_landed(Ticket ticket) override { return transfers_->has_landed(ticket); }
 
 private:
     void give_memory(int slots);

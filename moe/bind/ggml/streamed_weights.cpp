@@ -44,6 +44,7 @@ StreamedWeights::StreamedWeights(Environment& environment, Index index, const Pl
     const bool repacked = options.may_repack && settings.repack.value_or(layout_.slots() == index_.total_experts()) &&
                           connect_repacking(placeholders, stores);
     const Log& log = options.log;
+    admit_twins(settings, log);
     streamer_ = std::make_unique<Streamer>(environment, settings, index_, layout_, std::move(stores),
                                            open_mirrors(environment, index_, options.shard_names, settings, log), log);
     if (index_.layers.empty()) return;
@@ -103,7 +104,7 @@ void StreamedWeights::connect(const Placeholders& placeholders, const Banks& ban
         const Placement& placement = layout_.bank(layer).placement;
         for (int part = 0; part < int(parts.size()); ++part) {
             Stream& stream = streams_.emplace_back(ggml_expert_stream{
-                &kExpertCalls, this, layer, part, int(parts.size()), banks[layout_.bank_of_layer[layer]][part], 0});
+                &kExpertCalls, this, layer, part, int(parts.size()), banks[layout_.bank_of_layer[layer]][part], 0, 0, 0});
             if (!ggml_expert_stream_register(&stream)) throw Error("this process streams too many models: close one");
             ggml_tensor* tensor = placeholders.at(parts[part].tensor.name);
             ggml_expert_stream_attach(tensor, &stream);
@@ -113,6 +114,18 @@ void StreamedWeights::connect(const Placeholders& placeholders, const Banks& ban
                 tensor->data =
                     placement.host ? reinterpret_cast<void*>(64) : ggml_backend_buffer_get_base(tensor->buffer);
         }
+    }
+}
+
+// Only for banks with a RAM tier under them.
+void StreamedWeights::admit_twins(const Settings& settings, const Log& log) {
+    if (settings.cpu_share == 0 || !settings.overlap) return;
+    const std::vector<int> places = count_places(index_, layout_, settings.ram_bytes.value_or(0));
+    for (Stream& stream : streams_) {
+        if (places[layout_.bank_of_layer[stream.layer]] == 0) continue;
+        const Twins::OfLayer twins = twins_.admit(device_of(layout_.bank(stream.layer)), index_.layers[stream.layer], log);
+        stream.twin_tokens = twins.tokens;
+        stream.twin_order = twins.orders[stream.part];
     }
 }
 
@@ -145,6 +158,7 @@ bool StreamedWeights::claim(int layer, const ggml_tensor* ids) {
 
 Report StreamedWeights::report() const {
     Report result = streamer_->report();
+    result.comparisons = twins_.comparisons();
     for (ggml_backend_dev_t device : devices_)
         result.device += (result.device.empty() ? "" : ",") + std::string(ggml_backend_dev_name(device));
     return result;

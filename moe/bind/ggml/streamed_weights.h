@@ -5,7 +5,7 @@
 #include <deque>
 #include <map>
 
-#include "bind/ggml/devices.h"
+#include "bind/ggml/twins.h"
 #include "engine/stream/streamer.h"
 #include "ggml-cpp.h"
 #include "include/expert_stream.h"
@@ -63,6 +63,7 @@ private:
 
     Stores make_stores(Options& options, Banks& banks) const;
     void connect(const Placeholders& placeholders, const Banks& banks, bool dry);
+    void admit_twins(const Settings& settings, const Log& log);
     bool connect_repacking(const Placeholders& placeholders, const Stores& stores);
 
     const Index index_;
@@ -71,6 +72,7 @@ private:
     std::vector<ggml_backend_buffer_ptr> empty_buffers_;
     std::deque<Stream> streams_;
     std::deque<Routing> routing_;
+    Twins twins_;
     int claimed_layer_ = -1;
     const ggml_tensor* claimed_ids_ = nullptr;
     std::unique_ptr<Streamer> streamer_;  // last: its threads use the buffers

@@ -106,6 +106,10 @@ void Transfers::wait(Bus::Ticket ticket) {
     if (broken_ || !calls_.wait(queue_, ticket)) give_up();
 }
 
+void Transfers::wait_for_own(Bus::Ticket ticket) {
+    if (broken_ || !(calls_.wait_for_own ? calls_.wait_for_own : calls_.wait)(queue_, ticket)) give_up();
+}
+
 // The cache may have been halfway through an eviction, so from now on no slot can be trusted.
 void Transfers::give_up() {
     broken_ = true;

@@ -29,6 +29,8 @@ public:
     // After whatever has been staged.
     Bus::Ticket submit(const std::vector<ggml_copy>& copies, bool to_device);
     void wait(Bus::Ticket ticket);
+    void wait_for_own(Bus::Ticket ticket);
+    bool has_landed(Bus::Ticket ticket) { return !calls_.has_landed || calls_.has_landed(queue_, ticket); }
     // Pins these where the back end can, for stage() to send from. Call it before any thread stages.
     void adopt(const std::vector<std::shared_ptr<Pages>>& sources);
     // From any memory. Unless that is adopted, it goes through pinned pieces that are sent a few at a time.

@@ -30,6 +30,7 @@ struct Settings {
     std::string schedule_record, schedule_replay;
     std::optional<int> runs;
     std::optional<uint64_t> ram_bytes;
+    std::optional<double> cpu_share;  // unset: auto
     bool elastic = false;
     uint64_t reserve_bytes = 0;  // no variable: what the planner has left to the desktop
     std::string machine;

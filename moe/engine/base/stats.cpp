@@ -39,6 +39,7 @@ void Report::add_worker(const std::string& address, const Report& worker) {
     ram_slots += worker.ram_slots;
     ram_resident += worker.ram_resident;
     direct_io &= worker.direct_io;
+    comparisons.insert(comparisons.end(), worker.comparisons.begin(), worker.comparisons.end());
     experts_per_layer = std::max(experts_per_layer, worker.experts_per_layer);
     for (size_t i = 0; i < worker.blocks.size(); ++i) {
         const auto place = std::lower_bound(blocks.begin(), blocks.end(), worker.blocks[i]) - blocks.begin();
@@ -66,6 +67,7 @@ std::string Report::summary() const {
                   100 * counter("hits") / used, 100 * counter("prefetch_hits") / used, 100 * counter("misses") / used) +
            format("moe-stream: %.0f prefetched (%.0f wasted), %.0f substituted, %.0f evictions\n",
                   counter("prefetched"), counter("prefetch_wasted"), counter("substituted"), counter("evictions")) +
+           (counter("cpu_computed") > 0 ? format("moe-stream: %.0f computed on the CPU in %.0f ms, %.0f moved to a slot\n", counter("cpu_computed"), counter("cpu_ms"), counter("promoted")) : "") +
            format("moe-stream: %s read, %.0f read errors\n", format_size(uint64_t(counter("bytes_read"))).c_str(),
                   counter("read_errors")) +
            format("moe-stream: %.0f ms in remap, %.0f ms of it waiting for reads, %.0f ms between\n",

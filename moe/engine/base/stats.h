@@ -46,6 +46,9 @@ public:
     Counter ram_filled{this, "ram_filled", "Experts read into the RAM tier while idle"};
     Counter uploaded_bytes{this, "uploaded_bytes", "Bytes copied from the RAM tier to slots"};
     Counter downloaded_bytes{this, "downloaded_bytes", "Bytes copied from slots to the RAM tier"};
+    Counter cpu_computed{this, "cpu_computed", "Experts that the CPU computed for a card, whole or in part"};
+    Counter cpu_bytes{this, "cpu_bytes", "Bytes of weights that the CPU computed for a card"};
+    Counter promoted{this, "promoted", "Experts that earned a slot after the CPU had computed them"};
 
     Counter bytes_read{this, "bytes_read", "Expert bytes read from the drives"};
     Counter mirror_bytes{this, "mirror_bytes", "The part of bytes_read that came from mirrors"};
@@ -63,9 +66,11 @@ public:
     Counter remap_ns{this, "remap_ms", "Time that batches spent pinning, remapping and waiting"};
     Counter wait_ns{this, "wait_ms", "The part of remap_ms spent waiting for experts"};
     Counter copy_wait_ns{this, "copy_wait_ms", "The part of wait_ms spent waiting for uploads"};
+    Counter cpu_wait_ns{this, "cpu_wait_ms", "The part of wait_ms spent on the CPU's share"};
     Counter between_ns{this, "between_ms", "The rest of the batches' time: compute"};
     Counter gpu_wait_ns{this, "gpu_wait_ms", "The part of between_ms spent waiting for a GPU's routes"};
     Counter predict_ns{this, "predict_ms", "Time spent predicting, beside the batches"};
+    Counter cpu_ns{this, "cpu_ms", "Time in which the CPU was computing for a card"};
     Counter drive_ns{this, "drive_ms", "Time with at least one read in flight"};
 
     std::vector<std::atomic<int>> resident;  // experts in slots, by layer
@@ -76,6 +81,13 @@ public:
 // In Prometheus' text format. It is a counter if its name ends in _total, and else a gauge.
 std::string metric(const std::string& name, const char* help, double value);
 
+// The CPU's kernel for one type and shape, against a card's.
+struct Comparison {
+    std::string device, type;
+    int64_t columns = 0, rows = 0, results = 0, differing = 0;
+    int tokens = 0;  // the largest batch that the CPU takes
+};
+
 // The stats at one moment, with the facts that give them meaning.
 struct Report {
     std::string device, engine, policy;
@@ -85,6 +97,7 @@ struct Report {
     int experts_per_layer = 0;
     std::vector<int> blocks, resident;
     std::vector<Figure> counters;
+    std::vector<Comparison> comparisons;
     std::vector<std::string> addresses;
     std::vector<Report> workers;  // at those. The rest includes them
 

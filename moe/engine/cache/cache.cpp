@@ -1,4 +1,4 @@
-// Routes and leases. cache_ahead.cpp has what is fetched before it is asked for.
+// Routes and leases. cache_ahead.cpp has what is fetched before it is asked for, and cache_sharing.cpp the CPU's share.
 #include "engine/cache/cache.h"
 
 namespace moe {
@@ -15,7 +15,7 @@ void move_to_front(std::vector<int32_t>& items, std::vector<int32_t>& scratch, P
 
 }  // namespace
 
-Cache::Cache(const Shape& shape, std::unique_ptr<Policy> policy, Supply& supply, Stats& stats)
+Cache::Cache(const Shape& shape, std::unique_ptr<Policy> policy, Supply& supply, Stats& stats, std::optional<double> cpu_share)
     : shape_(shape),
       supply_(supply),
       stats_(stats),
@@ -23,7 +23,9 @@ Cache::Cache(const Shape& shape, std::unique_ptr<Policy> policy, Supply& supply,
       keys_(shape_.keys()),
       routed_at_(shape_.layers()),
       is_whole_(shape_.layers()),
-      is_routed_(shape_.experts) {
+      cpu_helps_(shape_.layers()),
+      is_routed_(shape_.experts),
+      split_(cpu_share) {
     for (auto* list : {&routed_, &scratch_, &admitted_, &lease_.experts, &lease_.slots}) list->reserve(shape_.experts);
     guesses_.reserve(directory_.slots());
     loading_.reserve(directory_.slots());
@@ -32,7 +34,7 @@ Cache::Cache(const Shape& shape, std::unique_ptr<Policy> policy, Supply& supply,
 int Cache::route(const Visit& visit, const Impatience& impatient) {
     Lock lock(mutex_);
     end_lease();
-    for (int32_t expert : routed_) is_routed_[expert] = false;
+    for (int32_t expert : routed_) is_routed_[expert] = kNot;
     routed_.clear();
     layer_ = visit.layer;
     supply_.set_prompt(prompt_ = visit.prompt);
@@ -41,7 +43,7 @@ int Cache::route(const Visit& visit, const Impatience& impatient) {
     // Walked backwards and then reversed, which orders a prompt's experts by their last use.
     for (int i = visit.tokens * visit.top_k; i-- > 0;) {
         const int32_t expert = visit.ids[i];
-        if (expert >= 0 && !std::exchange(is_routed_[expert], true)) routed_.push_back(expert);
+        if (expert >= 0 && !std::exchange(is_routed_[expert], kRouted)) routed_.push_back(expert);
     }
     std::reverse(routed_.begin(), routed_.end());
     for (int32_t expert : routed_) count(shape_.key(layer_, expert));
@@ -52,6 +54,8 @@ int Cache::route(const Visit& visit, const Impatience& impatient) {
     if (capacity == 0) return passes_ = 0;  // a simulated budget that is split too finely
     passes_ = std::max(1, (int(routed_.size()) + capacity - 1) / capacity);
     exclusive_ = true;
+    cpu_helps_[layer_] = visit.cpu_helps && passes_ == 1;
+    if (prompt_) candidates_.clear();
     if (passes_ == 1) lease(0, {0, kMaxParts}, lock, impatient);
     exclusive_ = passes_ > 1;
     return passes_;
@@ -59,7 +63,8 @@ int Cache::route(const Visit& visit, const Impatience& impatient) {
 
 void Cache::count(Key key) {
     const Reason reason = std::exchange(keys_[key].reason, Reason::None);
-    const bool fetched = reason == Reason::Guess || reason == Reason::Sweep;
+    const bool guessed_into_ram = std::exchange(keys_[key].guessed_into_ram, false);
+    const bool fetched = reason == Reason::Guess || reason == Reason::Sweep || guessed_into_ram;
     if (directory_.slot_of(key) != kNoSlot) directory_.policy().use(key);
     if (whole(key) && !fetched) {
         ++stats_.hits;
@@ -67,7 +72,9 @@ void Cache::count(Key key) {
     }
     const bool from_ram =
         !std::exchange(keys_[key].owed, false) && (fetched ? keys_[key].from_ram : supply_.in_ram(key));
-    const uint64_t early = reason == Reason::Guess && whole(key) ? progress(key) : 0;
+    const uint64_t early = guessed_into_ram                         ? supply_.progress_in_ram(key)
+                           : reason == Reason::Guess && whole(key) ? progress(key)
+                                                                   : 0;
     if (!keys_[key].long_shot) earnings_.useful += early;
     ++(early ? stats_.prefetch_hits : stats_.misses);
     if (!early && from_ram) ++stats_.ram_hits;
@@ -88,9 +95,10 @@ void Cache::lease(int pass, Parts wanted, Lock& lock, const Impatience& impatien
     if (pass == 0) move_to_front(routed_, scratch_, [&](int32_t expert) { return slot_of(expert) != kNoSlot; });
     if (passes_ == 1 && parts > 0)
         move_to_front(routed_, scratch_, [&](int32_t e) { return slot_of(e) != kNoSlot && arrived(slot_of(e), 0); });
-    const size_t capacity = pass_slots_, first = pass * capacity;
-    const size_t last = std::min(routed_.size(), first + capacity);
     lease_.layer = layer_;
+    if (cpu_helps_[layer_]) lease_in_ram();
+    const size_t capacity = pass_slots_, first = pass * capacity;
+    const size_t last = std::min(routed_.size() - lease_.in_ram.size(), first + capacity);
 
     // Residents are pinned before anything is evicted.
     for (const bool resident : {true, false}) {
@@ -104,29 +112,45 @@ void Cache::lease(int pass, Parts wanted, Lock& lock, const Impatience& impatien
             if (passes_ == 1 && is_staged(key)) keep(key);
         }
     }
+    if (cpu_helps_[layer_]) split_lease();
     supply_.commit();
+    bool reads = false;
     for (int each = wanted.first; each < std::min(parts, wanted.end); ++each) {
         for (int32_t expert : lease_.experts) fetch(shape_.key(layer_, expert), each, {});
+        for (const Lease::InRam& expert : lease_.in_ram) reads |= supply_.fetch(*expert.place, each, {});
     }
-    if (!loading_.empty()) supply_.kick();
+    if (reads || !loading_.empty()) supply_.kick();
 }
 
+// Where the CPU helps, this thread has the time, and another would hold the lock when the next route comes.
 bool Cache::catch_up() {
     const Lock lock(mutex_);
     directory_.policy().catch_up();
-    return missing_headroom() > 0;
+    if (!cpu_helps_[layer_] || exclusive_) return missing_headroom() > 0;
+    promote();
+    make_headroom();
+    return false;
 }
 
-// With a few slots written back beforehand, a miss waits for its own upload alone.
+// With a few slots written back beforehand, a miss waits for its own upload alone. Where the CPU helps, they are lent to
+// the parts that only pass through.
+int Cache::headroom(int bank) const {
+    const int wanted = cpu_helps_[layer_] ? shape_.top_k : supply_.writes_back(bank) ? 2 * shape_.top_k : 0;
+    return std::min(wanted, directory_.capacity(bank) / 32);
+}
+
 int Cache::missing_headroom() const {
     const int bank = shape_.bank_of_layer[layer_];
-    if (prompt_ || exclusive_ || routed_.empty() || !supply_.writes_back(bank)) return 0;
-    const int headroom = std::min(2 * shape_.top_k, directory_.capacity(bank) / 32);
-    return std::min(headroom, directory_.unpinned_slots(bank)) - directory_.free_slots(bank);
+    if (prompt_ || exclusive_ || routed_.empty() || directory_.home_of(layer_) != kNoSlot) return 0;
+    return std::min(headroom(bank) - slots_on_loan(), directory_.unpinned_slots(bank)) - directory_.free_slots(bank);
 }
 
 void Cache::write_back() {
     const Lock lock(mutex_);
+    make_headroom();
+}
+
+void Cache::make_headroom() {
     while (missing_headroom() > 0) {
         const auto [slot, evicted] = directory_.evict(shape_.key(layer_, routed_[0]));
         note_eviction(evicted);
@@ -153,6 +177,7 @@ void Cache::end_lease() {
     }
     lease_.experts.clear();
     lease_.slots.clear();
+    end_lease_in_ram();
 }
 
 void Cache::retire_loads() {
@@ -161,11 +186,7 @@ void Cache::retire_loads() {
         if (count_parts(key, Read::State::Busy) > 0) return false;
         keys_[key].loading = false;
         directory_.unpin(key);
-        if (count_parts(key, Read::State::Ready) == 0 && !directory_.pinned(key)) {
-            supply_.replace(directory_.slot_of(key), key, kNoKey, nullptr);
-            directory_.remove(key);
-            --stats_.resident[shape_.layer_of(key)];
-        }
+        if (count_parts(key, Read::State::Ready) == 0 && !directory_.pinned(key)) vacate_slot_of(key);
         return true;
     };
     loading_.erase(std::remove_if(loading_.begin(), loading_.end(), finished), loading_.end());
@@ -191,13 +212,32 @@ void Cache::make_room(int bank, int slots, Lock& lock, const Impatience& impatie
     retire_loads();
 }
 
-Slot Cache::admit(Key key, bool may_drop_from_ram) {
-    const auto [slot, evicted] = directory_.admit(key);
+Directory::Admission Cache::take_slot(Key key) {
+    const Directory::Admission admission = directory_.admit(key);
     ++stats_.resident[shape_.layer_of(key)];
-    if (evicted != kNoKey) note_eviction(evicted);
+    if (admission.evicted != kNoKey) note_eviction(admission.evicted);
+    return admission;
+}
+
+Slot Cache::admit(Key key, bool may_drop_from_ram) {
+    const auto [slot, evicted] = take_slot(key);
     keys_[key].from_ram = supply_.in_ram(key);
     supply_.replace(slot, evicted, key, may_drop_from_ram ? &worth_ : nullptr);
     return slot;
+}
+
+// The one that leaves is written back before any upload can reach its slot.
+Slot Cache::admit_empty(Key key) {
+    const auto [slot, evicted] = take_slot(key);
+    supply_.replace_with_empty(slot, evicted, key, &worth_);
+    if (evicted != kNoKey) supply_.commit();
+    return slot;
+}
+
+void Cache::vacate_slot_of(Key key) {
+    supply_.replace(directory_.slot_of(key), key, kNoKey, nullptr);
+    directory_.remove(key);
+    --stats_.resident[shape_.layer_of(key)];
 }
 
 void Cache::note_eviction(Key key) {

@@ -13,6 +13,15 @@ struct Lease {
     int layer = 0;
     std::vector<int32_t> experts;
     std::vector<Slot> slots;
+
+    // Where the CPU helps, the others are pinned in the RAM tier.
+    struct InRam {
+        int32_t expert;
+        RamTier::Place* place;
+        Slot slot;       // or none
+        int first_sent;  // the CPU computes the parts before this one, and the rest go into the slot
+    };
+    std::vector<InRam> in_ram;
 };
 
 // Those of an expert that one kernel takes: one, or a gate and an up that it has fused.
@@ -33,9 +42,11 @@ public:
         Moment made = 0;
         int ahead = 0;
         bool long_shot = false;  // worth only the time in which the drive would idle
+        bool is_last = true;     // no later prediction will look at the layer again
     };
 
-    Cache(const Shape& shape, std::unique_ptr<Policy> policy, Supply& supply, Stats& stats);
+    Cache(const Shape& shape, std::unique_ptr<Policy> policy, Supply& supply, Stats& stats,
+          std::optional<double> cpu_share = {});
 
     // Takes a layer's route, ends the previous lease and drops guesses that the route proves wrong.
     // Returns the passes needed: 1 unless the layer's bank is smaller than its distinct experts. A single pass is
@@ -57,9 +68,16 @@ public:
     void release(bool guesses);
     size_t routed() const { return routed_.size(); }
 
+    // Where the CPU helps: cache_sharing.cpp. Starts the lease's uploads, which should follow the start of the CPU's work.
+    void send();
+    void await_sent(Parts parts);
+    const Lease& lease() const { return lease_; }
+    Split& split() { return split_; }
+
     // Starts fetching experts, and keeps those that it has, until their layer's route is known. Stops where slots run
-    // short, but for a stage, whose rest goes to the RAM tier; a refill takes free ones only. False if it comes too
-    // late, or during a route in passes.
+    // short, but for a stage, whose rest goes to the RAM tier; a refill takes free ones only. A guess that a drive must
+    // read takes only a place in that tier, unless it is the last word for a card that has to upload it. False if it
+    // comes too late, or during a route in passes.
     bool prefetch(int layer, const std::vector<int32_t>& experts, Reason reason, Foresight foresight);
     // From now on, these layers' experts stay in their slots once they have them, unless a route needs the room.
     void stage(int first, int end);
@@ -112,11 +130,13 @@ private:
     struct Held {
         Key key;
         Moment since;
+        RamTier::Place* place = nullptr;  // or else it is the slot that is held
     };
     struct KeyState {
         Reason reason = Reason::None;
         bool held = false, from_ram = false, long_shot = false;
         bool owed = false;     // a stage has read it into the RAM tier, and no route has counted that
+        bool guessed_into_ram = false;
         bool loading = false;  // holds a pin, so that no other is given memory that is being written
     };
 
@@ -127,9 +147,20 @@ private:
     void count(Key key);
     void lease(int pass, Parts parts, Lock& lock, const Impatience& impatient);
     void end_lease();
+    void lease_in_ram();
+    void split_lease();
+    void end_lease_in_ram();
+    int slots_on_loan() const;
+    void promote();
+    int headroom(int bank) const;
     int missing_headroom() const;
+    void make_headroom();
     void make_room(int bank, int slots, Lock& lock, const Impatience& impatient);
     Slot admit(Key key, bool may_drop_from_ram);
+    Slot admit_empty(Key key);
+    Directory::Admission take_slot(Key key);
+    void vacate_slot_of(Key key);
+    bool guess_into_ram(Key key, Urgency urgency, bool long_shot);
     void note_eviction(Key key);
     void vacate(int bank, int slots);
     void fetch(Key key, int part, Urgency urgency);
@@ -155,13 +186,20 @@ private:
     std::atomic<Moment> now_{0};
     std::vector<Moment> routed_at_;  // by layer
     std::vector<uint8_t> is_whole_;  // by layer
+    std::vector<uint8_t> cpu_helps_;  // by layer, at its last route
 
     int layer_ = 0, passes_ = 0, pass_slots_ = 0;
     bool prompt_ = false;
     bool exclusive_ = false;  // the route needs slots that it has not pinned yet
     std::vector<int32_t> routed_, scratch_;
-    std::vector<uint8_t> is_routed_;
+    enum Routed : uint8_t { kNot, kRouted, kJudged };  // the last: as to whether the CPU takes it
+    std::vector<Routed> is_routed_;
     Lease lease_;
+
+    Split split_;
+    bool unsent_ = false;
+    BusClock::Run sent_[2];        // the lease's first parts, and its last
+    std::vector<Key> candidates_;  // for a slot: what the CPU has computed lately
 
     std::vector<Held> guesses_;
     std::vector<Key> loading_, admitted_;

@@ -1,6 +1,7 @@
 // What the cache fetches before it is asked for, and what it tells those who decide that.
 #include "engine/cache/cache.h"
 
+#include "engine/base/knob.h"
 namespace moe {
 
 bool Cache::prefetch(int layer, const std::vector<int32_t>& experts, Reason reason, Foresight foresight) {
@@ -21,9 +22,20 @@ bool Cache::prefetch(int layer, const std::vector<int32_t>& experts, Reason reas
     const bool to_tier = reason == Reason::Sweep && is_staged(shape_.key(layer, 0)) && supply_.places(bank) > 0;
     // In so small a bank each micro-batch would have to call off the reads for the next.
     const bool only_to_tier = to_tier && directory_.capacity(bank) < shape_.experts;
+    const bool into_ram = reason == Reason::Guess && (cpu_helps_[layer] || foresight.long_shot || !foresight.is_last);
+    bool reads = to_tier;
+    size_t counted_before = 0;
     admitted_.clear();
     for (const int32_t expert : experts) {
         const Key key = shape_.key(layer, expert);
+        if (into_ram && is_absent(key) && !supply_.in_ram(key) && guess_into_ram(key, urgency, foresight.long_shot)) {
+            reads = true;
+            continue;
+        }
+        // The CPU can take it, so it is worth only a bus that would idle.
+        const bool is_optional = reason == Reason::Guess && cpu_helps_[layer] && is_absent(key) && supply_.in_ram(key);
+        static const bool uploads = knob("GUESS", 1);
+        if (is_optional && (!uploads || !admitted_.empty() || supply_.bus_backlog_ns(bank) > 0)) continue;
         // Some slots stay unpinned, so that the next miss need not wait for a guess to be called off.
         const int spare =
             reason == Reason::Refill ? directory_.free_slots(bank) : directory_.unpinned_slots(bank) - shape_.top_k;
@@ -40,6 +52,10 @@ bool Cache::prefetch(int layer, const std::vector<int32_t>& experts, Reason reas
         } else if (is_absent(key)) {
             admit(key, reason != Reason::Refill);
             if (reason != Reason::Refill) hold(key, reason);
+            if (reason == Reason::Guess && std::exchange(keys_[key].guessed_into_ram, false)) {  // it is the same guess
+                keys_[key].from_ram = false;
+                ++counted_before;
+            }
         } else {
             // A refill asks only once, so it completes what a guess began, and keeps that from being called off.
             if (reason == Reason::Refill && keys_[key].reason == Reason::Guess) keys_[key].reason = Reason::Kept;
@@ -56,9 +72,22 @@ bool Cache::prefetch(int layer, const std::vector<int32_t>& experts, Reason reas
         for (int part = 0; part < parts_of(key); ++part) fetch(key, part, urgency);
         if (reason == Reason::Refill) directory_.unpin(key);  // no route will judge it
     }
-    if (!loading_.empty() || to_tier) supply_.kick();
-    if (reason == Reason::Guess) stats_.prefetched += admitted_.size();
+    if (!loading_.empty() || reads) supply_.kick();
+    if (reason == Reason::Guess) stats_.prefetched += admitted_.size() - counted_before;
     if (reason == Reason::Refill) stats_.refilled += admitted_.size();
+    return true;
+}
+
+// False if the tier has no place for it.
+bool Cache::guess_into_ram(Key key, Urgency urgency, bool long_shot) {
+    RamTier::Place* const place = supply_.hold(key, worth_, !long_shot);
+    if (!place) return false;
+    for (int part = 0; part < parts_of(key); ++part) supply_.fetch(*place, part, urgency);
+    if (std::exchange(keys_[key].guessed_into_ram, true)) return supply_.let_go(*place, false), true;
+    keys_[key].from_ram = false;
+    keys_[key].long_shot = long_shot;
+    guesses_.push_back({key, now_, place});
+    ++stats_.prefetched;
     return true;
 }
 
@@ -100,6 +129,13 @@ void Cache::drop_guesses_if(Predicate goes) {
     const auto dropped = [&](const Held& held) {
         if (!goes(held)) return false;
         const Key key = held.key;
+        if (held.place) {
+            const bool is_wasted = std::exchange(keys_[key].guessed_into_ram, false);
+            stats_.prefetch_wasted += is_wasted;
+            if (is_wasted && !keys_[key].long_shot) earnings_.wasted += supply_.progress_in_ram(key);
+            supply_.let_go(*held.place, is_wasted);
+            return true;
+        }
         const Reason reason = std::exchange(keys_[key].reason, Reason::None);  // None if the route used it
         if (reason == Reason::Guess) {
             ++stats_.prefetch_wasted;

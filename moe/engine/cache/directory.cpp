@@ -100,7 +100,7 @@ void Directory::vacate(Key key) {
     const Slot slot = std::exchange(slot_of_[key], kNoSlot);
     key_in_[slot] = kNoKey;
     --used_slots_[shape_.bank_of(key)];
-    if (home_of(shape_.layer_of(key)) == kNoSlot) free_[shape_.bank_of(key)].push_back(slot);
+    if (home_of(shape_.layer_of(key)) == kNoSlot) free_[shape_.bank_of(key)].push_front(slot);
 }
 
 }  // namespace moe

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <functional>
 
 #include "engine/cache/policy/policy.h"
@@ -41,6 +42,7 @@ public:
     Admission admit(Key key);
     // Has the policy free a slot in this expert's bank, which must have an unpinned expert.
     Admission evict(Key like);
+    bool would_outlive(Key key) const { return policy_->would_outlive(key, pins_); }
     // Frees the slot of an unpinned expert.
     void remove(Key key);
 
@@ -63,7 +65,8 @@ private:
     std::vector<Slot> slot_of_;
     std::vector<Key> key_in_;
     Pins pins_;
-    std::vector<std::vector<Slot>> free_, lent_;
+    std::vector<std::deque<Slot>> free_;  // used from the back. One that was just evicted may still be written back
+    std::vector<std::vector<Slot>> lent_;
     std::vector<int> pinned_slots_, used_slots_;
     std::vector<std::atomic<Slot>> home_;
 };

@@ -34,6 +34,7 @@ public:
         bool lent = false;  // it goes once it is unpinned
         Bus* bus = nullptr;
         std::atomic<Bus::Ticket> last_move{0};
+        Bus::Ticket filled_by = 0;  // the last download, which whoever reads the memory waits for
         PartRead parts[kMaxParts];
     };
 

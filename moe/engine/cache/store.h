@@ -72,6 +72,10 @@ public:
     virtual Ticket download(const std::vector<Move>& moves) = 0;
     // From any thread.
     virtual void wait(Ticket ticket) = 0;
+    // For that call's own moves. Earlier ones that go the other way may still be under way.
+    virtual void wait_for_own(Ticket ticket) { wait(ticket); }
+    // Whether that would return at once. True where there is no telling.
+    virtual bool has_landed(Ticket) { return true; }
 };
 
 // A bank has either the first, or the other two.

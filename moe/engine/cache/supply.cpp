@@ -16,11 +16,13 @@ Supply::Supply(Environment& environment, const Index& index, const Layout& layou
                  {}},
       rewriting_{{}, [this](const Read& read) { finish(read); }},
       slots_(layout.slots()),
-      reads_(slots_.size() * kMaxParts) {
+      reads_(slots_.size() * kMaxParts),
+      drive_rate_(settings.drive_rate) {
     Reader::Options options(settings, index.largest_part(), index.alignment());
     options.mirrors = std::move(mirrors);
     for (int bank = 0; bank < int(stores_.size()); ++bank) {
         const HostStore* host = stores_[bank].host.get();
+        device_of_bank_.push_back(layout.banks[bank].placement.device);
         if (host) options.memory.push_back(host->pages());
         for (int local = 0; local < layout.banks[bank].slots; ++local) {
             const Slot slot = layout.banks[bank].first_slot + local;
@@ -59,12 +61,16 @@ void Supply::finish(const Read& read) {
 void Supply::replace(Slot slot, Key evicted, Key key, const Worth* worth) {
     Place* const place = tier_ && key != kNoKey ? tier_->find(key) : nullptr;
     if (place) tier_->pin(*place);  // before the one that leaves can take it
+    replace_with_empty(slot, evicted, key, worth);
+    if (place) attach(slot, *place);
+}
+
+void Supply::replace_with_empty(Slot slot, Key evicted, Key key, const Worth* worth) {
     if (tier_ && evicted != kNoKey) save(slot, evicted, worth);
     if (key == kNoKey) return;
     const int layer = shape_.layer_of(key);
     for (int i = 0; i < parts(layer); ++i) read_of(slot, i).aim(*index_, layer, shape_.expert_of(key), i);
     if (tier_) tier_->set_in_slot(key, true);
-    if (place) attach(slot, *place);
 }
 
 bool Supply::sourced(Slot slot, int part) const {

@@ -2,14 +2,18 @@
 // has a place to spare. It decides nothing; the cache does, and calls it under its own lock.
 #pragma once
 
+#include <map>
+
 #include "engine/cache/directory.h"
 #include "engine/cache/ram_tier.h"
+#include "engine/cache/split.h"
 
 namespace moe {
 
 class Supply {
 public:
     using Lock = std::unique_lock<std::mutex>;
+    using Place = RamTier::Place;
 
     Supply(Environment& environment, const Index& index, const Layout& layout, Stores stores, const Settings& settings,
            std::vector<Mirror> mirrors, Stats& stats, Log log);
@@ -18,7 +22,9 @@ public:
 
     int parts(int layer) const { return index_ ? int(index_->layers[layer].parts.size()) : 0; }
     uint64_t bytes(int layer) const { return index_ ? index_->layers[layer].expert_bytes() : 0; }
-    bool in_ram(Key key) const { return tier_ && tier_->find(key) && tier_->whole(*tier_->find(key)); }
+    uint64_t bytes(int layer, int part) const { return index_->layers[layer].parts[part].bytes; }
+    bool has_place(Key key) const { return tier_ && tier_->find(key); }
+    bool in_ram(Key key) const { return has_place(key) && tier_->whole(*tier_->find(key)); }
     int places(int bank) const { return tier_ ? tier_->places(bank) : 0; }
     // Whether an eviction from this bank may cost a download.
     bool writes_back(int bank) const;
@@ -30,6 +36,8 @@ public:
     // Gives a slot that no read is using to another expert. Either may be kNoKey. With `worth`, the one that leaves
     // may push a lesser one out of the RAM tier. Call commit() before fetch().
     void replace(Slot slot, Key evicted, Key key, const Worth* worth);
+    // The same for an expert whose place is held. Nothing goes into the slot but what add_upload() names.
+    void replace_with_empty(Slot slot, Key evicted, Key key, const Worth* worth);
     // Starts the copies that have become possible.
     void commit();
     // False if the part is there already. Reads start at the next kick().
@@ -46,6 +54,23 @@ public:
     void await(Slot slot, int part, Lock& lock, const Impatience& impatient);
     // The same, and throws an Error unless the part is Ready. It takes the lock only if it must.
     const uint8_t* require(Slot slot, int part, std::mutex& mutex, const Impatience& impatient);
+
+    // supply_sharing.cpp. Pins an expert's place, and gives it one if need be, as RamTier::take() does. May be null.
+    Place* hold(Key key, const Worth& worth, bool in_use);
+    bool fetch(Place& place, int part, Urgency urgency);
+    void let_go(Place& place, bool cancels);
+    uint64_t progress_in_ram(Key key);
+    // Needs no lock. Returns the part's bytes once they are there, or throws an Error.
+    const uint8_t* require(Place& place, int part, const Impatience& impatient);
+    // Parts for one bank's slots, which go in one call.
+    void add_upload(Slot slot, Place& place, int part);
+    BusClock::Run start_uploads();
+    // Without the lock.
+    void await_upload(int bank, const BusClock::Run& run, std::mutex& mutex);
+    const Rate& bus_rate(int bank) { return clock_of(bank).rate(); }
+    double bus_backlog_ns(int bank);
+    double drive_ns_for(uint64_t bytes) const { return bytes / drive_rate_ * kSecond; }
+    uint64_t now_ns() const { return environment_ ? environment_->now_ns() : 0; }
 
     // Starts reading a few more experts into the RAM tier. False when it has nothing to do for now.
     bool fill_tier();
@@ -66,7 +91,6 @@ public:
     int ram_slots() const { return tier_ ? tier_->places() : 0; }
 
 private:
-    using Place = RamTier::Place;
     struct SlotState {
         int bank = 0, local = 0;
         Place* source = nullptr;  // pinned, while its bytes have yet to be uploaded
@@ -78,6 +102,13 @@ private:
         std::vector<Slot> up;
     };
 
+    struct Upload {
+        Slot slot;
+        Place* place;
+        int part;
+    };
+
+    BusClock& clock_of(int bank) { return clocks_[index_ ? device_of_bank_[bank] : 0]; }
     Read& read_of(Slot slot, int part) { return reads_[slot * kMaxParts + part]; }
     const Read& read_of(Slot slot, int part) const { return reads_[slot * kMaxParts + part]; }
     // Whether the part is to come from the slot's source.
@@ -87,7 +118,7 @@ private:
     void attach(Slot slot, Place& place);
     void save(Slot slot, Key key, const Worth* worth);
     void download(Traffic& traffic, Bus& bus);
-    void upload(Traffic& traffic, Bus& bus);
+    void upload(Traffic& traffic);
     void write(const Read& read, uint64_t at, const uint8_t* data, size_t size);
     void finish(const Read& read);
 
@@ -103,7 +134,10 @@ private:
     std::unique_ptr<RamTier> tier_;
     std::vector<Traffic> traffic_;
     std::vector<Bus::Move> moves_;
-    std::vector<Slot> moved_;
+    std::vector<Upload> uploads_;
+    std::vector<int> device_of_bank_;
+    std::map<int, BusClock> clocks_;  // by device
+    const double drive_rate_ = 1;
     std::vector<Place*> filling_;
     Key next_to_fill_ = 0;
     bool filling_failed_ = false;

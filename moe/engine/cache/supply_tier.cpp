@@ -49,7 +49,7 @@ bool Supply::fetch_into_tier(Key key, Urgency urgency, const Worth& worth) {
 void Supply::commit() {
     for (size_t bank = 0; bank < traffic_.size(); ++bank) {
         if (!traffic_[bank].down.empty()) download(traffic_[bank], *stores_[bank].bus);
-        if (!traffic_[bank].up.empty()) upload(traffic_[bank], *stores_[bank].bus);
+        if (!traffic_[bank].up.empty()) upload(traffic_[bank]);
     }
     const auto filled = [this](Place* place) {
         if (tier_->count(*place, Read::State::Busy) > 0) return false;
@@ -69,7 +69,7 @@ void Supply::download(Traffic& traffic, Bus& bus) {
     }
     const Bus::Ticket ticket = bus.download(moves_);
     for (const auto& [slot, place] : traffic.down) {
-        slots_[slot].last_move = place->last_move = ticket;
+        slots_[slot].last_move = place->last_move = place->filled_by = ticket;
         for (int part = 0; part < tier_->parts_of(*place); ++part) {
             place->parts[part].state = Read::State::Ready;
             stats_.downloaded_bytes += place->parts[part].bytes;
@@ -79,25 +79,14 @@ void Supply::download(Traffic& traffic, Bus& bus) {
     traffic.down.clear();
 }
 
-void Supply::upload(Traffic& traffic, Bus& bus) {
-    moves_.clear();
-    moved_.clear();
+void Supply::upload(Traffic& traffic) {
     for (const Slot slot : traffic.up) {
-        const Place& place = *slots_[slot].source;
+        Place& place = *slots_[slot].source;
         for (int part = 0; part < tier_->parts_of(place); ++part) {
-            if (!sourced(slot, part) || place.parts[part].state != Read::State::Ready) continue;
-            moves_.push_back({slots_[slot].local, part, place.parts[part].memory});
-            moved_.push_back(slot);
+            if (sourced(slot, part) && place.parts[part].state == Read::State::Ready) add_upload(slot, place, part);
         }
     }
-    const Bus::Ticket ticket = moves_.empty() ? 0 : bus.upload(moves_);
-    for (size_t i = 0; i < moves_.size(); ++i) {
-        SlotState& slot = slots_[moved_[i]];
-        Read& read = read_of(moved_[i], moves_[i].part);
-        slot.last_move = slot.source->last_move = ticket;
-        read.state = Read::State::Ready;
-        stats_.uploaded_bytes += read.bytes;
-    }
+    start_uploads();
     const auto served = [this](Slot slot) {
         for (int part = 0; part < tier_->parts_of(*slots_[slot].source); ++part) {
             if (sourced(slot, part) && state(slot, part) == Read::State::Busy) return false;

@@ -60,6 +60,7 @@ Demand demand_of(const Machine& machine, const Plan& plan) {
         const double places = (1 - share) * tier_share;
         part.at_hand += places - (tier_share < 1 ? std::min(share, places / kPlacesForADuplicate) : 0);
         part.upload_rate = 1 / (pinned / own.bus_rate + (1 - pinned) / kPageableRate);
+        if (gpu->has_twin && places > 0) part.cpu_rate = machine.rates.memory_rate;
         part.uploads_again = !holds_a_stage(plan, i);
     }
     for (const Footprint::Layer& layer : footprint.layers) {

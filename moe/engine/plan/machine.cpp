@@ -23,8 +23,19 @@ Machine gaming_pc(bool amd, uint64_t card_gib, uint64_t ram_gib) {
     Gpu gpu{amd ? "Radeon" : "GeForce", card_gib * GiB - 512 * MiB};
     gpu.rates = {37.5e9 * size, (amd ? 1.6e12 : 2.1e12) * size, 0, 0, 20e9};
     gpu.watchdog = amd;
+    gpu.has_twin = !amd;
     if (amd) gpu.pinnable_bytes = minus(ram_gib * GiB / 2, 3 * GiB);
     return with_ram(ram_gib, 8, 50e9, 3.5e9, {gpu});
+}
+
+// As in pcie4x16, which was measured.
+double rate_of_bus(const std::string& name) {
+    for (const int generation : {3, 4, 5}) {
+        for (const int lanes : {1, 2, 4, 8, 16}) {
+            if (name == format("pcie%dx%d", generation, lanes)) return 26e9 / 16 * lanes * (1 << generation) / (1 << 4);
+        }
+    }
+    throw Error(format("'%.80s' is not a bus: use pcie3, pcie4 or pcie5 and its lanes, as in pcie4x8", name.c_str()));
 }
 
 }  // namespace
@@ -69,14 +80,17 @@ std::optional<Machine> named_machine(const std::string& name) {
     const auto is_number = [](std::string_view text) {
         return !text.empty() && text.find_first_not_of("0123456789") == text.npos;
     };
-    if (fields.size() != 3 || (fields[0] != "nvidia" && fields[0] != "amd") || !is_number(fields[1]) ||
+    const bool has_bus = fields.size() == 4 && fields[3].substr(0, 4) == "pcie" && name.find('.') == name.npos;
+    if ((fields.size() != 3 && !has_bus) || (fields[0] != "nvidia" && fields[0] != "amd") || !is_number(fields[1]) ||
         !is_number(fields[2]))
         return {};
     const double card = atof(std::string(fields[1]).c_str()), ram = atof(std::string(fields[2]).c_str());
     if (card < 1 || card > kMostCardGiB || ram < kLeastRamGiB || ram > kMostRamGiB)
         throw Error(format("%.80s: the card may have 1 to %d GiB, and the RAM %d to %d", name.c_str(), kMostCardGiB,
                            kLeastRamGiB, kMostRamGiB));
-    return gaming_pc(fields[0] == "amd", uint64_t(card), uint64_t(ram));
+    Machine machine = gaming_pc(fields[0] == "amd", uint64_t(card), uint64_t(ram));
+    if (has_bus) machine.gpus[0].rates.bus_rate = rate_of_bus(std::string(fields[3]));
+    return machine;
 }
 
 }  // namespace moe

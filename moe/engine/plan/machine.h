@@ -55,6 +55,7 @@ struct Gpu {
     Rates rates = {400e9, 25e12};
     std::optional<Capacity> worker = {};                // it is another machine, with its own RAM and drive
     uint64_t margin_bytes = margin_leaving(256 * MiB);  // for the desktop
+    bool has_twin = false;  // the CPU can compute its experts, with its bits
 };
 
 struct Machine {
@@ -72,7 +73,8 @@ struct Machine {
 
 // With a desktop running.
 const std::map<std::string, Machine>& built_in_machines();
-// One of those, or any nvidia-V-R or amd-V-R, with V GiB on the card and R of RAM. Throws if those are out of range.
+// One of those, or any nvidia-V-R or amd-V-R, with V GiB on the card and R of RAM. A bus may follow, as in
+// nvidia-8-32-pcie4x8. Throws if those are out of range.
 std::optional<Machine> named_machine(const std::string& name);
 
 }  // namespace moe

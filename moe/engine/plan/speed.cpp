@@ -10,6 +10,8 @@ constexpr double kPromptTokens = 28'000, kTurns = 2, kTurnTokens = 400, kDecodeT
 constexpr double kExposedOnCpu = 0.85;  // of a decoded token's reads. The rest hides behind the hits' compute
 // Of the shorter of a prompt's compute and its fetching, where they overlap and where a layer waits for all its own.
 constexpr double kExposedBeside = 0.15, kExposedBefore = 0.8;
+// The CPU and the bus share whole parts, and each waits for the other. In a layer that reads, they work meanwhile.
+constexpr double kSharedEfficiency = 0.75, kHiddenByReads = 0.4;
 // Larger batches hold other clients up, so each doubling counts as that much slower.
 constexpr double kMicroBatchCost = 0.01, kBatchCost = 0.002;
 constexpr double kSteepness = 0.75;
@@ -45,9 +47,10 @@ double token_seconds(const Demand& demand, double drive_rate, const Habits& habi
     for (const Demand::Part& part : demand.parts) {
         const double rate = part.drive_rate ? part.drive_rate : drive_rate, from_drive = habits.missed(part.at_hand);
         const double uploaded = part.upload_rate ? habits.missed(part.in_slots) - from_drive : 0;
-        const double upload_rate = std::max(part.upload_rate, rate);
-        seconds += (part.overlaps ? kExposedOnCpu : 1) * demand.active * part.bytes *
-                   (from_drive / rate + uploaded / upload_rate);
+        const double ram_rate = std::max({part.upload_rate, rate, kSharedEfficiency * (part.upload_rate + part.cpu_rate)});
+        const double reads = from_drive / rate, from_ram = uploaded / ram_rate;
+        const double hidden = part.cpu_rate ? kHiddenByReads * std::min(reads, from_ram) : 0;
+        seconds += (part.overlaps ? kExposedOnCpu : 1) * demand.active * part.bytes * (reads + from_ram - hidden);
     }
     return seconds;
 }

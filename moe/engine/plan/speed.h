@@ -14,6 +14,7 @@ struct Demand {
         double in_slots = 1, at_hand = 1;  // shares of them. The second counts the RAM tier too
         double drive_rate = 0;             // of another machine's own drive, or 0
         double upload_rate = 0;            // into a GPU's slots, or 0 for the CPU's
+        double cpu_rate = 0;               // at which the CPU computes a decoded token's for that GPU, or 0
         double batch_rate = 0;             // at which a micro-batch gets through those that it uses. 0: at once
         bool overlaps = true;              // a layer's reads, with its own compute
         bool uploads_again = false;        // for each micro-batch, since the slots cannot hold a stage

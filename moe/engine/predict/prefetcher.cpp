@@ -140,7 +140,8 @@ void Prefetcher::predict(const Task& task, int ahead, bool fetch, const Impatien
             if (is_auto() && absent ? chance > threshold : chosen) wanted_.push_back(expert);
         }
     }
-    if (!wanted_.empty()) cache_.prefetch(target, wanted_, Cache::Reason::Guess, {task.made, ahead});
+    const bool is_last = ahead == 1 || record_.precision(ahead) > kPrecisionToTrust;
+    if (!wanted_.empty()) cache_.prefetch(target, wanted_, Cache::Reason::Guess, {task.made, ahead, false, is_last});
 }
 
 // While the model's head runs, the drive has nothing to do, and only the policy's forecast to go by.

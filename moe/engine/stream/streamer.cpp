@@ -23,7 +23,7 @@ Streamer::Streamer(Environment& environment, Settings settings, Index index, Lay
       trace_(settings_.trace.empty() ? nullptr
                                      : std::make_unique<TraceWriter>(environment, settings_.trace, index_, log)),
       supply_(environment, index_, layout_, std::move(stores), settings_, std::move(mirrors), stats_, log),
-      cache_(layout_.shape(index_), make_policy(settings_.policy, layout_.shape(index_)), supply_, stats_),
+      cache_(layout_.shape(index_), make_policy(settings_.policy, layout_.shape(index_)), supply_, stats_, settings_.cpu_share),
       prefetcher_(environment, index_, settings_, cache_, stats_, share_of_cores(layout_), tracing_observer(), log),
       sweep_(index_, cache_),
       substitution_(settings_.subst_rule, settings_.subst),
@@ -45,15 +45,6 @@ Prefetcher::Observer Streamer::tracing_observer() {
     static_assert(TraceWriter::kDepths == Prefetcher::kObservedDepths);
     if (!trace_) return {};
     return [this](auto&&... guesses) { trace_->predicted(guesses...); };
-}
-
-template <class Action>
-void Streamer::attempt(Action action) {
-    try {
-        if (!failed_) action();
-    } catch (const std::exception& error) {
-        fail(error.what());
-    }
 }
 
 void Streamer::fail(const std::string& message) {
@@ -92,6 +83,8 @@ void Streamer::enter(Stage stage) {
 
 std::string Streamer::end_batch() {
     const std::lock_guard turn(turn_, std::adopt_lock);
+    untold_.reset();
+    if (!shared_.empty()) finish_cpu_share();
     lease_ = &no_lease_;
     looked_ahead_ = true;
     if (failed_) enter({});
@@ -139,10 +132,10 @@ void Streamer::copy_ids(int layer, const void* ids, size_t stride, int top_k, in
     }
 }
 
-void Streamer::route(int layer, const void* ids, size_t stride, int top_k, int tokens, Input input) {
+void Streamer::route(int layer, const void* ids, size_t stride, int top_k, int tokens, Input input, bool cpu_helps) {
     const Stopwatch stopwatch(environment_, stats_.remap_ns);
     copy_ids(layer, ids, stride, top_k, tokens);
-    take_route(layer, top_k, tokens, input);
+    take_route(layer, top_k, tokens, input, cpu_helps);
 }
 
 void Streamer::foresee(int layer, const void* ids, size_t stride, int top_k, int tokens) {
@@ -154,7 +147,7 @@ void Streamer::foresee(int layer, const void* ids, size_t stride, int top_k, int
     });
 }
 
-void Streamer::choose(int layer, Substitution::Scores scores, int top_k, int tokens, Input input, int32_t* chosen) {
+void Streamer::choose(int layer, Substitution::Scores scores, int top_k, int tokens, Input input, int32_t* chosen, bool cpu_helps) {
     const Stopwatch stopwatch(environment_, stats_.remap_ns);
     const int experts = index_.layers[layer].experts;
     cache_.survey(layer, prospects_);
@@ -165,11 +158,12 @@ void Streamer::choose(int layer, Substitution::Scores scores, int top_k, int tok
         stats_.substituted += substitution_.choose(scores, experts, top_k, at_hand_.data(), &ids_[token * top_k]);
     }
     std::copy(ids_.begin(), ids_.end(), chosen);
-    take_route(layer, top_k, tokens, input);
+    take_route(layer, top_k, tokens, input, cpu_helps);
 }
 
-void Streamer::take_route(int layer, int top_k, int tokens, Input input) {
+void Streamer::take_route(int layer, int top_k, int tokens, Input input, bool cpu_helps) {
     visit_ = {layer, ids_.data(), top_k, tokens, visit_.prompt};
+    visit_.cpu_helps = cpu_helps && !visit_.prompt && !batch_.dry && settings_.overlap;
     if (batch_.stage) visit_.pass = Visit::Pass{std::exchange(opening_, 0), batch_.stage->later};
     lease_ = &no_lease_;
     passes_ = 1;
@@ -182,8 +176,15 @@ void Streamer::take_route(int layer, int top_k, int tokens, Input input) {
         if (sweeps()) sweep_.note(visit_, false);
         passes_ = cache_.route(visit_, impatient_);
         if (trace_) trace_->routed(visit_);
-        prefetcher_.routed(visit_, input.values, input.values ? input.count : 0, impatient_);
+        untold_ = input;
     });
+    if (!visit_.cpu_helps) tell_prefetcher();
+}
+
+// Waking it takes as long as starting the CPU and the bus does, so those go first.
+void Streamer::tell_prefetcher() {
+    if (const std::optional<Input> input = std::exchange(untold_, {}))
+        attempt([&] { prefetcher_.routed(visit_, input->values, input->values ? input->count : 0, impatient_); });
 }
 
 void Streamer::look_ahead() {
@@ -200,6 +201,7 @@ const int32_t* Streamer::pin(int pass, Parts parts) {
     attempt([&] {
         const Stopwatch stopwatch(environment_, stats_.remap_ns);
         if (!batch_.dry) lease_ = &cache_.acquire(pass, parts, impatient_);
+        cache_.send();
     });
     if (!settings_.overlap) wait_for_parts(parts.first, passes_ == 1 ? supply_.parts(visit_.layer) : parts.end);
     if (lease_ == &no_lease_) std::fill(ids_.begin(), ids_.end(), -1);
@@ -236,20 +238,30 @@ bool Streamer::arrived(int part) const {
 
 bool Streamer::remap(int pass, int part, int parts, int32_t* slots) {
     pin(pass, {part, parts});
-    if (!arrived(parts - 1) || visit_.prompt) look_ahead();  // free while we wait
+    if (!arrived(parts - 1) || visit_.prompt) {  // free while we wait
+        tell_prefetcher();
+        look_ahead();
+    }
     wait_for_parts(part, parts);
 
     const Stopwatch stopwatch(environment_, stats_.remap_ns);
     const bool all_there = arrived(supply_.parts(visit_.layer) - 1);
     const uint64_t copy_wait_before = stats_.copy_wait_ns;
-    if (lease_ != &no_lease_) attempt([&] { cache_.flush(); });
+    if (lease_ != &no_lease_) attempt([&] {
+        cache_.flush();
+        cache_.await_sent({part, parts});
+    });
     stats_.wait_ns += stats_.copy_wait_ns - copy_wait_before;
 
     const int first_slot = layout_.bank(visit_.layer).first_slot;
     for (size_t i = 0; i < lease_->experts.size() && !failed_; ++i)
         slot_of_expert_[lease_->experts[i]] = lease_->slots[i] - first_slot;
+    for (const Lease::InRam& each : lease_->in_ram) {
+        if (part >= each.first_sent && !failed_) slot_of_expert_[each.expert] = each.slot - first_slot;
+    }
     for (int32_t id : ids_) *slots++ = id < 0 ? kNoSlot : slot_of_expert_[id];
     for (int32_t expert : lease_->experts) slot_of_expert_[expert] = kNoSlot;
+    for (const Lease::InRam& each : lease_->in_ram) slot_of_expert_[each.expert] = kNoSlot;
     return all_there;
 }
 

@@ -10,6 +10,7 @@
 #include "engine/predict/substitution.h"
 #include "engine/predict/sweep.h"
 #include "engine/stream/caretaker.h"
+#include "engine/stream/crew.h"
 #include "engine/stream/lender.h"
 #include "engine/stream/stages.h"
 #include "engine/stream/trace_writer.h"
@@ -53,10 +54,11 @@ public:
     // The same, and if so it counts the route as served.
     int skip_route(int layer, int top_k, int tokens);
     bool wants_input(int layer) const { return !visit_.prompt && !batch_.dry && prefetcher_.wants_input(layer); }
-    // `ids` has a row of top_k for each token, `stride` bytes apart.
-    void route(int layer, const void* ids, size_t stride, int top_k, int tokens, Input input);
+    // `ids` has a row of top_k for each token, `stride` bytes apart. With `cpu_helps`, each of the layer's matmuls must
+    // do the CPU's share.
+    void route(int layer, const void* ids, size_t stride, int top_k, int tokens, Input input, bool cpu_helps = false);
     // The same, choosing the ids with substitutes from [tokens][experts] scores.
-    void choose(int layer, Substitution::Scores scores, int top_k, int tokens, Input input, int32_t* chosen);
+    void choose(int layer, Substitution::Scores scores, int top_k, int tokens, Input input, int32_t* chosen, bool cpu_helps = false);
     // The route of the layer after this micro-batch's stage. Its reads start when the batch ends.
     void foresee(int layer, const void* ids, size_t stride, int top_k, int tokens);
     // Whether this pass has been using nearly every expert that it lacked.
@@ -72,6 +74,12 @@ public:
     const uint8_t* wait(int position, int part);
     // Pins, waits for the parts before `parts`, and writes each id's slot within its bank. True if all parts are there.
     bool remap(int pass, int part, int parts, int32_t* slots);
+    // streamer_sharing.cpp. The experts whose rows of a matmul the CPU computes, to which remap() gives no slot.
+    const std::vector<int32_t>& cpu_share(Parts parts);
+    // Before remap(), if there are any.
+    void start_cpu_share(Crew::Task task);
+    // Once the card's own kernel is under way. False if the batch has failed, and so the rows may be anything.
+    bool finish_cpu_share();
     // Whether this layer has had to wait for a drive lately.
     bool stalls(int layer) const { return settings_.overlap && stalls_[layer] != 0; }
 
@@ -97,11 +105,20 @@ public:
 
 private:
     template <class Action>
-    void attempt(Action action);
+    void attempt(Action action) {
+        try {
+            if (!failed_) action();
+        } catch (const std::exception& error) {
+            fail(error.what());
+        }
+    }
     bool sweeps() const { return visit_.prompt && !batch_.guest; }
     void enter(Stage stage);
     void copy_ids(int layer, const void* ids, size_t stride, int top_k, int tokens);
-    void take_route(int layer, int top_k, int tokens, Input input);
+    void take_route(int layer, int top_k, int tokens, Input input, bool cpu_helps);
+    void tell_prefetcher();
+    bool has_landed(int position, int part) const;
+    void give_to_crew(int position, int part);
     void wait_for_parts(int part, int parts);
     bool arrived(int part) const;
     Prefetcher::Observer tracing_observer();
@@ -135,6 +152,14 @@ private:
     const Lease* lease_ = &no_lease_;
     int passes_ = 1;
     bool looked_ahead_ = true, foresaw_ = false;
+
+    std::optional<Input> untold_;  // the route's input, until the prefetcher has had it
+
+    Parts shared_parts_{0};
+    std::vector<int32_t> shared_;
+    std::vector<RamTier::Place*> shared_places_;
+    std::vector<std::pair<int, int>> landing_;  // positions and parts that the crew has yet to get
+    std::optional<Crew> crew_;
 
     std::atomic<bool> failed_{false};
     std::mutex error_mutex_;

@@ -23,6 +23,7 @@ Machine machine_for(const LoadRequest& request, const Settings& settings, std::v
     devices.erase(devices.begin());
     const Machine own = describe_machine(devices, std::max(1, request.target.context.n_threads_batch));
     Machine machine = settings.machine.empty() ? own : read_machine(settings.machine);
+    for (Gpu& gpu : machine.gpus) gpu.has_twin &= settings.cpu_share != 0 && settings.overlap;
     machine.gpus.resize(std::min(machine.gpus.size(), own.gpus.size()));
     machine.gpus.insert(machine.gpus.end(), own.gpus.begin() + machine.gpus.size(), own.gpus.end());
     for (size_t i = 0; i < std::min(machine.gpus.size(), request.margins.size()); ++i) {

@@ -93,6 +93,7 @@ Machine describe_machine(const std::vector<ggml_backend_dev_t>& gpus, int thread
         Gpu& gpu =
             machine.gpus.emplace_back(Gpu{ggml_backend_dev_description(device), traits.free_bytes, traits.unified,
                                           traits.carve_out_bytes, traits.watchdog, traits.pinnable_bytes});
+        gpu.has_twin = twin_of(device);
         if (gpu.integrated) gpu.rates = built_in_machines().at("strix-halo-128").gpus[0].rates;
         if (traits.software) continue;
         // Rates may have been stored under the number.
@@ -100,7 +101,7 @@ Machine describe_machine(const std::vector<ggml_backend_dev_t>& gpus, int thread
             if (driver.empty()) continue;
             gpu.rates.key = format("%s, %s driver ", gpu.name.c_str(),
                                    ggml_backend_reg_name(ggml_backend_dev_backend_reg(device))) +
-                            driver;
+                            driver + (traits.bus_divisor > 1 ? format(", 1/%d of its bus", traits.bus_divisor) : "");
             remembered.recall(gpu.rates);
         }
     }

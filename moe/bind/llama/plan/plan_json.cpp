@@ -30,6 +30,7 @@ void gpu_fields(Described& gpu, Each each) {
     each("carve_out_bytes", gpu.carve_out_bytes);
     each("amdgpu", gpu.watchdog);
     each("pinnable_bytes", gpu.pinnable_bytes);
+    each("cpu_twin", gpu.has_twin);
 }
 
 // Those that are 0 follow from the others.
@@ -87,7 +88,7 @@ Json describe(const Machine& machine) {
 
 Machine read_machine(const std::string& name) {
     if (const std::optional<Machine> named = named_machine(name)) return *named;
-    std::string names = ", nvidia-V-R, amd-V-R";
+    std::string names = ", nvidia-V-R, amd-V-R, either with a bus such as -pcie4x8";
     for (const auto& [each, machine] : built_in_machines()) names += ", " + each;
     if (!system_environment().status(name).value_or(FileStatus()).regular)
         throw Error(name + " is neither a file from pymoe doctor --report nor one of " + names.substr(2));

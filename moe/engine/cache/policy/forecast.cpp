@@ -9,6 +9,7 @@
 #include "engine/base/numbers.h"
 #include "engine/cache/policy/lookalikes.h"
 
+#include "engine/base/knob.h"
 namespace moe {
 namespace {
 
@@ -19,6 +20,8 @@ constexpr float kRecencyWeight = 0.2f;
 constexpr float kLapWeight = 3;
 // A prompt is about to need most experts of the layers ahead of it, whatever their rate.
 constexpr float kPromptProtection = 8;
+// Moving an expert costs about what one miss does, so it must be expected back this many times as soon as the other.
+static const float kMarginToEarn = knob("MARGIN", 2);
 constexpr float kNeverUsed = 1e6f;
 
 class Forecast final : public Policy {
@@ -104,6 +107,12 @@ public:
         return victim;
     }
 
+    bool would_outlive(Key key, const Pins& pins) override {
+        catch_up();
+        const int layer = longest_waiting(layers_of_bank_[shape_.bank_of(key)], pins);
+        return layer >= 0 && kMarginToEarn * wait_of(key) < wait_of(candidate(layer, pins));
+    }
+
     float heat(Key key) const override { return 1 / wait_[key]; }
 
     void restore_heat(Key key, float heat) override {
@@ -151,18 +160,22 @@ private:
         return queue.keys.empty() ? kNoKey : queue.keys[0];
     }
 
+    float wait_of(Key key) const {
+        const int layer = shape_.layer_of(key);
+        const bool ahead = layer > layer_;
+        // A layer's estimates age only when it runs, which an MTP head does only while it drafts.
+        const float left_out = float(minus(laps_, last_laps_[layer] + 1)) / kRecencyWeight;
+        return left_out + wait_[key] / (prompt_ && ahead ? kPromptProtection : 1) +
+               kLapWeight / shape_.layers() * (layer - layer_ + (ahead ? 0 : shape_.layers()));
+    }
+
     int longest_waiting(const std::vector<int>& layers, const Pins& pins) {
-        const float per_layer = kLapWeight / shape_.layers();
         int best = -1;
         float longest = -1;
         for (int layer : layers) {
             const Key key = candidate(layer, pins);
             if (key == kNoKey) continue;
-            const bool ahead = layer > layer_;
-            // A layer's estimates age only when it runs, which an MTP head does only while it drafts.
-            const float left_out = float(minus(laps_, last_laps_[layer] + 1)) / kRecencyWeight;
-            const float wait = left_out + wait_[key] / (prompt_ && ahead ? kPromptProtection : 1) +
-                               per_layer * (layer - layer_ + (ahead ? 0 : shape_.layers()));
+            const float wait = wait_of(key);
             if (wait <= longest) continue;
             longest = wait;
             best = layer;

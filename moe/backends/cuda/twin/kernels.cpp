@@ -1,0 +1,146 @@
+// The loops over a matrix. This is compiled twice: for AVX2, and for AVX-512 with VNNI.
+#include "backends/cuda/twin/kernels.h"
+
+#include "backends/cuda/twin/i_quants.h"
+#include "backends/cuda/twin/k_quants.h"
+#include "backends/cuda/twin/small_blocks.h"
+
+namespace moe::cuda::twin {
+namespace {
+
+constexpr int kWarp = 32, kCacheLine = 64;
+constexpr int kAhead = 2048;                  // bytes. The CPU's own prefetch stops at each page
+constexpr unsigned kFlushDenormals = 0x9fc0;  // as the card's fast math does, and with rounding to the nearest
+constexpr uint32_t kCardsNaN = 0x7fffffff;
+
+template <class T>
+constexpr int kGroupColumns = kGroup * T::kWeights;
+
+template <class T>
+size_t lines(int columns) {
+    return (columns + kGroupColumns<T> - 1) / kGroupColumns<T> * sizeof(Arranged<T>) / sizeof(Line);
+}
+
+template <class T>
+void arrange_group(const int8_t* quants, const uint16_t* halves, Arranged<T>& out) {
+    constexpr int kWords = T::kWeights / 4, kWordsOfSpan = kWords / T::kSpans;
+    repeat<kWords>([&](int word) {
+#pragma GCC unroll 16
+        for (int lane = 0; lane < kGroup; ++lane) {
+            const int8_t* const first = quants + T::input_at(lane, word);
+            const int8_t four[] = {first[0], first[T::kInputStride], first[2 * T::kInputStride], first[3 * T::kInputStride]};
+            out.words[word][lane] = load<uint32_t>(T::kInputStride == 1 ? first : four);
+        }
+    });
+    repeat<T::kSpans>([&](int span) {
+#pragma GCC unroll 16
+        for (int unit = 0; unit < kGroup; ++unit) {
+            const int block = T::kLaneIsUnit ? T::input_at(unit, span * kWordsOfSpan) / kInputBlock : unit;
+            out.scales[span][unit] = _cvtsh_ss(halves[2 * block]);
+            if (span == 0) out.sums[unit] = _cvtsh_ss(halves[2 * block + 1]);
+        }
+        for (int first = 0; first < kGroup; first += kLanes) {
+            Ints quads[4] = {};
+            for (int word = span * kWordsOfSpan; word < (span + 1) * kWordsOfSpan; ++word)
+                quads[word % 4] = dot<1>(quads[word % 4], {Words() + kEachByte}, {load<Words>(out.words[word] + first)});
+            const Ints start = T::kOffset * (T::kLaneIsUnit ? quads[0] + quads[1] + quads[2] + quads[3] : sum_quads(quads));
+            memcpy(out.starts[span] + first, &start, sizeof start);
+        }
+    });
+}
+
+template <class T>
+void arrange(Input input, int columns, Line* arranged) {
+    auto* out = reinterpret_cast<Arranged<T>*>(arranged);
+    constexpr int kHalves = 2 * kGroupColumns<T> / kInputBlock;
+    for (; columns >= kGroupColumns<T>; columns -= kGroupColumns<T>, input.quants += kGroupColumns<T>, input.halves += kHalves)
+        arrange_group(input.quants, input.halves, *out++);
+    if (columns == 0) return;
+    int8_t quants[kGroupColumns<T>] = {};
+    uint16_t halves[kHalves] = {};
+    memcpy(quants, input.quants, columns);
+    memcpy(halves, input.halves, 2 * columns / kInputBlock * sizeof *halves);
+    arrange_group(quants, halves, *out);
+}
+
+// Advances 16 threads by a step, or as many as the row has units left.
+template <class T, bool kIsWhole>
+TWIN_INLINE void add_group(Floats* threads, const uint8_t* group, const Arranged<T>& inputs, int units) {
+    repeat<kGroup / kLanes>([&](auto vector) {
+        constexpr int kFirst = vector * kLanes;
+        if (!kIsWhole && units <= kFirst) return;
+        const Weights<T, kFirst> weights{reinterpret_cast<const typename T::Block*>(group)};
+        const Floats sum = T::add(threads[vector], weights, Inputs<T, kFirst>{inputs});
+        const Ints unit = Ints(by_lane([](int lane) { return kFirst + lane; }));
+        threads[vector] = kIsWhole ? sum : unit < units ? sum : threads[vector];
+    });
+}
+
+TWIN_INLINE float sum_of(const Floats* threads, int warps) {
+    Floats first[kWarp / kLanes];
+    repeat<kWarp / kLanes>([&](int i) { first[i] = threads[i]; });
+    for (int warp = 1; warp < warps; ++warp) repeat<kWarp / kLanes>([&](int i) { first[i] += threads[warp * kWarp / kLanes + i]; });
+    const float sum = butterfly(first);
+    return sum == sum ? sum : load<float>(&kCardsNaN);
+}
+
+template <class T>
+[[gnu::flatten]] void multiply(const uint8_t* weights, int columns, int rows, const Line* arranged, int warps, float* sums) {
+    constexpr size_t kGroupBytes = kGroup / T::kUnits * sizeof(typename T::Block);
+    const auto* const inputs = reinterpret_cast<const Arranged<T>*>(arranged);
+    const int units = columns / T::kWeights, whole = units / kGroup, left = units % kGroup;
+    const size_t left_bytes = left / T::kUnits * sizeof(typename T::Block);
+    const uint8_t* const end = weights + rows * (whole * kGroupBytes + left_bytes);
+    // Of the warps that have nothing to do, one adds its zeros, which turns -0 into 0.
+    const int busy = (units + kWarp - 1) / kWarp, added = busy < warps ? busy + 1 : warps, last = warps * kWarp / kGroup - 1;
+    const unsigned mode = _mm_getcsr();
+    _mm_setcsr(kFlushDenormals);
+    for (int at = 0; at < kAhead; at += kCacheLine) __builtin_prefetch(weights + at);
+    for (int row = 0; row < rows; ++row, weights += left_bytes) {
+        Floats threads[kMostWarps * kWarp / kLanes];
+        for (int warp = 0; warp < added; ++warp) {
+            repeat<kWarp / kLanes>([&](int i) { threads[warp * kWarp / kLanes + i] = Floats(); });
+            asm("" : "+m"(threads));  // a call of memset would take longer than a short row does
+        }
+        const auto own = [&](int group) { return threads + (group & last) * (kGroup / kLanes); };
+        const auto prefetch = [&] {
+            for (size_t at = 0; at < kGroupBytes; at += kCacheLine) __builtin_prefetch(weights + kAhead + at);
+        };
+        for (int group = 0; group < whole; ++group, weights += kGroupBytes) {
+            prefetch();
+            add_group<T, true>(own(group), weights, inputs[group], kGroup);
+        }
+        if constexpr (T::kUnits < kGroup) {
+            if (left) {
+                prefetch();
+                uint8_t padded[kGroupBytes];
+                const bool overruns = size_t(end - weights) < kGroupBytes;
+                if (overruns) memcpy(memset(padded, 0, sizeof padded), weights, left_bytes);
+                add_group<T, false>(own(whole), overruns ? padded : weights, inputs[whole], left);
+            }
+        }
+        sums[row] = sum_of(threads, added);
+    }
+    _mm_setcsr(mode);
+}
+
+template <class T>
+constexpr Kernel kernel_of(ggml_type type) {
+    return {type, lines<T>, arrange<T>, multiply<T>};
+}
+
+}  // namespace
+
+#ifdef __AVX512F__
+const Kernels kAvx512Kernels =
+#else
+const Kernels kAvx2Kernels =
+#endif
+    {kernel_of<Q2_0>(GGML_TYPE_Q2_0), kernel_of<Q4_0>(GGML_TYPE_Q4_0), kernel_of<Q5_0>(GGML_TYPE_Q5_0),
+     kernel_of<Q5_1>(GGML_TYPE_Q5_1), kernel_of<Q8_0>(GGML_TYPE_Q8_0), kernel_of<MXFP4>(GGML_TYPE_MXFP4),
+     kernel_of<Q2_K>(GGML_TYPE_Q2_K), kernel_of<Q3_K>(GGML_TYPE_Q3_K), kernel_of<Q4_K>(GGML_TYPE_Q4_K),
+     kernel_of<Q5_K>(GGML_TYPE_Q5_K), kernel_of<Q6_K>(GGML_TYPE_Q6_K), kernel_of<IQ2_XXS>(GGML_TYPE_IQ2_XXS),
+     kernel_of<IQ2_XS>(GGML_TYPE_IQ2_XS), kernel_of<IQ2_S>(GGML_TYPE_IQ2_S), kernel_of<IQ3_XXS>(GGML_TYPE_IQ3_XXS),
+     kernel_of<IQ3_S>(GGML_TYPE_IQ3_S), kernel_of<IQ4_NL>(GGML_TYPE_IQ4_NL), kernel_of<IQ4_XS>(GGML_TYPE_IQ4_XS)};
+
+}  // namespace moe::cuda::twin
