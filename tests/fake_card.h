@@ -41,7 +41,8 @@ struct ggml_copy_queue {
     }
 
     bool wait(uint64_t ticket, bool for_own) {
-        for (const std::lock_guard lock(mutex); !(for_own ? order.has_landed(ticket, finished) : order.is_done(ticket, finished));) {
+        for (const std::lock_guard lock(mutex);
+             !(for_own ? order.has_landed(ticket, finished) : order.is_done(ticket, finished));) {
             REQUIRE(!lanes[0].empty() || !lanes[1].empty());
             const int lane = random() % 2;
             if (lanes[lane].empty() || lanes[lane].front().after > finished[!lane]) continue;
@@ -134,7 +135,8 @@ public:
             for (const auto& [from, to, width, rows, stride] : post.parcels) {
                 for (size_t row = 0; row < rows; ++row) std::copy_n(from + row * stride, width, to + row * width);
             }
-            for (uint32_t row = 0; post.quantized.quants && row < post.input.count(); ++row) send(post.input, row, post.quantized);
+            for (uint32_t row = 0; post.quantized.quants && row < post.input.count(); ++row)
+                send(post.input, row, post.quantized);
             *post.arrived = 1;
         });
     }
@@ -145,12 +147,14 @@ public:
             for (uint32_t i = 0; i < e.count; ++i) {
                 const auto [row, expert] = e.listed[i];
                 for (size_t column = 0, at = row * kWidth; e.sums && column < kWidth; ++column, ++at)
-                    row_of(e.rows, row)[column] = finish(e.epilogue, expert * kWidth + column, e.sums[at], e.gate_sums ? e.gate_sums + at : nullptr);
+                    row_of(e.rows, row)[column] = finish(e.epilogue, expert * kWidth + column, e.sums[at],
+                                                         e.gate_sums ? e.gate_sums + at : nullptr);
                 if (e.arrived) send(e.rows, row, e.quantized);
             }
             if (e.arrived) *e.arrived = 1;
         });
     }
+    void upload(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
     void copy(void* to, const void* from, size_t bytes) override {
         enqueue([=] { memcpy(to, from, bytes); });
     }

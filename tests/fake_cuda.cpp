@@ -46,7 +46,8 @@ ggml_backend_dev_t fake_device() {
 }
 
 // Reads each expert as upstream's kernels do.
-void matmul(const ggml_tensor& weights, const void* gate, const cuda::Epilogue& epilogue, const ggml_tensor* input, const ggml_tensor* ids, void* into) {
+void matmul(const ggml_tensor& weights, const void* gate, const cuda::Epilogue& epilogue, const ggml_tensor* input,
+            const ggml_tensor* ids, void* into) {
     const auto* const in = static_cast<const float*>(input->data);
     const std::vector<float> copied(in, in + ggml_nelements(input));
     auto* out = static_cast<float*>(into);
@@ -93,7 +94,9 @@ private:
     bool chance(double share) { return std::bernoulli_distribution(share)(random_); }
     ggml_tensor* weights(int layer, int part) const { return tensors_[layer * kParts + part]; }
     ggml_tensor resident(int layer, int part);
-    cuda::Epilogue epilogue(bool is_up) const { return {fused_ ? biases_.data() : nullptr, nullptr, 0, 0, is_up ? 2.f : 0}; }
+    cuda::Epilogue epilogue(bool is_up) const {
+        return {fused_ ? biases_.data() : nullptr, nullptr, 0, 0, is_up ? 2.f : 0};
+    }
     Graph& graph_for(int tokens);
     void randomize(const Graph& graph);
     void evaluate(const Graph& graph);
@@ -145,7 +148,8 @@ Run::Run(const std::string& path, int seed)
     faults.twin_differs = chance(0.25);
     options.log = [this](const std::string& line) {
         seen["refused pin"] += line.find("refuses to pin") != line.npos;
-        twin_lines_ += line.find("its q8_0 experts over the bus, which is slower: 1 of 100 results differ") != line.npos;
+        twin_lines_ +=
+            line.find("its q8_0 experts over the bus, which is slower: 1 of 100 results differ") != line.npos;
     };
     faults.pins_left = chance(0.3) ? 2 : INT_MAX;  // those for staging come first
     streamed_.emplace(environment, Index({environment.open(path)}, entries, kTopK), placeholders, options);
@@ -171,7 +175,8 @@ Graph& Run::graph_for(int tokens) {
                      : ggml_view_2d(c, order, kTopK, tokens, order->nb[1], 0);
         ggml_tensor* const input = ggml_new_tensor_3d(c, GGML_TYPE_F32, kWidth, 1, tokens);
         ggml_tensor* const up = ggml_mul_mat_id(c, weights(layer, 1), input, ids);
-        graph.layers.push_back({order, ids, input, up, ggml_mul_mat_id(c, weights(layer, 2), fused_ ? up : ggml_neg_inplace(c, up), ids)});
+        graph.layers.push_back(
+            {order, ids, input, up, ggml_mul_mat_id(c, weights(layer, 2), fused_ ? up : ggml_neg_inplace(c, up), ids)});
     }
     graph.memory.reset(ggml_backend_alloc_ctx_tensors_from_buft(c, ggml_backend_cpu_buffer_type()));
     // As where a fused result takes the memory of its input.
@@ -219,7 +224,10 @@ void Run::compute(Graph& graph) {
     const bool captures = uses_graph && (graph.chunks.empty() || Handover::is_outdated(graph.script));
     ++seen[!uses_graph ? "direct" : !captures ? "replayed" : graph.chunks.empty() ? "captured" : "captured again"];
     const Handover::Capture capture = {&graph.script, [&] { return graph.chunks.size(); },
-                                       [&] { if (FakeCard::Chunk chunk = card_->end_capture(); !chunk.empty()) card_->launch(graph.chunks.emplace_back(chunk)); },
+                                       [&] {
+                                           if (FakeCard::Chunk chunk = card_->end_capture(); !chunk.empty())
+                                               card_->launch(graph.chunks.emplace_back(chunk));
+                                       },
                                        [&] { card_->begin_capture(); }};
     handover_.begin(captures ? &capture : nullptr);
     if (captures) {
@@ -243,7 +251,8 @@ void Run::compare(const Graph& graph) {
         std::vector<float> expected(ggml_nelements(layer.down));
         ggml_tensor hidden = *layer.up;
         hidden.data = expected.data();
-        matmul(resident(index, 1), fused_ ? resident(index, 0).data : nullptr, epilogue(true), layer.input, layer.ids, hidden.data);
+        matmul(resident(index, 1), fused_ ? resident(index, 0).data : nullptr, epilogue(true), layer.input, layer.ids,
+               hidden.data);
         if (!fused_) negate(hidden);
         matmul(resident(index, 2), nullptr, epilogue(false), &hidden, layer.ids, expected.data());
         REQUIRE(std::any_of(expected.begin(), expected.end(), [](float value) { return value != 0; }));

@@ -88,15 +88,15 @@ def check(path, vocabulary=TINY["vocab"], lengths=LENGTHS):
         (len(facts["size_classes"]), None, None, IN_PASSES),
         ("30%", half, None, lengths),
         ("30%", half, 0, few),
-        ("60%", whole, 1, few),
+        ("30%", whole, 1, few),
         ("60%", None, None, lengths),
         ("100%", None, None, lengths),
     ):
         found, model = run(pymoe.Stream(slots, ram=ram, cpu_share=cpu_share, warm=False), sizes)
         wrong = [batch for batch, logits in found.items() if not identical(logits, expected[batch][: len(logits)])]
         assert not wrong, f"with {slots} slots and a share of {cpu_share}"
-        assert_streamed(model.stats, "CUDA0", evictions=slots != "100%" and cpu_share != 1)
-        assert (model.stats.ram_hits > 0) == bool(ram) or cpu_share == 1
+        assert_streamed(model.stats, "CUDA0", evictions=slots != "100%")
+        assert (model.stats.ram_hits > 0) == bool(ram)
         assert (model.stats.cpu_computed > 0) == (has_twin and bool(ram) and cpu_share != 0)
 
 

@@ -20,7 +20,7 @@ MAY_INCLUDE = {folder: ENGINE[:rank] for rank, folder in enumerate(ENGINE)} | {
     "bind": ["include", "platform", "conversations", "cluster", "lab", "backends/cpu", "backends/described.h", *ENGINE],
 }
 SEE_UPSTREAM = ("include", "backends", "bind")
-PORTABLE_HEADERS = r"\w+|string\.h|xxhash\.h|nlohmann/json\.hpp|[\w-]+\.cpp"
+PORTABLE_HEADERS = r"\w+|string\.h|immintrin\.h|xxhash\.h|nlohmann/json\.hpp|[\w-]+\.cpp"
 SYSTEM_CALLS = (
     r"(?<![\w>])::(open|close|read|write|stat|send|recv)\(|\"/(proc|sys|dev|tmp)\b|__linux__|__unix__|_WIN(32|64)|__MINGW|_MSC_VER|fstream\b"
     r"|\b(fs|filesystem)::(?!(u8)?path\b)|\bstd::(thread\b(?!::id)|async|this_thread::sleep)|\berrno\b"

@@ -33,7 +33,8 @@ struct Case {
     std::vector<int8_t> quants;
     std::vector<uint16_t> halves;
 
-    Case(ggml_type the_type, int the_columns, int the_tokens, int rows = kRows) : type(the_type), columns(the_columns), tokens(the_tokens) {
+    Case(ggml_type the_type, int the_columns, int the_tokens, int rows = kRows)
+        : type(the_type), columns(the_columns), tokens(the_tokens) {
         std::mt19937_64 random(type << 20 | columns << 4 | tokens);
         weights = sample_weights(type, columns, rows, random);
         while (values.size() < size_t(columns) * tokens) add_block(random);
@@ -64,7 +65,8 @@ void record(ggml_backend_t card, const Case& one) {
     ggml_context* const c = context.get();
     ggml_tensor *weights = ggml_new_tensor_3d(c, one.type, one.columns, kRows, 1),
                 *input = ggml_new_tensor_3d(c, GGML_TYPE_F32, one.columns, 1, one.tokens),
-                *ids = ggml_new_tensor_2d(c, GGML_TYPE_I32, 1, one.tokens), *result = ggml_mul_mat_id(c, weights, input, ids);
+                *ids = ggml_new_tensor_2d(c, GGML_TYPE_I32, 1, one.tokens),
+                *result = ggml_mul_mat_id(c, weights, input, ids);
     ggml_cgraph* const graph = ggml_new_graph(c);
     ggml_build_forward_expand(graph, result);
     const ggml_backend_buffer_ptr buffer(ggml_backend_alloc_ctx_tensors(c, card));
@@ -102,7 +104,8 @@ void check(const char* path, const Variant& variant, const Kernel& kernel, int w
         const Case one(kernel.type, columns, tokens);
         for (int token = 0; token < tokens; ++token) {
             float sums[kRows];
-            kernel.multiply(one.weights.data(), columns, kRows, one.arranged(kernel, token).data(), tokens == 1 ? warps_for_one_token : 1, sums);
+            kernel.multiply(one.weights.data(), columns, kRows, one.arranged(kernel, token).data(),
+                            tokens == 1 ? warps_for_one_token : 1, sums);
             for (const float sum : sums) {
                 uint32_t expected;
                 GGML_ASSERT(fields >> std::hex >> expected);
@@ -127,7 +130,8 @@ void time_it(const Variant& variant, const Kernel& kernel, int columns, decltype
     Case one(kernel.type, columns, 1, 3);  // ordinary rows only
     const size_t row_bytes = ggml_row_size(kernel.type, columns), matrix = kMatrixRows * row_bytes;
     std::vector<uint8_t> weights((size_t(256) << 20) / matrix * matrix);
-    for (size_t at = 0; at < weights.size(); at += one.weights.size()) std::copy(one.weights.begin(), one.weights.end(), &weights[at]);
+    for (size_t at = 0; at < weights.size(); at += one.weights.size())
+        std::copy(one.weights.begin(), one.weights.end(), &weights[at]);
     const ggml_type_traits_cpu* const upstream = traits_of(kernel.type);
     std::vector<uint8_t> quantized(ggml_row_size(upstream->vec_dot_type, columns));
     traits_of(upstream->vec_dot_type)->from_float(one.values.data(), quantized.data(), columns);
@@ -136,16 +140,19 @@ void time_it(const Variant& variant, const Kernel& kernel, int columns, decltype
     std::vector<std::pair<double, double>> ratios;
     for (int round = 0; round < kRounds; ++round) {
         const double own = rate_of(weights.size(), [&] {
-            for (size_t at = 0; at < weights.size(); at += matrix) kernel.multiply(&weights[at], columns, kMatrixRows, arranged.data(), kWarpsForOneToken, sums);
+            for (size_t at = 0; at < weights.size(); at += matrix)
+                kernel.multiply(&weights[at], columns, kMatrixRows, arranged.data(), kWarpsForOneToken, sums);
         });
         const double other = rate_of(weights.size(), [&] {
-            for (size_t at = 0; at < weights.size(); at += row_bytes) upstream->vec_dot(columns, sums, 0, &weights[at], 0, quantized.data(), 0, 1);
+            for (size_t at = 0; at < weights.size(); at += row_bytes)
+                upstream->vec_dot(columns, sums, 0, &weights[at], 0, quantized.data(), 0, 1);
         });
         ratios.emplace_back(own / other, own);
     }
     std::sort(ratios.begin(), ratios.end());
-    printf("%-7s %-7s %4d columns: %4.1f GB/s, %.2f (%.2f to %.2f) of upstream's\n", variant.name, ggml_type_name(kernel.type), columns,
-           ratios[kRounds / 2].second, ratios[kRounds / 2].first, ratios[0].first, ratios.back().first);
+    printf("%-7s %-7s %4d columns: %4.1f GB/s, %.2f (%.2f to %.2f) of upstream's\n", variant.name,
+           ggml_type_name(kernel.type), columns, ratios[kRounds / 2].second, ratios[kRounds / 2].first, ratios[0].first,
+           ratios.back().first);
 }
 
 }  // namespace
@@ -161,7 +168,10 @@ int main(int count, char** arguments) {
         for (const Kernel& kernel : *variant.kernels) {
             if (!library) check(arguments[2], variant, kernel, count > 3 ? atoi(arguments[3]) : kWarpsForOneToken);
             for (const int columns : {768, 2304}) {
-                if (library) time_it(variant, kernel, columns, reinterpret_cast<decltype(ggml_get_type_traits_cpu)*>(dlsym(library, "ggml_get_type_traits_cpu")));
+                if (library)
+                    time_it(variant, kernel, columns,
+                            reinterpret_cast<decltype(ggml_get_type_traits_cpu)*>(
+                                dlsym(library, "ggml_get_type_traits_cpu")));
             }
         }
     }

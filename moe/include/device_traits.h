@@ -36,7 +36,7 @@ static inline struct ggml_device_traits ggml_usual_device_traits(ggml_backend_de
     size_t free_bytes = 0, total = 0;
     ggml_backend_dev_memory(device, &free_bytes, &total);
     const bool unified = ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_IGPU;
-    const struct ggml_device_traits traits = {UINT64_MAX, UINT64_MAX, 1,     true, false, unified, free_bytes,
-                                              0,          UINT64_MAX, false, 0,    "",    false,   false, 1};
+    const struct ggml_device_traits traits = {UINT64_MAX, UINT64_MAX, 1, true, false, unified, free_bytes, 0,
+                                              UINT64_MAX, false,      0, "",   false, false,   1};
     return traits;
 }

@@ -21,16 +21,38 @@ std::vector<int> match_layers(const Index& index, const Trace& trace) {
     return layers;
 }
 
+// Slots over a RAM tier. Like its compute, its memory and its bus are only pretended.
+class PretendCard final : public DeviceStore, public Bus {
+public:
+    void write(int, int, uint64_t, const uint8_t*, size_t) override {}
+    void flush() override {}
+    void resize(int) override {}
+    uint8_t* allocate(uint64_t bytes) override {
+        Pages& pages = ram_.emplace_back(bytes);
+        pages.populate(0, bytes);
+        return pages.data();
+    }
+    void release(uint8_t*) override {}  // a replay lends nothing
+    Ticket upload(const std::vector<Move>&) override { return 0; }
+    Ticket download(const std::vector<Move>&) override { return 0; }
+    void wait(Ticket) override {}
+
+private:
+    std::deque<Pages> ram_;
+};
+
 class Player {
 public:
     Player(Environment& environment, const Index& index, const Trace& trace, const Replay& options, Cache& cache,
-           Stats& stats)
+           Supply& supply, bool cpu_helps, Stats& stats)
         : environment_(environment),
           index_(index),
           trace_(trace),
           options_(options),
           layers_(match_layers(index, trace)),
           cache_(cache),
+          supply_(supply),
+          cpu_helps_(cpu_helps),
           stats_(stats) {}
 
     void play_token(const Trace::Line* first, const Trace::Line* end, bool timed) {
@@ -70,9 +92,11 @@ private:
     void fetch(const Trace::Line& line) {
         Visit visit = trace_.visit(line);
         visit.layer = layers_[visit.layer];
+        visit.cpu_helps = cpu_helps_ && !visit.prompt;
         const uint64_t start = environment_.now_ns();
         uint64_t waited = 0;
         const int passes = cache_.route(visit, {});
+        cache_.send();
         for (int part = 0; part < int(index_.layers[visit.layer].parts.size()); ++part) {
             for (int pass = 0; pass < passes; ++pass) {
                 for (Slot slot : cache_.acquire(pass, part, {}).slots) {
@@ -82,7 +106,12 @@ private:
                     waited += environment_.now_ns() - before;
                 }
             }
+            for (const Lease::InRam& each : cache_.lease().in_ram) {
+                const Stopwatch stopwatch(environment_, waited);
+                supply_.require(*each.place, part, {});
+            }
         }
+        if (cache_.catch_up()) cache_.write_back();
         stats_.wait_ns += waited;
         stats_.remap_ns += environment_.now_ns() - start;
     }
@@ -94,6 +123,8 @@ private:
     const Replay& options_;
     const std::vector<int> layers_;
     Cache& cache_;
+    Supply& supply_;
+    const bool cpu_helps_;
     Stats& stats_;
 };
 
@@ -101,18 +132,26 @@ private:
 
 Replayed replay(Environment& environment, const Index& index, const Trace& trace, const Settings& settings,
                 const Replay& options, const Log& log) {
+    const bool has_tier = settings.ram_bytes.value_or(0) > 0;
     const Layout layout =
-        lay_out(index, std::vector<Placement>(index.layers.size()), *settings.slots, settings.per_layer);
-    const Stores stores = make_host_stores(index, layout, environment.memory().takeable(), options.lock, log);
-    for (const BankStore& store : stores) {
-        while (store.host->prepare_some()) {
+        lay_out(index, std::vector(index.layers.size(), Placement{0, !has_tier}), *settings.slots, settings.per_layer);
+    const uint64_t available = environment.memory().takeable();
+    if (has_tier && std::min(*settings.ram_bytes, index.total_bytes()) > available)
+        throw Error(format("ONEBIT_MOE_RAM asks for more than the %s that is available: lower it",
+                           format_size(available).c_str()));
+    Stores stores = make_host_stores(index, layout, available, options.lock, log);
+    const auto card = std::make_shared<PretendCard>();
+    for (BankStore& store : stores) {
+        if (has_tier) store = {nullptr, card, card, false, true};
+        while (store.host && store.host->prepare_some()) {
         }
     }
     Stats stats(index.layers.size());
     Supply supply(environment, index, layout, stores, settings, open_mirrors(environment, index, {}, settings, log),
                   stats, log);
-    Cache cache(layout.shape(index), make_policy(settings.policy, layout.shape(index)), supply, stats);
-    Player player(environment, index, trace, options, cache, stats);
+    Cache cache(layout.shape(index), make_policy(settings.policy, layout.shape(index)), supply, stats,
+                settings.cpu_share.value_or(1));
+    Player player(environment, index, trace, options, cache, supply, has_tier && settings.cpu_share != 0, stats);
 
     const std::vector<size_t> starts = trace.token_starts();
     const auto play = [&](size_t token, bool timed) {
@@ -135,7 +174,7 @@ Replayed replay(Environment& environment, const Index& index, const Trace& trace
     stats.between_ns += minus(elapsed, stats.remap_ns - remap_before);
 
     Report report = describe(index, layout, settings, supply, stats);
-    report.device = "CPU";
+    report.device = has_tier ? "a pretended card" : "CPU";
     for (size_t i = 0; i < before.size(); ++i) report.counters[i].value -= before[i].value;
     return {elapsed, report};
 }

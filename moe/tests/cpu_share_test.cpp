@@ -15,7 +15,8 @@ constexpr double kBusRate = kPartBytes / 40e3;
 
 // All the experts are in RAM, and a quarter in slots.
 struct Pc : Simulated {
-    explicit Pc(const std::string& share, double cpu_over_bus, std::vector<std::string> variables = {"RAM=16M", "PREFETCH=0"})
+    explicit Pc(const std::string& share, double cpu_over_bus,
+                std::vector<std::string> variables = {"RAM=16M", "PREFETCH=0"})
         : Simulated(ToyModel(4, 128, 8, kPartBytes)), cpu_rate(cpu_over_bus * kBusRate) {
         machine.workers_block = true;
         variables.insert(variables.end(), {"SLOTS=25%", "WARM=0", "CPU_SHARE=" + share});
@@ -121,7 +122,8 @@ TEST_CASE("real threads take every row once, while more are being added") {
     } seen{weights.data()};
     const auto tile = [](void* context, int32_t position, int32_t, const void* at, int32_t first, int32_t rows) {
         Seen& own = *static_cast<Seen*>(context);
-        for (int row = first; row < first + rows; ++row) own.times[position][row] += at == own.start + first * kRowBytes;
+        for (int row = first; row < first + rows; ++row)
+            own.times[position][row] += at == own.start + first * kRowBytes;
     };
     Crew crew(system_environment(), kPieces, 4);
     for (int round = 1; round <= rounds(200); ++round) {

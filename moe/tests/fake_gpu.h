@@ -23,7 +23,8 @@ struct FakeWire {
 
 class FakeGpu final : public DeviceStore, public Bus {
 public:
-    FakeGpu(const Layer& like, int slots, std::shared_ptr<FakeWire> wire = std::make_shared<FakeWire>()) : wire_(std::move(wire)) {
+    FakeGpu(const Layer& like, int slots, std::shared_ptr<FakeWire> wire = std::make_shared<FakeWire>())
+        : wire_(std::move(wire)) {
         for (const Part& part : like.parts) parts_.emplace_back(slots, std::vector<uint8_t>(part.bytes));
     }
 
@@ -81,7 +82,9 @@ private:
         land_writes();
         uint64_t bytes = 0;
         for (const Move& move : moves) bytes += up ? parts_[move.part][move.slot].size() : 0;
-        wire_->free_at = !wire_->gb_per_s ? 1 : std::max(wire_->free_at, wire_->environment->now_ns()) + uint64_t(bytes / wire_->gb_per_s);
+        wire_->free_at = !wire_->gb_per_s ? 1
+                                          : std::max(wire_->free_at, wire_->environment->now_ns()) +
+                                                uint64_t(bytes / wire_->gb_per_s);
         wire_->calls.emplace_back(wire_->free_at, [this, moves, up] {
             for (auto move = moves.rbegin(); move != moves.rend(); ++move) {
                 std::vector<uint8_t>& slot = parts_[move->part][move->slot];

@@ -26,7 +26,8 @@ Rig::Rig(Environment& environment, const ToyModel& toy, Index installed, const S
     Stores stores = make_host_stores(index, layout, UINT64_MAX, false, log);
     for (size_t i = 0; i < stores.size(); ++i) {
         if (slots != Slots::Host) {
-            gpus.push_back(std::make_shared<FakeGpu>(index.layers[layout.banks[i].layers[0]], layout.banks[i].slots, wire));
+            gpus.push_back(
+                std::make_shared<FakeGpu>(index.layers[layout.banks[i].layers[0]], layout.banks[i].slots, wire));
             stores[i] = {nullptr, gpus.back(), gpus.back(), true, slots == Slots::DuplexGpu};
         } else {
             stores[i].host->on_arrival(kRewrittenPart, [this](uint8_t* data) { ++*data, ++rewrites; });
@@ -59,7 +60,8 @@ int Rig::run_layer(int layer, const std::vector<int32_t>& ids, const std::vector
     const int home = gpus.empty() ? -1 : streamer->skip_route(layer, top_k, tokens);
     const bool shares = cpu_helps && home < 0 && tokens <= 8;
     if (home < 0)
-        streamer->route(layer, ids.data(), top_k * sizeof(int32_t), top_k, tokens, {input.data(), input.size()}, shares);
+        streamer->route(layer, ids.data(), top_k * sizeof(int32_t), top_k, tokens, {input.data(), input.size()},
+                        shares);
     std::vector<int> good_parts(ids.size());
     for (int part = 0; part < kMaxParts; ++part) {
         for (int pass = 0; pass < (home < 0 ? streamer->passes() : 1); ++pass) {
@@ -96,7 +98,9 @@ void Rig::start_cpu_share(int layer, int part) {
     matched_.assign(shared_.size(), 0);
     const auto tile = [](void* self, int32_t position, int32_t part, const void* weights, int32_t, int32_t) {
         Rig& rig = *static_cast<Rig*>(self);
-        const auto is_own = [&] { return rig.matches(rig.shared_layer_, rig.shared_[position], part, static_cast<const uint8_t*>(weights)); };
+        const auto is_own = [&] {
+            return rig.matches(rig.shared_layer_, rig.shared_[position], part, static_cast<const uint8_t*>(weights));
+        };
         const bool before = is_own();
         rig.compute_on_cpu(rig.index.layers[rig.shared_layer_].parts[part].bytes);
         rig.matched_[position] += before && is_own();

@@ -37,7 +37,7 @@ public:
     std::function<void()> compute = [] {};  // runs wherever a backend would take time
     bool cpu_helps = false;                 // a GPU, in batches of up to eight tokens
     std::function<void(uint64_t bytes)> compute_on_cpu = [](uint64_t) {};
-    std::string error;                      // of the last random batch that failed
+    std::string error;  // of the last random batch that failed
     std::atomic<int> rewrites{0};
     const ToyModel& model;
     const Index index;

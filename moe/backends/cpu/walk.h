@@ -55,7 +55,8 @@ static inline void ggml_expert_walk_start(struct ggml_expert_walk* walk, const s
                                                 NULL,
                                                 NULL,
                                                 input ? (const float*)input->data : NULL,
-                                                0, false};
+                                                0,
+                                                false};
         stream->call->route(stream, &route, NULL);
     }
     ggml_expert_walk_pin(stream, node, 0);

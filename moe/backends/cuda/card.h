@@ -67,6 +67,7 @@ public:
 
     // These are queued, and so may be captured. Sizes are multiples of four.
     virtual void post(const Post& post) = 0;
+    virtual void upload(void* to, const void* pinned, size_t bytes) = 0;
     virtual void copy(void* to, const void* from, size_t bytes) = 0;
     // Only the rows whose slot is not negative.
     virtual void copy_rows(void* to, const void* from, const int32_t* slots, size_t rows, size_t row_bytes) = 0;

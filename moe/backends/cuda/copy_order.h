@@ -54,7 +54,8 @@ public:
     // The same for its own lane alone.
     bool has_landed(uint64_t ticket, Finished finished) {
         const int lane = ticket % 2;
-        return is_done(ticket, finished) || int32_t(finished[lane] - uint32_t(calls_until_[ticket / 2 % kRemembered] >> 32 * lane)) >= 0;
+        return is_done(ticket, finished) ||
+               int32_t(finished[lane] - uint32_t(calls_until_[ticket / 2 % kRemembered] >> 32 * lane)) >= 0;
     }
 
 private:

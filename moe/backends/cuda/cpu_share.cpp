@@ -15,8 +15,12 @@ size_t values_in(const Rows& rows) {
 }  // namespace
 
 Rows rows_of(const ggml_tensor* tensor) {
-    return {static_cast<float*>(tensor->data), uint32_t(tensor->ne[0]), uint32_t(tensor->ne[1]), uint32_t(tensor->ne[2]),
-            uint32_t(tensor->nb[1] / sizeof(float)), uint32_t(tensor->nb[2] / sizeof(float))};
+    return {static_cast<float*>(tensor->data),
+            uint32_t(tensor->ne[0]),
+            uint32_t(tensor->ne[1]),
+            uint32_t(tensor->ne[2]),
+            uint32_t(tensor->nb[1] / sizeof(float)),
+            uint32_t(tensor->nb[2] / sizeof(float))};
 }
 
 size_t CpuShare::Box::bytes_for(const Rows& rows) {
@@ -38,7 +42,8 @@ Quantized CpuShare::input_for(const Matmul& matmul, const RowSet& rows) {
     const auto has = [&](const Sent& sent) { return sent.tensor == matmul.input_tensor && (rows & ~sent.rows).none(); };
     if (!has(input_) && !has(result_)) {
         input_ = {matmul.input_tensor, matmul.input_box, rows};
-        Exchange exchange = {matmul.input, nullptr, nullptr, {}, input_.box.values, input_.box.arrived, matmul.ended, 0, {}};
+        Exchange exchange = {matmul.input,       nullptr,      nullptr, {}, input_.box.values,
+                             input_.box.arrived, matmul.ended, 0,       {}};
         for (uint16_t row = 0; row < matmul.input.count(); ++row) {
             if (rows[row]) exchange.listed[exchange.count++] = {row, 0};
         }
@@ -70,7 +75,8 @@ void CpuShare::start(const Matmul& matmul, const int32_t* ids) {
     for (int32_t position = 0; position < count; ++position) {
         for (uint16_t row = 0; row < result.count(); ++row) {
             if (ids[row] != experts[position]) continue;
-            const size_t input_row = row / result.per_token * input.per_token + row % result.per_token % input.per_token;
+            const size_t input_row =
+                row / result.per_token * input.per_token + row % result.per_token % input.per_token;
             needed.set(input_row);
             uses_.push_back({row, &arranged_[input_row * lines]});
             exchange_.listed[exchange_.count++] = {row, uint16_t(ids[row])};
@@ -81,10 +87,12 @@ void CpuShare::start(const Matmul& matmul, const int32_t* ids) {
     for (size_t row = 0; row < input.count(); ++row) {
         if (!needed[row]) continue;
         const size_t at = row * input.width;
-        kernel_->arrange({values.quants + at, values.halves + 2 * at / twin::kInputBlock}, input.width, &arranged_[row * lines]);
+        kernel_->arrange({values.quants + at, values.halves + 2 * at / twin::kInputBlock}, input.width,
+                         &arranged_[row * lines]);
     }
     is_running_ = true;
-    stream->call->start_cpu_share(stream, [](void* self, auto... tile) { static_cast<const CpuShare*>(self)->compute(tile...); }, this);
+    stream->call->start_cpu_share(
+        stream, [](void* self, auto... tile) { static_cast<const CpuShare*>(self)->compute(tile...); }, this);
 }
 
 void CpuShare::compute(int32_t position, int32_t part, const void* weights, int32_t first_row, int32_t rows) const {

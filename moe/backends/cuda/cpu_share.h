@@ -1,8 +1,8 @@
 // The rows of a matmul that the CPU computes for the card.
 //
-// The card's own kernel runs as ever, on zeros for those experts. The twin works from the input as the card has quantized
-// it, and a small kernel then applies the biases and the gate to its sums, and writes them over those rows. It also sends
-// them back, quantized, since they are often the next matmul's input.
+// The card's own kernel runs as ever, on zeros for those experts. The twin works from the input as the card has
+// quantized it, and a small kernel then applies the biases and the gate to its sums, and writes them over those rows.
+// It also sends them back, quantized, since they are often the next matmul's input.
 #pragma once
 
 #include <bitset>

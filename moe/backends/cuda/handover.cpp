@@ -106,13 +106,13 @@ void Handover::choose(ggml_tensor* node) try {
     post(step, stream_of(node));
     step.route.cpu_helps = cpu_may_help(stream_of(node), node->src[0]->ne[0], node);
     perform(step, true);
-    card_->copy(node->data, step.chosen, ggml_nbytes(node));
+    card_->upload(node->data, step.chosen, ggml_nbytes(node));
 } catch (const NoRoom&) {
     give_up(stream_of(node), node);
 }
 
-void Handover::multiply(const ggml_tensor* node, const ggml_tensor* gate, ggml_tensor* result,
-                        const Kernel& kernel, const std::optional<Epilogue>& twin) try {
+void Handover::multiply(const ggml_tensor* node, const ggml_tensor* gate, ggml_tensor* result, const Kernel& kernel,
+                        const std::optional<Epilogue>& twin) try {
     ggml_expert_stream* const stream = stream_of(node);
     Step step{*node, node->src[2]};
     step.home = home_of(node->src[0], step.ids);
@@ -127,7 +127,8 @@ void Handover::multiply(const ggml_tensor* node, const ggml_tensor* gate, ggml_t
     make_tables(step, gate);
     if (twin && cpu_may_help(stream, node->src[0]->ne[2], step.ids)) share(step, result, *twin);
     if (!is_new && cpu_helps_ && !step.shared) {
-        stream->call->fail(stream, "the card took another kernel than the CPU's was compared with: set ONEBIT_MOE_CPU_SHARE=0");
+        stream->call->fail(stream,
+                           "the card took another kernel than the CPU's was compared with: set ONEBIT_MOE_CPU_SHARE=0");
         if (capture_) capture_->script->spoiled = true;
     }
     if (is_new) post(step, stream);
@@ -163,8 +164,18 @@ void Handover::share(Step& step, const ggml_tensor* result, const Epilogue& epil
         return CpuShare::Box(room(buffers[stream->part], CpuShare::Box::bytes_for(rows_of(tensor))), rows_of(tensor));
     };
     const bool may_be_an_input = stream->part + 1 < stream->parts && result->ne[0] % twin::kInputBlock == 0;
-    step.shared = {input, result, rows_of(input), rows_of(result), step.node.src[0]->type, epilogue, stream, gate,
-                   sums_of(stream), sums_of(gate), box(inputs_, input), may_be_an_input ? box(results_, result) : CpuShare::Box(),
+    step.shared = {input,
+                   result,
+                   rows_of(input),
+                   rows_of(result),
+                   step.node.src[0]->type,
+                   epilogue,
+                   stream,
+                   gate,
+                   sums_of(stream),
+                   sums_of(gate),
+                   box(inputs_, input),
+                   may_be_an_input ? box(results_, result) : CpuShare::Box(),
                    reinterpret_cast<uint32_t*>(room(ended_, sizeof(uint32_t)))};
 }
 
@@ -241,7 +252,8 @@ void Handover::take_route(const Step& step) {
     stream->call->route(stream, &route, step.chosen);
     ids_ = route.ids ? static_cast<const int32_t*>(route.ids) : step.chosen;
     cpu_helps_ = route.cpu_helps;
-    step.shared ? cpu_share_.routed(step.shared->input_tensor, step.shared->input_box.values) : cpu_share_.routed(nullptr, {});
+    step.shared ? cpu_share_.routed(step.shared->input_tensor, step.shared->input_box.values)
+                : cpu_share_.routed(nullptr, {});
 }
 
 // An expert without a slot, in a warm-up, after an error or in another pass, gets zeros for its weights.
@@ -268,7 +280,7 @@ void Handover::run(const Step& step, ggml_tensor* result, const Kernel& kernel) 
     ggml_tensor placed[2] = {};
     for (int i = 0; i < 2 && step.tables[i].weights; ++i) {
         const Step::Table& table = step.tables[i];
-        card_->copy(table.on_card, table.mail, table.weights->ne[2] * sizeof(int64_t));
+        card_->upload(table.on_card, table.mail, table.weights->ne[2] * sizeof(int64_t));
         placed[i] = placed_at(table.weights, marked(table.on_card));
     }
     kernel(&placed[0], step.tables[1].weights ? &placed[1] : nullptr, result);

@@ -65,8 +65,11 @@ bool takes_mmvq(const ggml_backend_cuda_context& context, const ggml_tensor* nod
 // Only NVFP4 has its scales fused, and it has no twin.
 moe::cuda::Epilogue epilogue_of(const ggml_cuda_mm_fusion_args_host* fusion, int64_t tokens) {
     if (!fusion || !(fusion->gate || fusion->x_bias)) return {};
-    const auto floats = [](const ggml_tensor* tensor) { return tensor ? static_cast<const float*>(tensor->data) : nullptr; };
-    return {floats(fusion->x_bias), floats(fusion->gate_bias), tokens == 1 ? 0.f : -0.f, fusion->gate ? fusion->glu_op : 0, fusion->glu_limit};
+    const auto floats = [](const ggml_tensor* tensor) {
+        return tensor ? static_cast<const float*>(tensor->data) : nullptr;
+    };
+    return {floats(fusion->x_bias), floats(fusion->gate_bias), tokens == 1 ? 0.f : -0.f,
+            fusion->gate ? fusion->glu_op : 0, fusion->glu_limit};
 }
 
 #ifdef USE_CUDA_GRAPH
@@ -100,7 +103,9 @@ ggml_cuda_stream_scope::ggml_cuda_stream_scope(ggml_backend_cuda_context& contex
         captured->handover_script = std::make_shared<Handover::Script>();
         streaming.capture = {
             &script_of(*captured), [&chunks] { return chunks; },
-[&context, launch = std::move(launch)] { if (has_captured(context.stream())) launch(); },
+            [&context, launch = std::move(launch)] {
+                if (has_captured(context.stream())) launch();
+            },
             [&context] { CUDA_CHECK(cudaStreamBeginCapture(context.stream(), cudaStreamCaptureModeRelaxed)); }};
     }
 #endif
@@ -132,24 +137,28 @@ bool ggml_cuda_stream_matmul(ggml_cuda_matmul* matmul, ggml_backend_cuda_context
                              const ggml_cuda_mm_fusion_args_host* fusion) {
     if (!ggml_expert_stream_of(weights)) return false;
     Streaming& streaming = streaming_of(context);
-    streaming.handover.multiply(streaming.node_of(weights, input), fusion ? fusion->gate : nullptr, result,
-                                [&](const ggml_tensor* placed, const ggml_tensor* gate, ggml_tensor* into) {
-                                    auto fused = fusion ? *fusion : ggml_cuda_mm_fusion_args_host();
-                                    fused.gate = gate;
-                                    matmul(context, placed, input, ids, into, fusion ? &fused : nullptr);
-                                }, matmul == ggml_cuda_mul_mat_vec_q ? std::optional(epilogue_of(fusion, result->ne[2])) : std::nullopt);
+    streaming.handover.multiply(
+        streaming.node_of(weights, input), fusion ? fusion->gate : nullptr, result,
+        [&](const ggml_tensor* placed, const ggml_tensor* gate, ggml_tensor* into) {
+            auto fused = fusion ? *fusion : ggml_cuda_mm_fusion_args_host();
+            fused.gate = gate;
+            matmul(context, placed, input, ids, into, fusion ? &fused : nullptr);
+        },
+        matmul == ggml_cuda_mul_mat_vec_q ? std::optional(epilogue_of(fusion, result->ne[2])) : std::nullopt);
     return true;
 }
 
 bool ggml_cuda_stream_mul_mat_id(void (*matmul)(ggml_backend_cuda_context&, ggml_tensor*),
                                  ggml_backend_cuda_context& context, ggml_tensor* node) {
     if (!ggml_expert_stream_of(node->src[0])) return false;
-    streaming_of(context).handover.multiply(node, nullptr, node,
-                                            [&](const ggml_tensor* placed, const ggml_tensor*, ggml_tensor* into) {
-                                                ggml_tensor weights = *placed, moved = *into;
-                                                moved.src[0] = &weights;
-                                                matmul(context, &moved);
-                                            }, takes_mmvq(context, node) ? std::optional(moe::cuda::Epilogue()) : std::nullopt);
+    streaming_of(context).handover.multiply(
+        node, nullptr, node,
+        [&](const ggml_tensor* placed, const ggml_tensor*, ggml_tensor* into) {
+            ggml_tensor weights = *placed, moved = *into;
+            moved.src[0] = &weights;
+            matmul(context, &moved);
+        },
+        takes_mmvq(context, node) ? std::optional(moe::cuda::Epilogue()) : std::nullopt);
     return true;
 }
 

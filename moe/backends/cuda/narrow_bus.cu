@@ -37,17 +37,19 @@ cudaError_t __wrap_cudaMemcpyAsync(void* to, const void* from, size_t bytes, cud
 }
 
 cudaError_t __real_cudaMemcpy2DAsync(void*, size_t, const void*, size_t, size_t, size_t, cudaMemcpyKind, cudaStream_t);
-cudaError_t __wrap_cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width, size_t height,
-                                     cudaMemcpyKind kind, cudaStream_t stream) {
+cudaError_t __wrap_cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width,
+                                     size_t height, cudaMemcpyKind kind, cudaStream_t stream) {
     return moe::cuda::repeat(kind, width * height, [&] {
         return __real_cudaMemcpy2DAsync(to, to_pitch, from, from_pitch, width, height, kind, stream);
     });
 }
 
 // Only the copy queue makes these, of experts.
-cudaError_t __real_cudaMemcpyBatchAsync(void* const*, const void* const*, const size_t*, size_t, cudaMemcpyAttributes*, size_t*, size_t, cudaStream_t);
+cudaError_t __real_cudaMemcpyBatchAsync(void* const*, const void* const*, const size_t*, size_t, cudaMemcpyAttributes*,
+                                        size_t*, size_t, cudaStream_t);
 cudaError_t __wrap_cudaMemcpyBatchAsync(void* const* to, const void* const* from, const size_t* sizes, size_t count,
-                                        cudaMemcpyAttributes* hints, size_t* hinted, size_t hint_count, cudaStream_t stream) {
+                                        cudaMemcpyAttributes* hints, size_t* hinted, size_t hint_count,
+                                        cudaStream_t stream) {
     return moe::cuda::repeat(cudaMemcpyDefault, SIZE_MAX, [&] {
         return __real_cudaMemcpyBatchAsync(to, from, sizes, count, hints, hinted, hint_count, stream);
     });

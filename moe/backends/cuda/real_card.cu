@@ -45,7 +45,8 @@ __device__ void quantize(float value, Quantized into, size_t index, int repeats)
 __global__ void post_kernel(const Post post, int repeats) {
     ggml_cuda_pdl_sync();
     const Rows& input = post.input;
-    for (uint32_t i = threadIdx.x; post.quantized.quants && i < input.width * input.per_token * input.tokens; i += blockDim.x)
+    for (uint32_t i = threadIdx.x; post.quantized.quants && i < input.width * input.per_token * input.tokens;
+         i += blockDim.x)
         quantize(row_of(input, i / input.width)[i % input.width], post.quantized, i, repeats);
     for (const Parcel& parcel : post.parcels) {
         for (uint32_t i = threadIdx.x; i < parcel.width * parcel.rows; i += blockDim.x)
@@ -70,7 +71,8 @@ __global__ void exchange_kernel(const __grid_constant__ Exchange exchange, int r
         const float gate = exchange.gate_sums ? from_ram(exchange.gate_sums + index, repeats) : 0;
         value += epilogue.bias ? epilogue.bias[own] : epilogue.no_bias;
         if (exchange.gate_sums) {
-            value = ggml_cuda_op_glu_single(ggml_glu_op(epilogue.gate), gate + (epilogue.gate_bias ? epilogue.gate_bias[own] : epilogue.no_bias),
+            value = ggml_cuda_op_glu_single(ggml_glu_op(epilogue.gate),
+                                            gate + (epilogue.gate_bias ? epilogue.gate_bias[own] : epilogue.no_bias),
                                             value, epilogue.limit);
         }
     }
@@ -90,11 +92,13 @@ __global__ void exchange_kernel(const __grid_constant__ Exchange exchange, int r
     *reinterpret_cast<volatile uint32_t*>(exchange.arrived) = 1;
 }
 
-__global__ void copy_kernel(uint32_t* to, const uint32_t* from, size_t words, int repeats) {
+// No kernel writes its source, so the way over the bus overlaps with the one before.
+__global__ void upload_kernel(uint32_t* to, const uint32_t* from, size_t words, int repeats) {
     ggml_cuda_pdl_lc();
-    ggml_cuda_pdl_sync();
     const size_t i = size_t(blockIdx.x) * blockDim.x + threadIdx.x;
-    if (i < words) to[i] = from_ram(from + i, repeats);
+    const uint32_t word = i < words ? from_ram(from + i, repeats) : 0;
+    ggml_cuda_pdl_sync();
+    if (i < words) to[i] = word;
 }
 
 __global__ void copy_rows_kernel(uint32_t* to, const uint32_t* from, const int32_t* slots, size_t width) {
@@ -132,8 +136,12 @@ public:
     }
 
     void copy(void* to, const void* from, size_t bytes) override {
+        CUDA_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, context_.stream()));
+    }
+
+    void upload(void* to, const void* from, size_t bytes) override {
         const size_t words = bytes / sizeof(uint32_t);
-        launch(copy_kernel, (words + kThreads - 1) / kThreads, kThreads, static_cast<uint32_t*>(to),
+        launch(upload_kernel, (words + kThreads - 1) / kThreads, kThreads, static_cast<uint32_t*>(to),
                static_cast<const uint32_t*>(from), words, bus_divisor());
     }
 

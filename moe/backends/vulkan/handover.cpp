@@ -149,7 +149,8 @@ private:
                   static_cast<const float*>(copies[0]),
                   static_cast<const float*>(copies[1]),
                   static_cast<const float*>(copies[2]),
-                  0, false};
+                  0,
+                  false};
         stream_ = stream;
         served_ = false;
         stages_ = filled_ = 0;

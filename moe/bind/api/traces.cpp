@@ -80,7 +80,8 @@ const char* pymoe_simulate(const pymoe_trace* trace, const pymoe_simulation* sim
         if (!policy) throw Error(moe::format("there is no policy '%s'", simulation->policy));
         const int slots = count_slots(*trace, simulation->slots);
         const Outcome outcome =
-            simulate(*trace, *policy, {slots, simulation->warm_tokens, simulation->window, simulation->accepted, simulation->cpu_share});
+            simulate(*trace, *policy,
+                     {slots, simulation->warm_tokens, simulation->window, simulation->accepted, simulation->cpu_share});
         if (outcome.used == 0) throw Error("the trace has no decoded tokens to count");
         return text_of({{"slots", slots},
                         {"hit_rate", 1 - double(outcome.misses) / outcome.used},

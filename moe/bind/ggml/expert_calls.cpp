@@ -29,7 +29,8 @@ void route(ggml_expert_stream* stream, const ggml_expert_route* given, int32_t* 
     const Streamer::Input values{given->input, size_t(routing.input_width) * given->tokens};
     streamer(stream).stats().gpu_wait_ns += given->waited_ns;
     if (given->ids)
-        return streamer(stream).route(stream->layer, given->ids, given->ids_stride, given->top_k, given->tokens, values, given->cpu_helps);
+        return streamer(stream).route(stream->layer, given->ids, given->ids_stride, given->top_k, given->tokens, values,
+                                      given->cpu_helps);
     streamer(stream).choose(stream->layer, {given->scores, given->probabilities, routing.logits}, given->top_k,
                             given->tokens, values, chosen, given->cpu_helps);
 }
@@ -41,8 +42,8 @@ void choose_on_cpu(ggml_tensor* node, int thread, int, void*) {
         return tensor ? static_cast<const float*>(tensor->data) : nullptr;
     };
     const ggml_expert_route scores = {
-        int32_t(node->ne[0]), int32_t(node->ne[1]),        nullptr, 0, floats(node->src[0]),
-        floats(node->src[1]), floats(input(stream, node)), 0, false};
+        int32_t(node->ne[0]), int32_t(node->ne[1]),        nullptr, 0,    floats(node->src[0]),
+        floats(node->src[1]), floats(input(stream, node)), 0,       false};
     claim(stream, node);
     route(stream, &scores, static_cast<int32_t*>(node->data));
 }

@@ -103,8 +103,9 @@ void StreamedWeights::connect(const Placeholders& placeholders, const Banks& ban
         const auto& parts = index_.layers[layer].parts;
         const Placement& placement = layout_.bank(layer).placement;
         for (int part = 0; part < int(parts.size()); ++part) {
-            Stream& stream = streams_.emplace_back(ggml_expert_stream{
-                &kExpertCalls, this, layer, part, int(parts.size()), banks[layout_.bank_of_layer[layer]][part], 0, 0, 0});
+            Stream& stream =
+                streams_.emplace_back(ggml_expert_stream{&kExpertCalls, this, layer, part, int(parts.size()),
+                                                         banks[layout_.bank_of_layer[layer]][part], 0, 0, 0});
             if (!ggml_expert_stream_register(&stream)) throw Error("this process streams too many models: close one");
             ggml_tensor* tensor = placeholders.at(parts[part].tensor.name);
             ggml_expert_stream_attach(tensor, &stream);
@@ -123,7 +124,8 @@ void StreamedWeights::admit_twins(const Settings& settings, const Log& log) {
     const std::vector<int> places = count_places(index_, layout_, settings.ram_bytes.value_or(0));
     for (Stream& stream : streams_) {
         if (places[layout_.bank_of_layer[stream.layer]] == 0) continue;
-        const Twins::OfLayer twins = twins_.admit(device_of(layout_.bank(stream.layer)), index_.layers[stream.layer], log);
+        const Twins::OfLayer twins =
+            twins_.admit(device_of(layout_.bank(stream.layer)), index_.layers[stream.layer], log);
         stream.twin_tokens = twins.tokens;
         stream.twin_order = twins.orders[stream.part];
     }

@@ -29,15 +29,20 @@ Twins::OfLayer Twins::admit(ggml_backend_dev_t device, const Layer& layer, const
     OfLayer twins{INT32_MAX};
     for (size_t part = 0; part < layer.parts.size(); ++part) {
         const TensorEntry& tensor = layer.parts[part].tensor;
-        const size_t before = comparisons_.size(), index = compare(device, ggml_type(tensor.type), tensor.shape[0], tensor.shape[1]);
+        const size_t before = comparisons_.size(),
+                     index = compare(device, ggml_type(tensor.type), tensor.shape[0], tensor.shape[1]);
         const Comparison& found = comparisons_[index];
         twins.tokens = std::min(twins.tokens, found.tokens);
         twins.orders[part] = orders_[index];
-        const auto is_like = [&](const Comparison& c) { return c.tokens == 0 && c.type == found.type && c.device == found.device; };
+        const auto is_like = [&](const Comparison& c) {
+            return c.tokens == 0 && c.type == found.type && c.device == found.device;
+        };
         if (found.tokens > 0 || std::any_of(comparisons_.begin(), comparisons_.begin() + before, is_like)) continue;
-        const std::string cause = found.results ? format("%" PRId64 " of %" PRId64 " results differ on the CPU", found.differing, found.results)
+        const std::string cause = found.results ? format("%" PRId64 " of %" PRId64 " results differ on the CPU",
+                                                         found.differing, found.results)
                                                 : "the CPU has no kernel that could be compared with its own";
-        log(format("%s gets its %s experts over the bus, which is slower: %s", found.device.c_str(), found.type.c_str(), cause.c_str()));
+        log(format("%s gets its %s experts over the bus, which is slower: %s", found.device.c_str(), found.type.c_str(),
+                   cause.c_str()));
     }
     return twins;
 }

@@ -176,7 +176,9 @@ Settings parse_settings(const Variables& variables) {
                 one_of<SubstitutionRule>({{"next", SubstitutionRule::Next}, {"light", SubstitutionRule::Light}}),
                 "next or light");
     if (parser.word("CPU_SHARE") != "auto") {
-        parser.read("CPU_SHARE", s.cpu_share, [](const std::string& text) { return parse_number(text, 0, 1); }, "auto, or a share from 0 to 1");
+        parser.read(
+            "CPU_SHARE", s.cpu_share, [](const std::string& text) { return parse_number(text, 0, 1); },
+            "auto, or a share from 0 to 1");
     }
     parser.read("ONE_PASS", s.one_pass, one_of(passes), "0, 1 or always");
     parser.read("WARM", s.warm, one_of(switches), "0 or 1");

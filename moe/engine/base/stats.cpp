@@ -67,7 +67,10 @@ std::string Report::summary() const {
                   100 * counter("hits") / used, 100 * counter("prefetch_hits") / used, 100 * counter("misses") / used) +
            format("moe-stream: %.0f prefetched (%.0f wasted), %.0f substituted, %.0f evictions\n",
                   counter("prefetched"), counter("prefetch_wasted"), counter("substituted"), counter("evictions")) +
-           (counter("cpu_computed") > 0 ? format("moe-stream: %.0f computed on the CPU in %.0f ms, %.0f moved to a slot\n", counter("cpu_computed"), counter("cpu_ms"), counter("promoted")) : "") +
+           (counter("cpu_computed") > 0
+                ? format("moe-stream: %.0f computed on the CPU in %.0f ms, %.0f moved to a slot\n",
+                         counter("cpu_computed"), counter("cpu_ms"), counter("promoted"))
+                : "") +
            format("moe-stream: %s read, %.0f read errors\n", format_size(uint64_t(counter("bytes_read"))).c_str(),
                   counter("read_errors")) +
            format("moe-stream: %.0f ms in remap, %.0f ms of it waiting for reads, %.0f ms between\n",

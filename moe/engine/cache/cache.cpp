@@ -15,7 +15,8 @@ void move_to_front(std::vector<int32_t>& items, std::vector<int32_t>& scratch, P
 
 }  // namespace
 
-Cache::Cache(const Shape& shape, std::unique_ptr<Policy> policy, Supply& supply, Stats& stats, std::optional<double> cpu_share)
+Cache::Cache(const Shape& shape, std::unique_ptr<Policy> policy, Supply& supply, Stats& stats,
+             std::optional<double> cpu_share)
     : shape_(shape),
       supply_(supply),
       stats_(stats),
@@ -72,7 +73,7 @@ void Cache::count(Key key) {
     }
     const bool from_ram =
         !std::exchange(keys_[key].owed, false) && (fetched ? keys_[key].from_ram : supply_.in_ram(key));
-    const uint64_t early = guessed_into_ram                         ? supply_.progress_in_ram(key)
+    const uint64_t early = guessed_into_ram                        ? supply_.progress_in_ram(key)
                            : reason == Reason::Guess && whole(key) ? progress(key)
                                                                    : 0;
     if (!keys_[key].long_shot) earnings_.useful += early;
@@ -132,8 +133,8 @@ bool Cache::catch_up() {
     return false;
 }
 
-// With a few slots written back beforehand, a miss waits for its own upload alone. Where the CPU helps, they are lent to
-// the parts that only pass through.
+// With a few slots written back beforehand, a miss waits for its own upload alone. Where the CPU helps, they are lent
+// to the parts that only pass through.
 int Cache::headroom(int bank) const {
     const int wanted = cpu_helps_[layer_] ? shape_.top_k : supply_.writes_back(bank) ? 2 * shape_.top_k : 0;
     return std::min(wanted, directory_.capacity(bank) / 32);

@@ -68,7 +68,8 @@ public:
     void release(bool guesses);
     size_t routed() const { return routed_.size(); }
 
-    // Where the CPU helps: cache_sharing.cpp. Starts the lease's uploads, which should follow the start of the CPU's work.
+    // Where the CPU helps: cache_sharing.cpp. Starts the lease's uploads, which should follow the start of the CPU's
+    // work.
     void send();
     void await_sent(Parts parts);
     const Lease& lease() const { return lease_; }
@@ -135,7 +136,7 @@ private:
     struct KeyState {
         Reason reason = Reason::None;
         bool held = false, from_ram = false, long_shot = false;
-        bool owed = false;     // a stage has read it into the RAM tier, and no route has counted that
+        bool owed = false;  // a stage has read it into the RAM tier, and no route has counted that
         bool guessed_into_ram = false;
         bool loading = false;  // holds a pin, so that no other is given memory that is being written
     };
@@ -184,8 +185,8 @@ private:
     Directory directory_;
     std::vector<KeyState> keys_;
     std::atomic<Moment> now_{0};
-    std::vector<Moment> routed_at_;  // by layer
-    std::vector<uint8_t> is_whole_;  // by layer
+    std::vector<Moment> routed_at_;   // by layer
+    std::vector<uint8_t> is_whole_;   // by layer
     std::vector<uint8_t> cpu_helps_;  // by layer, at its last route
 
     int layer_ = 0, passes_ = 0, pass_slots_ = 0;
@@ -200,6 +201,7 @@ private:
     bool unsent_ = false;
     BusClock::Run sent_[2];        // the lease's first parts, and its last
     std::vector<Key> candidates_;  // for a slot: what the CPU has computed lately
+    std::vector<Held> promoted_;
 
     std::vector<Held> guesses_;
     std::vector<Key> loading_, admitted_;

@@ -1,8 +1,13 @@
 // What the cache fetches before it is asked for, and what it tells those who decide that.
 #include "engine/cache/cache.h"
 
-#include "engine/base/knob.h"
 namespace moe {
+namespace {
+
+// Of what a wrong guess in a slot costs. This one takes a drive that would idle, and the place of the coldest expert.
+constexpr double kWasteInRam = 0.1;
+
+}  // namespace
 
 bool Cache::prefetch(int layer, const std::vector<int32_t>& experts, Reason reason, Foresight foresight) {
     const Lock lock(mutex_);
@@ -32,10 +37,7 @@ bool Cache::prefetch(int layer, const std::vector<int32_t>& experts, Reason reas
             reads = true;
             continue;
         }
-        // The CPU can take it, so it is worth only a bus that would idle.
-        const bool is_optional = reason == Reason::Guess && cpu_helps_[layer] && is_absent(key) && supply_.in_ram(key);
-        static const bool uploads = knob("GUESS", 1);
-        if (is_optional && (!uploads || !admitted_.empty() || supply_.bus_backlog_ns(bank) > 0)) continue;
+        if (reason == Reason::Guess && cpu_helps_[layer] && is_absent(key) && supply_.in_ram(key)) continue;
         // Some slots stay unpinned, so that the next miss need not wait for a guess to be called off.
         const int spare =
             reason == Reason::Refill ? directory_.free_slots(bank) : directory_.unpinned_slots(bank) - shape_.top_k;
@@ -132,7 +134,8 @@ void Cache::drop_guesses_if(Predicate goes) {
         if (held.place) {
             const bool is_wasted = std::exchange(keys_[key].guessed_into_ram, false);
             stats_.prefetch_wasted += is_wasted;
-            if (is_wasted && !keys_[key].long_shot) earnings_.wasted += supply_.progress_in_ram(key);
+            if (is_wasted && !keys_[key].long_shot)
+                earnings_.wasted += uint64_t(kWasteInRam * supply_.progress_in_ram(key));
             supply_.let_go(*held.place, is_wasted);
             return true;
         }

@@ -5,6 +5,9 @@ namespace moe {
 namespace {
 
 constexpr int kCandidatesOfLayer = 2;
+// A move costs about what a miss does, so an expert must be expected back this many times as soon as the one that
+// leaves.
+constexpr float kMargin = 2, kMarginWithWriteBack = 4;
 
 }  // namespace
 
@@ -18,7 +21,9 @@ void Cache::lease_in_ram() {
     for (const bool has_place : {true, false}) {
         for (const int32_t expert : routed_) {
             const Key key = shape_.key(layer_, expert);
-            if (directory_.slot_of(key) != kNoSlot || supply_.has_place(key) != has_place || is_routed_[expert] == kJudged) continue;
+            if (directory_.slot_of(key) != kNoSlot || supply_.has_place(key) != has_place ||
+                is_routed_[expert] == kJudged)
+                continue;
             is_routed_[expert] = kJudged;
             if (!split_.offers(!parts || supply_.in_ram(key), bus, now)) continue;
             RamTier::Place* const place = supply_.hold(key, worth_, true);
@@ -26,7 +31,8 @@ void Cache::lease_in_ram() {
         }
     }
     const auto stays = [&](int32_t expert) {
-        return std::none_of(in_ram.begin(), in_ram.end(), [&](const Lease::InRam& each) { return each.expert == expert; });
+        return std::none_of(in_ram.begin(), in_ram.end(),
+                            [&](const Lease::InRam& each) { return each.expert == expert; });
     };
     routed_.erase(std::remove_if(routed_.begin(), routed_.end(), std::not_fn(stays)), routed_.end());
     for (const Lease::InRam& each : in_ram) routed_.push_back(each.expert);
@@ -37,17 +43,21 @@ void Cache::split_lease() {
     const int bank = shape_.bank_of_layer[layer_], parts = supply_.parts(layer_);
     std::vector<Lease::InRam>& in_ram = lease_.in_ram;
     const auto key_of = [&](const Lease::InRam& each) { return shape_.key(layer_, each.expert); };
-    const auto landing = std::partition(in_ram.begin(), in_ram.end(), [&](auto& each) { return supply_.in_ram(key_of(each)); });
+    const auto landing =
+        std::partition(in_ram.begin(), in_ram.end(), [&](auto& each) { return supply_.in_ram(key_of(each)); });
     std::sort(in_ram.begin(), landing, [&](const Lease::InRam& a, const Lease::InRam& b) {
-        return std::pair(directory_.policy().heat(key_of(a)), a.expert) > std::pair(directory_.policy().heat(key_of(b)), b.expert);
+        return std::pair(directory_.policy().heat(key_of(a)), a.expert) >
+               std::pair(directory_.policy().heat(key_of(b)), b.expert);
     });
     uint64_t unread = 0;
-    for (auto each = landing; parts && each != in_ram.end(); ++each) unread += supply_.bytes(layer_) - supply_.progress_in_ram(key_of(*each));
+    for (auto each = landing; parts && each != in_ram.end(); ++each)
+        unread += supply_.bytes(layer_) - supply_.progress_in_ram(key_of(*each));
     const uint64_t last = parts ? supply_.bytes(layer_, parts - 1) : 0;
-    const Split::Choice choice = split_.choose(
-        {int(landing - in_ram.begin()), int(in_ram.end() - landing), supply_.bytes(layer_) - last, last,
-         supply_.drive_ns_for(unread), supply_.bus_backlog_ns(bank), directory_.unpinned_slots(bank), directory_.free_slots(bank)},
-        supply_.bus_rate(bank), supply_.now_ns());
+    const Split::Choice choice =
+        split_.choose({int(landing - in_ram.begin()), int(in_ram.end() - landing), supply_.bytes(layer_) - last, last,
+                       supply_.drive_ns_for(unread), supply_.bus_backlog_ns(bank), directory_.unpinned_slots(bank),
+                       directory_.free_slots(bank)},
+                      supply_.bus_rate(bank), supply_.now_ns());
 
     for (int i = 0; i < int(in_ram.size()); ++i) {
         if (i < choice.whole + choice.last_only) {
@@ -105,33 +115,43 @@ int Cache::slots_on_loan() const {
 
 // The likeliest first, for as long as the bus has nothing better to do.
 void Cache::promote() {
-    const int bank = shape_.bank_of_layer[layer_];
-    const Policy& policy = directory_.policy();
+    const int bank = shape_.bank_of_layer[layer_], parts = supply_.parts(layer_);
     const auto rank = [&](Key key) {
-        const bool can = shape_.bank_of(key) == bank && !keys_[key].loading && (!parts_of(key) || supply_.in_ram(key));
-        return can ? policy.heat(key) : -1;
+        const bool can = shape_.bank_of(key) == bank && !keys_[key].loading && (!parts || supply_.in_ram(key));
+        return can ? directory_.policy().heat(key) : -1;
     };
-    const double each_ns = supply_.bus_rate(bank).ns_for(supply_.bytes(layer_)), spare_ns = split_.spare_ns(supply_.now_ns());
-    double backlog_ns = supply_.bus_backlog_ns(bank);
-    for (; !candidates_.empty() && (backlog_ns == 0 || backlog_ns + each_ns < spare_ns); ) {
-        const auto best = std::max_element(candidates_.rbegin(), candidates_.rend(), [&](Key a, Key b) { return rank(a) < rank(b); });
+    const float margin = supply_.writes_back(bank) ? kMarginWithWriteBack : kMargin;
+    const double part_ns = supply_.bus_rate(bank).ns_for(supply_.bytes(layer_)) / std::max(1, parts);
+    const double spare_ns = split_.spare_ns(supply_.now_ns());
+    promoted_.clear();
+    for (double backlog_ns = supply_.bus_backlog_ns(bank); !candidates_.empty();) {
+        const auto best =
+            std::max_element(candidates_.rbegin(), candidates_.rend(), [&](Key a, Key b) { return rank(a) < rank(b); });
         const Key key = *best;
         if (rank(key) < 0 || directory_.unpinned_slots(bank) == 0) break;
+        const bool has_slot = directory_.slot_of(key) != kNoSlot;
+        const double cost_ns = part_ns * (parts - (has_slot ? count_parts(key, Read::State::Ready) : 0));
+        if (backlog_ns > 0 && backlog_ns + cost_ns > spare_ns) break;
         candidates_.erase(std::next(best).base());
         if (whole(key)) continue;
-        if (directory_.free_slots(bank) <= 2 * headroom(bank) && !directory_.would_outlive(key)) break;
-        RamTier::Place* const place = supply_.hold(key, worth_, true);
-        const bool is_new = directory_.slot_of(key) == kNoSlot;
-        if (is_new) admit_empty(key);
-        for (int part = 0; part < parts_of(key); ++part) {
-            if (!arrived(directory_.slot_of(key), part)) supply_.add_upload(directory_.slot_of(key), *place, part);
-        }
-        supply_.start_uploads();
-        if (is_new) directory_.unpin(key);
-        if (place) supply_.let_go(*place, false);
-        backlog_ns += each_ns;
-        ++stats_.promoted;
+        const bool is_filling = directory_.free_slots(bank) > 2 * headroom(bank);
+        if (!is_filling && !directory_.would_outlive(key, margin)) break;
+        promoted_.push_back({key, now_, supply_.hold(key, worth_, true)});
+        has_slot ? directory_.pin(key) : void(admit_empty(key));
+        backlog_ns += cost_ns;
     }
+    for (const Held& each : promoted_) {
+        const Slot slot = directory_.slot_of(each.key);
+        for (int part = 0; part < parts; ++part) {
+            if (!arrived(slot, part)) supply_.add_upload(slot, *each.place, part);
+        }
+    }
+    supply_.start_uploads();
+    for (const Held& each : promoted_) {
+        directory_.unpin(each.key);
+        if (each.place) supply_.let_go(*each.place, false);
+    }
+    stats_.promoted += promoted_.size();
 }
 
 }  // namespace moe

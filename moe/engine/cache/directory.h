@@ -42,7 +42,7 @@ public:
     Admission admit(Key key);
     // Has the policy free a slot in this expert's bank, which must have an unpinned expert.
     Admission evict(Key like);
-    bool would_outlive(Key key) const { return policy_->would_outlive(key, pins_); }
+    bool would_outlive(Key key, float times) const { return policy_->would_outlive(key, times, pins_); }
     // Frees the slot of an unpinned expert.
     void remove(Key key);
 

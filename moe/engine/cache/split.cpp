@@ -32,7 +32,8 @@ double BusClock::backlog_ns(Bus& bus, uint64_t now) const {
     return std::max(kSubmitNs, rate_.ns_for(last_.bytes) - double(now - last_.since));
 }
 
-BusClock::Run BusClock::upload(Bus& bus, const std::vector<Bus::Move>& moves, uint64_t bytes, Environment& environment) {
+BusClock::Run BusClock::upload(Bus& bus, const std::vector<Bus::Move>& moves, uint64_t bytes,
+                               Environment& environment) {
     if (bus.has_landed(last_.ticket)) last_ = {0, environment.now_ns(), 0};
     last_.ticket = bus.upload(moves);
     last_.bytes += bytes;
@@ -56,12 +57,14 @@ bool Split::offers(bool in_ram, const Rate& bus, uint64_t now) {
 // The card needs all of a layer's first parts before any of the last.
 double Split::time_of(const Load& load, const Rate& bus, Choice choice) const {
     const double first = load.first_bytes, last = load.last_bytes;
-    const int firsts_on_cpu = load.in_ram + load.landing - choice.whole, lasts_on_cpu = firsts_on_cpu - choice.last_only;
+    const int firsts_on_cpu = load.in_ram + load.landing - choice.whole,
+              lasts_on_cpu = firsts_on_cpu - choice.last_only;
     const auto upload = [&](double bytes) { return bytes > 0 ? load.backlog_ns + bus.ns_for(bytes) : 0; };
-    const double firsts = std::max({upload(choice.whole * first), cpu_.ns_for(firsts_on_cpu * first),
-                                    load.drive_ns * first / (first + last)});
-    const double all = std::max({upload(choice.whole * (first + last) + choice.last_only * last),
-                                 firsts + (lasts_on_cpu ? kTripNs + cpu_.ns_for(lasts_on_cpu * last) : 0), load.drive_ns});
+    const double firsts = std::max(
+        {upload(choice.whole * first), cpu_.ns_for(firsts_on_cpu * first), load.drive_ns * first / (first + last)});
+    const double all =
+        std::max({upload(choice.whole * (first + last) + choice.last_only * last),
+                  firsts + (lasts_on_cpu ? kTripNs + cpu_.ns_for(lasts_on_cpu * last) : 0), load.drive_ns});
     return all + kSubmitNs * ((choice.whole > 0) + (choice.whole + choice.last_only > 0));
 }
 

@@ -47,7 +47,7 @@ private:
 class Split {
 public:
     struct Load {
-        int in_ram, landing;  // experts. Only the CPU takes those that a drive is still reading
+        int in_ram, landing;               // experts. Only the CPU takes those that a drive is still reading
         uint64_t first_bytes, last_bytes;  // of one: its last part, and those before it
         double drive_ns, backlog_ns;
         int unpinned_slots, free_slots;

@@ -26,6 +26,8 @@ public:
     bool has_place(Key key) const { return tier_ && tier_->find(key); }
     bool in_ram(Key key) const { return has_place(key) && tier_->whole(*tier_->find(key)); }
     int places(int bank) const { return tier_ ? tier_->places(bank) : 0; }
+    // In its slots and places together.
+    bool holds_all(int bank) const { return tier_ && tier_->can_hold_the_rest(bank); }
     // Whether an eviction from this bank may cost a download.
     bool writes_back(int bank) const;
 

@@ -5,6 +5,7 @@ namespace moe {
 
 Supply::Place* Supply::hold(Key key, const Worth& worth, bool in_use) {
     if (!tier_) return nullptr;
+    if (!traffic_[shape_.bank_of(key)].down.empty()) commit();  // or the place of one just evicted would look empty
     Place* const place = tier_->find(key);
     if (place) tier_->pin(*place);
     return place ? place : tier_->take(key, &worth, in_use);

@@ -55,7 +55,7 @@ struct Gpu {
     Rates rates = {400e9, 25e12};
     std::optional<Capacity> worker = {};                // it is another machine, with its own RAM and drive
     uint64_t margin_bytes = margin_leaving(256 * MiB);  // for the desktop
-    bool has_twin = false;  // the CPU can compute its experts, with its bits
+    bool has_twin = false;                              // the CPU can compute its experts, with its bits
 };
 
 struct Machine {

@@ -9,6 +9,7 @@ constexpr float kPrecisionToTrust = 0.97f;  // such a guess gets no second look 
 constexpr int kBacklogInLayers = 2;         // with this much queued, the drive has work until the next input comes
 constexpr float kLongShot = 0.25f;          // a chance well above that of the expert which it evicts
 constexpr float kLeastHeat = 0.15f;
+constexpr float kThresholdInRam = 0.5f;  // of the usual one, for a guess that takes no slot and no bus
 
 }  // namespace
 
@@ -36,7 +37,8 @@ bool Prefetcher::wants_input(int layer) const {
 // A layer that routes by token id needs no guess.
 void Prefetcher::begin_decode_batch(const int32_t* tokens, int count) {
     ++batches_;
-    stall_before_ = stats_.wait_ns;
+    stall_before_ = stall_ns();
+    copy_wait_before_ = stats_.copy_wait_ns;
     misses_before_ = stats_.misses;
     needed_before_ = stats_.needed_bytes;
     for (int layer = 0; tokens && settings_.prefetch != 0 && layer < int(index_.layers.size()); ++layer) {
@@ -47,6 +49,7 @@ void Prefetcher::begin_decode_batch(const int32_t* tokens, int count) {
 
 void Prefetcher::routed(const Visit& visit, const float* input, size_t count, const Impatience& impatient) {
     record_.judge(visit, cache_.now());
+    cpu_helped_ |= visit.cpu_helps;
     const bool last = visit.layer + 1 == int(index_.layers.size());
     const bool drive_matters = is_auto() && stats_.needed_bytes > needed_before_;
     if (visit.prompt || broken_ || (count == 0 && !(last && (drive_matters || active())))) return;
@@ -55,6 +58,7 @@ void Prefetcher::routed(const Visit& visit, const float* input, size_t count, co
         posted_.layer = visit.layer;
         posted_.top_k = visit.top_k;
         posted_.tokens = visit.tokens;
+        posted_.cpu_helps = visit.cpu_helps;
         posted_.made = cache_.now();
         posted_.token = visit.tokens == 1 ? batches_ : 0;
         posted_.input.assign(input, input + count);
@@ -66,9 +70,12 @@ void Prefetcher::routed(const Visit& visit, const float* input, size_t count, co
 void Prefetcher::end_decode_batch(uint64_t elapsed_ns) {
     const Cache::Earnings earnings = cache_.earnings();
     ledger_.batch_ns += elapsed_ns;
-    ledger_.stall_ns += stats_.wait_ns - stall_before_;
+    // Where the CPU helps, only what a drive has is worth a guess.
+    const bool cpu_helped = std::exchange(cpu_helped_, false);
+    ledger_.stall_ns += minus(stall_ns() - stall_before_, cpu_helped ? stats_.copy_wait_ns - copy_wait_before_ : 0);
     ledger_.cost_ns = uint64_t(share_of_cores_ * stats_.predict_ns);
-    ledger_.missed_bytes += (stats_.misses - misses_before_) * index_.layers[0].expert_bytes();
+    ledger_.missed_bytes += cpu_helped ? stats_.needed_bytes - needed_before_
+                                       : (stats_.misses - misses_before_) * index_.layers[0].expert_bytes();
     ledger_.useful_bytes = earnings.useful;
     ledger_.wasted_bytes = earnings.wasted;
     throttle_.after_batch(ledger_);
@@ -137,7 +144,8 @@ void Prefetcher::predict(const Task& task, int ahead, bool fetch, const Impatien
             if (!chosen && !absent) continue;
             const float chance = record_.note(target, {expert, ahead, TrackRecord::bucket_of_margin(margin), chosen,
                                                        absent, task.made, where == Cache::Whereabouts::Ram});
-            if (is_auto() && absent ? chance > threshold : chosen) wanted_.push_back(expert);
+            const float least = task.cpu_helps ? kThresholdInRam * threshold : threshold;
+            if (is_auto() && absent ? chance > least : chosen) wanted_.push_back(expert);
         }
     }
     const bool is_last = ahead == 1 || record_.precision(ahead) > kPrecisionToTrust;

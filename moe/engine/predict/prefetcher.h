@@ -37,6 +37,7 @@ private:
         int layer = -1, top_k = 0, tokens = 0;
         Cache::Moment made = 0;
         uint64_t token = 0;  // names it, if it is the batch's only one
+        bool cpu_helps = false;
         std::vector<float> input;
     };
     struct Foreseen {
@@ -48,6 +49,7 @@ private:
     bool active() const { return !broken_ && (is_auto() ? throttle_.awake() : settings_.prefetch > 0); }
     bool incomplete(int layer) const { return stats_.resident[layer] < index_.layers[layer].experts; }
 
+    uint64_t stall_ns() const { return stats_.wait_ns - stats_.cpu_wait_ns; }
     uint64_t step();
     void work(const Task& task, const Impatience& impatient);
     void look_ahead(const Task& task, const Impatience& impatient);
@@ -70,7 +72,8 @@ private:
 
     // The batch's.
     Throttle::Ledger ledger_;
-    uint64_t batches_ = 0, stall_before_ = 0, misses_before_ = 0, needed_before_ = 0;
+    uint64_t batches_ = 0, stall_before_ = 0, copy_wait_before_ = 0, misses_before_ = 0, needed_before_ = 0;
+    bool cpu_helped_ = false;  // in the last batch
     std::vector<int32_t> looked_up_;
 
     std::mutex mutex_;

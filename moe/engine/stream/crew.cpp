@@ -5,7 +5,6 @@
 
 #include "engine/base/numbers.h"
 
-#include "engine/base/knob.h"
 namespace moe {
 namespace {
 
@@ -16,7 +15,10 @@ constexpr uint64_t kSpinNs = 3 * kMillisecond, kSleepNs = 3600 * kSecond;
 }  // namespace
 
 Crew::Crew(Environment& environment, size_t most_pieces, int threads)
-    : environment_(environment), work_(environment.make_signal()), done_(environment.make_signal()), pieces_(most_pieces) {
+    : environment_(environment),
+      work_(environment.make_signal()),
+      done_(environment.make_signal()),
+      pieces_(most_pieces) {
     for (int i = 1; i < threads; ++i)
         workers_.push_back(environment.start_worker("moe-compute", [this] { return step(); }));
 }
@@ -36,8 +38,7 @@ uint64_t Crew::step() {
 void Crew::begin(Task task, uint64_t piece_bytes) {
     task_ = task;
     first_tile_ = added_;
-    static const uint64_t tile = knob("TILE", kTileBytes);
-    tiles_of_piece_ = std::max<uint64_t>(1, piece_bytes / tile);
+    tiles_of_piece_ = std::max<uint64_t>(1, piece_bytes / kTileBytes);
 }
 
 void Crew::add(const Piece& piece) {
@@ -55,8 +56,10 @@ void Crew::help() {
         if (!taken_.compare_exchange_weak(tile, tile + 1)) continue;
         const Piece& piece = pieces_[(tile - first_tile_) / tiles_of_piece_];
         const uint64_t index = (tile - first_tile_) % tiles_of_piece_;
-        const auto first = int32_t(piece.rows * index / tiles_of_piece_), end = int32_t(piece.rows * (index + 1) / tiles_of_piece_);
-        task_.run(task_.context, piece.position, piece.part, piece.weights + first * piece.row_bytes, first, end - first);
+        const auto first = int32_t(piece.rows * index / tiles_of_piece_),
+                   end = int32_t(piece.rows * (index + 1) / tiles_of_piece_);
+        task_.run(task_.context, piece.position, piece.part, piece.weights + first * piece.row_bytes, first,
+                  end - first);
         ++done;
         tile = taken_;
     }

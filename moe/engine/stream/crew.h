@@ -11,7 +11,8 @@ class Crew {
 public:
     // Takes `rows` rows of the weights of the `position`th expert, from `first_row`, which lies at `weights`.
     struct Task {
-        void (*run)(void* context, int32_t position, int32_t part, const void* weights, int32_t first_row, int32_t rows);
+        void (*run)(void* context, int32_t position, int32_t part, const void* weights, int32_t first_row,
+                    int32_t rows);
         void* context;
     };
     // One expert's part.

@@ -23,7 +23,8 @@ Streamer::Streamer(Environment& environment, Settings settings, Index index, Lay
       trace_(settings_.trace.empty() ? nullptr
                                      : std::make_unique<TraceWriter>(environment, settings_.trace, index_, log)),
       supply_(environment, index_, layout_, std::move(stores), settings_, std::move(mirrors), stats_, log),
-      cache_(layout_.shape(index_), make_policy(settings_.policy, layout_.shape(index_)), supply_, stats_, settings_.cpu_share),
+      cache_(layout_.shape(index_), make_policy(settings_.policy, layout_.shape(index_)), supply_, stats_,
+             settings_.cpu_share),
       prefetcher_(environment, index_, settings_, cache_, stats_, share_of_cores(layout_), tracing_observer(), log),
       sweep_(index_, cache_),
       substitution_(settings_.subst_rule, settings_.subst),
@@ -147,7 +148,8 @@ void Streamer::foresee(int layer, const void* ids, size_t stride, int top_k, int
     });
 }
 
-void Streamer::choose(int layer, Substitution::Scores scores, int top_k, int tokens, Input input, int32_t* chosen, bool cpu_helps) {
+void Streamer::choose(int layer, Substitution::Scores scores, int top_k, int tokens, Input input, int32_t* chosen,
+                      bool cpu_helps) {
     const Stopwatch stopwatch(environment_, stats_.remap_ns);
     const int experts = index_.layers[layer].experts;
     cache_.survey(layer, prospects_);
@@ -247,10 +249,11 @@ bool Streamer::remap(int pass, int part, int parts, int32_t* slots) {
     const Stopwatch stopwatch(environment_, stats_.remap_ns);
     const bool all_there = arrived(supply_.parts(visit_.layer) - 1);
     const uint64_t copy_wait_before = stats_.copy_wait_ns;
-    if (lease_ != &no_lease_) attempt([&] {
-        cache_.flush();
-        cache_.await_sent({part, parts});
-    });
+    if (lease_ != &no_lease_)
+        attempt([&] {
+            cache_.flush();
+            cache_.await_sent({part, parts});
+        });
     stats_.wait_ns += stats_.copy_wait_ns - copy_wait_before;
 
     const int first_slot = layout_.bank(visit_.layer).first_slot;

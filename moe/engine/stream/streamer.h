@@ -58,7 +58,8 @@ public:
     // do the CPU's share.
     void route(int layer, const void* ids, size_t stride, int top_k, int tokens, Input input, bool cpu_helps = false);
     // The same, choosing the ids with substitutes from [tokens][experts] scores.
-    void choose(int layer, Substitution::Scores scores, int top_k, int tokens, Input input, int32_t* chosen, bool cpu_helps = false);
+    void choose(int layer, Substitution::Scores scores, int top_k, int tokens, Input input, int32_t* chosen,
+                bool cpu_helps = false);
     // The route of the layer after this micro-batch's stage. Its reads start when the batch ends.
     void foresee(int layer, const void* ids, size_t stride, int top_k, int tokens);
     // Whether this pass has been using nearly every expert that it lacked.

@@ -1,13 +1,14 @@
 // The CPU's share of a card's matmul.
 #include "engine/stream/streamer.h"
 
-#include "engine/base/knob.h"
 namespace moe {
 namespace {
 
-// A quarter of the cores is left to the reader and the predictor. More than 16 find no more of the memory's bandwidth.
-int threads_for(int cores) {
-    return knob("THREADS", std::min(cores * 3 / 4, 16));
+constexpr int kMostThreads = 16;  // more find no more of the memory's bandwidth
+
+// The rest are left to the predictor, and to the reader if the tier is so small that tokens need it.
+int threads_for(int cores, bool reads) {
+    return std::min(cores * (reads ? 5 : 7) / 8, kMostThreads);
 }
 
 }  // namespace
@@ -27,7 +28,9 @@ const std::vector<int32_t>& Streamer::cpu_share(Parts parts) {
 void Streamer::start_cpu_share(Crew::Task task) {
     const Stopwatch stopwatch(environment_, stats_.remap_ns);
     attempt([&] {
-        if (!crew_) crew_.emplace(environment_, index_.experts * kMaxParts, threads_for(environment_.cores()));
+        if (!crew_)
+            crew_.emplace(environment_, index_.experts * kMaxParts,
+                          threads_for(environment_.cores(), !supply_.holds_all(layout_.bank_of_layer[visit_.layer])));
         crew_->begin(task, supply_.bytes(visit_.layer, shared_parts_.first));
         for (int part = shared_parts_.first; part < shared_parts_.end; ++part) {
             for (int position = 0; position < int(shared_.size()); ++position)
@@ -58,7 +61,8 @@ bool Streamer::finish_cpu_share() {
     if (!landing_.empty()) look_ahead();  // free while we wait
     const Stopwatch stopwatch(environment_, stats_.remap_ns);
     const auto compute = [&](const auto& work) {
-        const Stopwatch waiting(environment_, stats_.wait_ns), for_the_cpu(environment_, stats_.cpu_wait_ns);
+        const Stopwatch waiting(environment_, stats_.wait_ns);
+        const Stopwatch for_the_cpu(environment_, stats_.cpu_wait_ns);
         work();
     };
     for (const auto& landing : landing_) {

@@ -67,7 +67,9 @@ const ggml_expert_calls Trial::kCalls = [] {
     };
     calls.look_ahead = [](Stream*) {};
     calls.home = [](Stream*, const ggml_tensor*) { return -1; };
-    calls.remap = [](Stream* s, int32_t, int32_t, int32_t* slots) { return std::fill_n(slots, of(s).picks_, -1), true; };
+    calls.remap = [](Stream* s, int32_t, int32_t, int32_t* slots) {
+        return std::fill_n(slots, of(s).picks_, -1), true;
+    };
     calls.stalls = [](Stream*) { return false; };
     calls.fail = [](Stream* s, const char*) { of(s).has_failed_ = true; };
     calls.cpu_share = [](Stream* s, int32_t first, int32_t end, int32_t* count) -> const int32_t* {
@@ -80,7 +82,8 @@ const ggml_expert_calls Trial::kCalls = [] {
         const Trial& trial = of(s);
         for (int32_t part = trial.first_part_; part < trial.end_part_; ++part) {
             for (const int32_t expert : trial.experts_)
-                tile(context, expert, part, &trial.bytes_[part][expert * trial.resident_[part]->nb[2]], 0, int32_t(trial.rows_));
+                tile(context, expert, part, &trial.bytes_[part][expert * trial.resident_[part]->nb[2]], 0,
+                     int32_t(trial.rows_));
         }
     };
     calls.finish_cpu_share = [](Stream*) { return true; };
@@ -130,7 +133,9 @@ std::vector<float> Trial::draw_input(int tokens) {
     for (size_t block = 0; block < input.size(); block += kInputBlock) {
         const float rare[] = {0, 1e-39f, 1e-37f, 1e-6f};
         const size_t kind = block % columns_ ? random_() % 32 : std::size(rare);
-        const float size = block == size_t(2 * columns_) ? 1e8f : kind < std::size(rare) ? rare[kind] : input_scale_ * std::exp(normal(random_) / 2);
+        const float size = block == size_t(2 * columns_) ? 1e8f
+                           : kind < std::size(rare)      ? rare[kind]
+                                                         : input_scale_ * std::exp(normal(random_) / 2);
         for (size_t i = block; i < block + kInputBlock; ++i) input[i] = size * normal(random_);
     }
     return input;
@@ -139,7 +144,8 @@ std::vector<float> Trial::draw_input(int tokens) {
 std::vector<float> Trial::compute(ggml_tensor* const* weights, Fusion fusion, const std::vector<float>& values) {
     const int64_t tokens = values.size() / columns_;
     ggml_context* const c = contexts_.emplace_back(ggml_init({kContextBytes / 8, nullptr, true})).get();
-    ggml_tensor *input = ggml_new_tensor_3d(c, GGML_TYPE_F32, columns_, 1, tokens), *ids = ggml_new_tensor_2d(c, GGML_TYPE_I32, 1, tokens);
+    ggml_tensor *input = ggml_new_tensor_3d(c, GGML_TYPE_F32, columns_, 1, tokens),
+                *ids = ggml_new_tensor_2d(c, GGML_TYPE_I32, 1, tokens);
     const auto product = [&](int part) {
         ggml_tensor* const sums = ggml_mul_mat_id(c, weights[part], input, ids);
         return fusion == Fusion::Bias || fusion == Fusion::OpenAi ? ggml_add_id(c, sums, biases_[part], ids) : sums;
@@ -184,7 +190,8 @@ ggml_twin_comparison Trial::run() try {
         if (compare(Fusion::None, 1).differing + compare(Fusion::None, 1).differing == 0) break;
     }
     for (int tokens = 1; tokens <= kMostTokens; ++tokens) {
-        for (const Fusion fusion : {Fusion::None, Fusion::Bias, Fusion::SwiGlu, Fusion::GeGlu, Fusion::Clamped, Fusion::OpenAi}) {
+        for (const Fusion fusion :
+             {Fusion::None, Fusion::Bias, Fusion::SwiGlu, Fusion::GeGlu, Fusion::Clamped, Fusion::OpenAi}) {
             if (tokens > 2 && fusion > Fusion::SwiGlu) break;  // one kernel serves from two tokens on
             const Outcome outcome = compare(fusion, tokens);
             if (outcome.results == 0) return all;

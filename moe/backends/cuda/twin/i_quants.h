@@ -10,7 +10,9 @@ namespace {
 template <class Block, int kOffset = 0>
 struct Tabled : Type<Block, 8, 32, 1, kOffset> {
     static constexpr bool kLaneIsUnit = false;
-    static constexpr int input_at(int lane, int word) { return lane / 4 * 128 + word % 4 * 32 + word / 4 * 16 + lane % 4 * 4; }
+    static constexpr int input_at(int lane, int word) {
+        return lane / 4 * 128 + word % 4 * 32 + word / 4 * 16 + lane % 4 * 4;
+    }
 
     template <class W, class X>
     TWIN_INLINE static Floats finish(Floats sum, const W& w, const X& x, Ints total) {
@@ -27,7 +29,9 @@ struct Tabled : Type<Block, 8, 32, 1, kOffset> {
     template <class X, class Magnitudes>
     TWIN_INLINE static Ints sum_of(const X& x, Words signs, Magnitudes magnitudes) {
         Ints quads[4];
-        repeat<4>([&](int k) { quads[k] = signed_sums(x, signs, magnitudes, k, 0) + signed_sums(x, signs, magnitudes, k, 1); });
+        repeat<4>([&](int k) {
+            quads[k] = signed_sums(x, signs, magnitudes, k, 0) + signed_sums(x, signs, magnitudes, k, 1);
+        });
         return sum_quads(quads);
     }
     // With a nibble of `scales` for each half.
@@ -54,7 +58,8 @@ struct Tabled : Type<Block, 8, 32, 1, kOffset> {
         return sevens | pick(table_of(kOdd), nibbles(sevens ^ sevens >> 4, 0));
     }
     TWIN_INLINE static Words unpack_signs(Words packed) {
-        return with_parity((packed & 0x7f) | (packed << 1 & 0x7f00) | (packed << 2 & 0x7f0000) | (packed << 3 & 0x7f000000));
+        return with_parity((packed & 0x7f) | (packed << 1 & 0x7f00) | (packed << 2 & 0x7f0000) |
+                           (packed << 3 & 0x7f000000));
     }
 
     // 16 weights from a grid, whose entries `index(i)` names.
@@ -64,7 +69,8 @@ struct Tabled : Type<Block, 8, 32, 1, kOffset> {
     }
     template <class Index>
     TWIN_INLINE static __m128i entries(const uint32_t* grid, int half, Index index) {
-        return _mm_setr_epi32(grid[index(4 * half)], grid[index(4 * half + 1)], grid[index(4 * half + 2)], grid[index(4 * half + 3)]);
+        return _mm_setr_epi32(grid[index(4 * half)], grid[index(4 * half + 1)], grid[index(4 * half + 2)],
+                              grid[index(4 * half + 3)]);
     }
 };
 
@@ -83,10 +89,16 @@ struct Indices {
 struct IQ2_XXS : Tabled<block_iq2_xxs> {
     template <class W, class X>
     TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
-        const auto own = [](const Block& block, int unit) { return reinterpret_cast<const uint8_t*>(block.qs + 4 * unit); };
+        const auto own = [](const Block& block, int unit) {
+            return reinterpret_cast<const uint8_t*>(block.qs + 4 * unit);
+        };
         const Words rest = w.pairs(own).odd;
         const Ints total = sum_of(x, unpack_signs(rest), [&](int k, int half) {
-            return w.quads([&](const Block& block, int unit) { return entries(iq2xxs_grid, half, [&](int i) { return own(block, unit)[i]; }); }, k);
+            return w.quads(
+                [&](const Block& block, int unit) {
+                    return entries(iq2xxs_grid, half, [&](int i) { return own(block, unit)[i]; });
+                },
+                k);
         });
         return finish(sum, w, x, total * Ints(rest >> 27 | 1) / 8);
     }
@@ -96,22 +108,31 @@ struct IQ2_XS : Tabled<block_iq2_xs> {
     template <class W, class X>
     TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
         const auto [first, last] = w.pairs([](const Block& block, int unit) { return block.qs + 4 * unit; });
-        const Words signs = (first >> 9 & 0x7f) | (first >> 17 & 0x7f00) | (last << 7 & 0x7f0000) | (last >> 1 & 0x7f000000);
+        const Words signs =
+            (first >> 9 & 0x7f) | (first >> 17 & 0x7f00) | (last << 7 & 0x7f0000) | (last >> 1 & 0x7f000000);
         return finish(sum, w, x, scaled_halves(w, x, with_parity(signs), [&](int k, int half) {
-            return w.quads([&](const Block& block, int unit) { return entries(iq2xs_grid, half, [&](int i) { return block.qs[4 * unit + i] & 511; }); }, k);
-        }));
+                          return w.quads(
+                              [&](const Block& block, int unit) {
+                                  return entries(iq2xs_grid, half, [&](int i) { return block.qs[4 * unit + i] & 511; });
+                              },
+                              k);
+                      }));
     }
 };
 
 struct IQ2_S : Tabled<block_iq2_s> {
     template <class W, class X>
     TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
-        const Words high = byte_of(w, [](const Block& block, int unit) { return block.qh + unit; }), two = high | high << 6;
-        const Indices indices(w.at([](const Block& block, int unit) { return block.qs + 4 * unit; }), (two | two << 12) & 3 * kEachByte);
+        const Words high = byte_of(w, [](const Block& block, int unit) { return block.qh + unit; }),
+                    two = high | high << 6;
+        const Indices indices(w.at([](const Block& block, int unit) { return block.qs + 4 * unit; }),
+                              (two | two << 12) & 3 * kEachByte);
         const Words signs = w.at([](const Block& block, int unit) { return block.qs + 32 + 4 * unit; });
         return finish(sum, w, x, scaled_halves(w, x, signs, [&](int k, int half) {
-            return by_quad([&](int quad) { return entries(iq2s_grid, half, [&](int i) { return indices.of(quad, k, i); }); });
-        }));
+                          return by_quad([&](int quad) {
+                              return entries(iq2s_grid, half, [&](int i) { return indices.of(quad, k, i); });
+                          });
+                      }));
     }
 };
 
@@ -120,7 +141,11 @@ struct IQ3_XXS : Tabled<block_iq3_xxs> {
     TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
         const Words rest = w.at([](const Block& block, int unit) { return block.qs + 64 + 4 * unit; });
         const Ints total = sum_of(x, unpack_signs(rest), [&](int k, int half) {
-            return w.quads([&](const Block& block, int unit) { return entries(iq3xxs_grid, half, [&](int i) { return block.qs[8 * unit + i]; }); }, k);
+            return w.quads(
+                [&](const Block& block, int unit) {
+                    return entries(iq3xxs_grid, half, [&](int i) { return block.qs[8 * unit + i]; });
+                },
+                k);
         });
         return finish(sum, w, x, (Ints(rest >> 28) * total + total / 2) / 2);
     }
@@ -136,7 +161,8 @@ struct IQ3_S : Tabled<block_iq3_s> {
                                    {low.odd, where(high, Words() + 0x80402010, Words() + kEachByte)}};
         const Words signs = w.at([](const Block& block, int unit) { return block.signs + 4 * unit; });
         const Ints total = sum_of(x, signs, [&](int k, int half) {
-            return by_quad([&](int quad) { return entries(iq3s_grid, 0, [&](int i) { return indices[half].of(quad, k, i); }); });
+            return by_quad(
+                [&](int quad) { return entries(iq3s_grid, 0, [&](int i) { return indices[half].of(quad, k, i); }); });
         });
         const Words scales = w.word_at([](const Block& block, int) { return block.scales; });
         return finish(sum, w, x, total * Ints(1 + 2 * (scales >> W::constant([](int unit) { return 4 * unit; }) & 15)));
@@ -150,10 +176,13 @@ struct IQ4_XS : Tabled<block_iq4_xs, -128> {
         Ints quads[4];
         repeat<4>([&](int k) {
             const Words packed = w.at([](const Block& block, int unit) { return block.qs + 16 * unit; }, k);
-            quads[k] = signed_dot<2>(Ints(), {pick(table, nibbles(packed, 0)), pick(table, nibbles(packed, 4))}, {x.word(k), x.word(4 + k)});
+            quads[k] = signed_dot<2>(Ints(), {pick(table, nibbles(packed, 0)), pick(table, nibbles(packed, 4))},
+                                     {x.word(k), x.word(4 + k)});
         });
-        const Words low = w.word_at([](const Block& block, int) { return block.scales_l; }), high = w.short_at(offsetof(Block, scales_h));
-        const Words scale = (low >> W::constant([](int unit) { return 4 * unit; }) & 15) | (high >> W::constant([](int unit) { return 2 * unit; }) & 3) << 4;
+        const Words low = w.word_at([](const Block& block, int) { return block.scales_l; }),
+                    high = w.short_at(offsetof(Block, scales_h));
+        const Words scale = (low >> W::constant([](int unit) { return 4 * unit; }) & 15) |
+                            (high >> W::constant([](int unit) { return 2 * unit; }) & 3) << 4;
         return finish(sum, w, x, (sum_quads(quads) + signed_start(x.start())) * (Ints(scale) - 32));
     }
 };

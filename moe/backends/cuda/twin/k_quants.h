@@ -1,4 +1,5 @@
-// The K quants: blocks of 256 weights, with a whole-numbered scale for each 16 or 32. A unit has two words in each span.
+// The K quants: blocks of 256 weights, with a whole-numbered scale for each 16 or 32. A unit has two words in each
+// span.
 #pragma once
 
 #include "backends/cuda/twin/units.h"
@@ -29,7 +30,9 @@ struct WithMinimum {
 // A unit's eight bytes have two bits for each of four spans.
 template <class Block, int kOffset>
 struct Crumbed : Type<Block, 8, 32, 4, kOffset> {
-    static constexpr int input_at(int unit, int word) { return unit / 4 * 128 + word / 2 * 32 + unit % 4 * 8 + word % 2 * 4; }
+    static constexpr int input_at(int unit, int word) {
+        return unit / 4 * 128 + word / 2 * 32 + unit % 4 * 8 + word % 2 * 4;
+    }
 
     template <class W>
     TWIN_INLINE static Pair crumbs(const W& w) {
@@ -60,7 +63,8 @@ struct Q2_K : Crumbed<block_q2_K, 1> {
 struct Q3_K : Crumbed<block_q3_K, -4> {
     template <class W, class X>
     TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
-        const Pair low = crumbs(w), high = w.pairs([](const Block& block, int unit) { return block.hmask + unit % 4 * 8; });
+        const Pair low = crumbs(w),
+                   high = w.pairs([](const Block& block, int unit) { return block.hmask + unit % 4 * 8; });
         // The 16 bytes end with the scales' 12: eight of nibbles, and four of their upper two bits.
         const Words packed = w.at([](const Block& block, int) { return block.qs + sizeof block.qs - 4; });
         const Words lower = two_of_each<1, 2>(packed, packed) >> by_lane([](int lane) { return lane % 4 / 2 * 4; });
@@ -82,12 +86,15 @@ struct Q3_K : Crumbed<block_q3_K, -4> {
 // A quad has two sub-blocks, in the low and the high nibbles of 32 bytes. A unit has a word of each half of those.
 template <class Block>
 struct Q45_K : Type<Block, 16, 16, 2, 1> {
-    static constexpr int input_at(int unit, int word) { return unit / 4 * 64 + word / 2 * 32 + word % 2 * 16 + unit % 4 * 4; }
+    static constexpr int input_at(int unit, int word) {
+        return unit / 4 * 64 + word / 2 * 32 + word % 2 * 16 + unit % 4 * 4;
+    }
 
     // Eight scales and then eight minimums, of six bits each.
     TWIN_INLINE static __m128i unpack_scales(const Block& block) {
         const __m128i packed = load<__m128i>(block.scales);
-        const __m128i low = _mm_srlv_epi32(_mm_shuffle_epi32(packed, _MM_SHUFFLE(2, 1, 2, 0)), _mm_setr_epi32(0, 0, 0, 4));
+        const __m128i low =
+            _mm_srlv_epi32(_mm_shuffle_epi32(packed, _MM_SHUFFLE(2, 1, 2, 0)), _mm_setr_epi32(0, 0, 0, 4));
         const __m128i top = _mm_srli_epi32(_mm_shuffle_epi32(packed, _MM_SHUFFLE(1, 1, 0, 0)), 2);
         return (low & _mm_setr_epi32(63 * kEachByte, 15 * kEachByte, 63 * kEachByte, 15 * kEachByte)) |
                (top & _mm_setr_epi32(0, 48 * kEachByte, 0, 48 * kEachByte));
@@ -97,7 +104,9 @@ struct Q45_K : Type<Block, 16, 16, 2, 1> {
     TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
         const Words scales = w.quads([](const Block& block, int) { return unpack_scales(block); });
         Words packed[2];
-        repeat<2>([&](int half) { packed[half] = w.at([&](const Block& block, int unit) { return block.qs + 8 * unit + 16 * half; }); });
+        repeat<2>([&](int half) {
+            packed[half] = w.at([&](const Block& block, int unit) { return block.qs + 8 * unit + 16 * half; });
+        });
         WithMinimum sums;
         repeat<2>([&](int span) {
             const auto values = [&](int half) {
@@ -121,7 +130,9 @@ using Q4_K = Q45_K<block_q4_K>;
 using Q5_K = Q45_K<block_q5_K>;
 
 struct Q6_K : Type<block_q6_K, 16, 16, 2, -32> {
-    static constexpr int input_at(int unit, int word) { return unit / 8 * 128 + word / 2 * 64 + unit % 8 * 8 + word % 2 * 4; }
+    static constexpr int input_at(int unit, int word) {
+        return unit / 8 * 128 + word / 2 * 64 + unit % 8 * 8 + word % 2 * 4;
+    }
 
     template <class W, class X>
     TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
@@ -135,7 +146,8 @@ struct Q6_K : Type<block_q6_K, 16, 16, 2, -32> {
                 return nibbles(lower, 4 * span) | ((span ? upper >> shift : upper << (4 - shift)) & 48 * kEachByte);
             };
             const Ints own = dot_span(x.start(span), values(low.even, high.even), values(low.odd, high.odd), x, span);
-            const Words on_top = W::constant([&](int unit) { return (unit / 8 * 8 + unit % 8 / 2 + 4 * span) << 24 | 0x808080; });
+            const Words on_top =
+                W::constant([&](int unit) { return (unit / 8 * 8 + unit % 8 / 2 + 4 * span) << 24 | 0x808080; });
             // The product is exact, and so the same as one of integers.
             total = fma(x.scale(span), as_floats(own) * as_floats(Ints(pick(scales, on_top)) >> 24), total);
         });

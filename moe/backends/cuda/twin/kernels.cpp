@@ -9,12 +9,17 @@ namespace moe::cuda::twin {
 namespace {
 
 constexpr int kWarp = 32, kCacheLine = 64;
-constexpr int kAhead = 2048;                  // bytes. The CPU's own prefetch stops at each page
+constexpr int kAhead = 4096;                  // bytes. The CPU's own prefetch stops at each page
 constexpr unsigned kFlushDenormals = 0x9fc0;  // as the card's fast math does, and with rounding to the nearest
 constexpr uint32_t kCardsNaN = 0x7fffffff;
 
 template <class T>
 constexpr int kGroupColumns = kGroup * T::kWeights;
+
+// Into the second cache, which can have more lines on their way than the first.
+TWIN_INLINE void fetch(const uint8_t* line) {
+    __builtin_prefetch(line, 0, 2);
+}
 
 template <class T>
 size_t lines(int columns) {
@@ -28,7 +33,8 @@ void arrange_group(const int8_t* quants, const uint16_t* halves, Arranged<T>& ou
 #pragma GCC unroll 16
         for (int lane = 0; lane < kGroup; ++lane) {
             const int8_t* const first = quants + T::input_at(lane, word);
-            const int8_t four[] = {first[0], first[T::kInputStride], first[2 * T::kInputStride], first[3 * T::kInputStride]};
+            const int8_t four[] = {first[0], first[T::kInputStride], first[2 * T::kInputStride],
+                                   first[3 * T::kInputStride]};
             out.words[word][lane] = load<uint32_t>(T::kInputStride == 1 ? first : four);
         }
     });
@@ -42,8 +48,10 @@ void arrange_group(const int8_t* quants, const uint16_t* halves, Arranged<T>& ou
         for (int first = 0; first < kGroup; first += kLanes) {
             Ints quads[4] = {};
             for (int word = span * kWordsOfSpan; word < (span + 1) * kWordsOfSpan; ++word)
-                quads[word % 4] = dot<1>(quads[word % 4], {Words() + kEachByte}, {load<Words>(out.words[word] + first)});
-            const Ints start = T::kOffset * (T::kLaneIsUnit ? quads[0] + quads[1] + quads[2] + quads[3] : sum_quads(quads));
+                quads[word % 4] =
+                    dot<1>(quads[word % 4], {Words() + kEachByte}, {load<Words>(out.words[word] + first)});
+            const Ints start =
+                T::kOffset * (T::kLaneIsUnit ? quads[0] + quads[1] + quads[2] + quads[3] : sum_quads(quads));
             memcpy(out.starts[span] + first, &start, sizeof start);
         }
     });
@@ -53,7 +61,8 @@ template <class T>
 void arrange(Input input, int columns, Line* arranged) {
     auto* out = reinterpret_cast<Arranged<T>*>(arranged);
     constexpr int kHalves = 2 * kGroupColumns<T> / kInputBlock;
-    for (; columns >= kGroupColumns<T>; columns -= kGroupColumns<T>, input.quants += kGroupColumns<T>, input.halves += kHalves)
+    for (; columns >= kGroupColumns<T>;
+         columns -= kGroupColumns<T>, input.quants += kGroupColumns<T>, input.halves += kHalves)
         arrange_group(input.quants, input.halves, *out++);
     if (columns == 0) return;
     int8_t quants[kGroupColumns<T>] = {};
@@ -79,23 +88,26 @@ TWIN_INLINE void add_group(Floats* threads, const uint8_t* group, const Arranged
 TWIN_INLINE float sum_of(const Floats* threads, int warps) {
     Floats first[kWarp / kLanes];
     repeat<kWarp / kLanes>([&](int i) { first[i] = threads[i]; });
-    for (int warp = 1; warp < warps; ++warp) repeat<kWarp / kLanes>([&](int i) { first[i] += threads[warp * kWarp / kLanes + i]; });
+    for (int warp = 1; warp < warps; ++warp)
+        repeat<kWarp / kLanes>([&](int i) { first[i] += threads[warp * kWarp / kLanes + i]; });
     const float sum = butterfly(first);
     return sum == sum ? sum : load<float>(&kCardsNaN);
 }
 
 template <class T>
-[[gnu::flatten]] void multiply(const uint8_t* weights, int columns, int rows, const Line* arranged, int warps, float* sums) {
+[[gnu::flatten]] void multiply(const uint8_t* weights, int columns, int rows, const Line* arranged, int warps,
+                               float* sums) {
     constexpr size_t kGroupBytes = kGroup / T::kUnits * sizeof(typename T::Block);
     const auto* const inputs = reinterpret_cast<const Arranged<T>*>(arranged);
     const int units = columns / T::kWeights, whole = units / kGroup, left = units % kGroup;
     const size_t left_bytes = left / T::kUnits * sizeof(typename T::Block);
     const uint8_t* const end = weights + rows * (whole * kGroupBytes + left_bytes);
     // Of the warps that have nothing to do, one adds its zeros, which turns -0 into 0.
-    const int busy = (units + kWarp - 1) / kWarp, added = busy < warps ? busy + 1 : warps, last = warps * kWarp / kGroup - 1;
+    const int busy = (units + kWarp - 1) / kWarp, added = busy < warps ? busy + 1 : warps,
+              last = warps * kWarp / kGroup - 1;
     const unsigned mode = _mm_getcsr();
     _mm_setcsr(kFlushDenormals);
-    for (int at = 0; at < kAhead; at += kCacheLine) __builtin_prefetch(weights + at);
+    for (int at = 0; at < kAhead; at += kCacheLine) fetch(weights + at);
     for (int row = 0; row < rows; ++row, weights += left_bytes) {
         Floats threads[kMostWarps * kWarp / kLanes];
         for (int warp = 0; warp < added; ++warp) {
@@ -104,7 +116,8 @@ template <class T>
         }
         const auto own = [&](int group) { return threads + (group & last) * (kGroup / kLanes); };
         const auto prefetch = [&] {
-            for (size_t at = 0; at < kGroupBytes; at += kCacheLine) __builtin_prefetch(weights + kAhead + at);
+            if (end - weights <= kAhead) return;  // what follows is another thread's
+            for (size_t at = 0; at < kGroupBytes; at += kCacheLine) fetch(weights + kAhead + at);
         };
         for (int group = 0; group < whole; ++group, weights += kGroupBytes) {
             prefetch();
@@ -136,11 +149,11 @@ const Kernels kAvx512Kernels =
 #else
 const Kernels kAvx2Kernels =
 #endif
-    {kernel_of<Q2_0>(GGML_TYPE_Q2_0), kernel_of<Q4_0>(GGML_TYPE_Q4_0), kernel_of<Q5_0>(GGML_TYPE_Q5_0),
-     kernel_of<Q5_1>(GGML_TYPE_Q5_1), kernel_of<Q8_0>(GGML_TYPE_Q8_0), kernel_of<MXFP4>(GGML_TYPE_MXFP4),
-     kernel_of<Q2_K>(GGML_TYPE_Q2_K), kernel_of<Q3_K>(GGML_TYPE_Q3_K), kernel_of<Q4_K>(GGML_TYPE_Q4_K),
-     kernel_of<Q5_K>(GGML_TYPE_Q5_K), kernel_of<Q6_K>(GGML_TYPE_Q6_K), kernel_of<IQ2_XXS>(GGML_TYPE_IQ2_XXS),
-     kernel_of<IQ2_XS>(GGML_TYPE_IQ2_XS), kernel_of<IQ2_S>(GGML_TYPE_IQ2_S), kernel_of<IQ3_XXS>(GGML_TYPE_IQ3_XXS),
-     kernel_of<IQ3_S>(GGML_TYPE_IQ3_S), kernel_of<IQ4_NL>(GGML_TYPE_IQ4_NL), kernel_of<IQ4_XS>(GGML_TYPE_IQ4_XS)};
+    {kernel_of<Q2_0>(GGML_TYPE_Q2_0),     kernel_of<Q4_0>(GGML_TYPE_Q4_0),     kernel_of<Q5_0>(GGML_TYPE_Q5_0),
+     kernel_of<Q5_1>(GGML_TYPE_Q5_1),     kernel_of<Q8_0>(GGML_TYPE_Q8_0),     kernel_of<MXFP4>(GGML_TYPE_MXFP4),
+     kernel_of<Q2_K>(GGML_TYPE_Q2_K),     kernel_of<Q3_K>(GGML_TYPE_Q3_K),     kernel_of<Q4_K>(GGML_TYPE_Q4_K),
+     kernel_of<Q5_K>(GGML_TYPE_Q5_K),     kernel_of<Q6_K>(GGML_TYPE_Q6_K),     kernel_of<IQ2_XXS>(GGML_TYPE_IQ2_XXS),
+     kernel_of<IQ2_XS>(GGML_TYPE_IQ2_XS), kernel_of<IQ2_S>(GGML_TYPE_IQ2_S),   kernel_of<IQ3_XXS>(GGML_TYPE_IQ3_XXS),
+     kernel_of<IQ3_S>(GGML_TYPE_IQ3_S),   kernel_of<IQ4_NL>(GGML_TYPE_IQ4_NL), kernel_of<IQ4_XS>(GGML_TYPE_IQ4_XS)};
 
 }  // namespace moe::cuda::twin

@@ -91,7 +91,9 @@ TWIN_INLINE Words widen(Words low, Words high) {
 }
 // Within each quad: lane i is the sum of the four of `quads[i]`.
 TWIN_INLINE Ints sum_quads(const Ints (&quads)[4]) {
-    const auto pairs = [](auto a, auto b) { return two_of_each<0, 2>(Words(a), Words(b)) + two_of_each<1, 3>(Words(a), Words(b)); };
+    const auto pairs = [](auto a, auto b) {
+        return two_of_each<0, 2>(Words(a), Words(b)) + two_of_each<1, 3>(Words(a), Words(b));
+    };
     return Ints(pairs(pairs(quads[0], quads[1]), pairs(quads[2], quads[3])));
 }
 
@@ -117,11 +119,13 @@ TWIN_INLINE Words negated_where(Words bits, Words mask, Words value) {
 template <int kCount>
 TWIN_INLINE Ints dot(Ints start, const Words (&weights)[kCount], const Words (&inputs)[kCount]) {
 #ifdef __AVX512F__
-    repeat<kCount>([&](int i) { start = Ints(_mm512_dpbusd_epi32(Native(start), Native(weights[i]), Native(inputs[i]))); });
+    repeat<kCount>(
+        [&](int i) { start = Ints(_mm512_dpbusd_epi32(Native(start), Native(weights[i]), Native(inputs[i]))); });
     return start;
 #else
     Native halves = {};
-    repeat<kCount>([&](int i) { halves = _mm256_add_epi16(halves, _mm256_maddubs_epi16(Native(weights[i]), Native(inputs[i]))); });
+    repeat<kCount>(
+        [&](int i) { halves = _mm256_add_epi16(halves, _mm256_maddubs_epi16(Native(weights[i]), Native(inputs[i]))); });
     return start + Ints(_mm256_madd_epi16(halves, _mm256_set1_epi16(1)));
 #endif
 }
@@ -161,7 +165,8 @@ TWIN_INLINE Floats rounded_to_half(Floats value) {
 template <int kShared>
 TWIN_INLINE __m128i gather_shorts(const uint8_t* first, size_t stride) {
     __m128i shorts = _mm_cvtsi32_si128(load<uint16_t>(first));
-    repeat<(kLanes - 1) / kShared>([&](auto i) { shorts = _mm_insert_epi16(shorts, load<int16_t>(first + (i + 1) * stride), i + 1); });
+    repeat<(kLanes - 1) / kShared>(
+        [&](auto i) { shorts = _mm_insert_epi16(shorts, load<int16_t>(first + (i + 1) * stride), i + 1); });
     return shorts;
 }
 template <int kShared>
@@ -178,7 +183,8 @@ TWIN_INLINE Floats halves(const uint8_t* first, size_t stride) {
 template <int kShared>
 TWIN_INLINE Words shorts(const uint8_t* first, size_t stride) {
     const __m128i all = gather_shorts<kShared>(first, stride);
-    return pick(by_quad([&](int) { return all; }), by_lane([](int lane) { return 0x80800100 + lane / kShared * 0x202; }));
+    return pick(by_quad([&](int) { return all; }),
+                by_lane([](int lane) { return 0x80800100 + lane / kShared * 0x202; }));
 }
 
 // Of a warp's 32 lanes, as its shuffles add them.

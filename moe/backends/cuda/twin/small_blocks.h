@@ -9,7 +9,9 @@ namespace {
 // A unit has eight bytes of a block's 16. Their high nibbles are the weights 16 further on.
 template <class Block, int kOffset>
 struct Nibbled : Type<Block, 2, 16, 1, kOffset> {
-    static constexpr int input_at(int unit, int word) { return unit / 2 * 32 + unit % 2 * 8 + word % 2 * 4 + word / 2 * 16; }
+    static constexpr int input_at(int unit, int word) {
+        return unit / 2 * 32 + unit % 2 * 8 + word % 2 * 4 + word / 2 * 16;
+    }
 
     template <class W>
     TWIN_INLINE static void unpack(const W& w, Words (&values)[4]) {
@@ -33,7 +35,8 @@ struct Nibbled : Type<Block, 2, 16, 1, kOffset> {
         Words values[4];
         unpack(w, values);
         repeat<4>([&](int word) {
-            const Words own = pick(bits, by_lane([&](int lane) { return (lane % 4 * 4 + lane % 2 + word / 2 * 2) * kEachByte; }));
+            const Words own =
+                pick(bits, by_lane([&](int lane) { return (lane % 4 * 4 + lane % 2 + word / 2 * 2) * kEachByte; }));
             values[word] |= where(own, Words() + (0x08040201u << word % 2 * 4), Words() + 16 * kEachByte);
         });
         return as_floats(sum_of(values, x));

@@ -22,12 +22,14 @@ std::vector<size_t> scales_of(ggml_type type) {
 uint16_t half_for(int row, uint64_t bits) {
     const uint16_t fraction = bits & 0x83ff, usual = fraction | (3 + (bits >> 16) % 4) << 10;
     const bool rarely = (bits >> 32) % 16 == 0;
-    const uint16_t odd[] = {uint16_t(bits & 0x8000), fraction, uint16_t(fraction | 30 << 10), uint16_t(rarely ? 0x7c00 : usual)};
+    const uint16_t odd[] = {uint16_t(bits & 0x8000), fraction, uint16_t(fraction | 30 << 10),
+                            uint16_t(rarely ? 0x7c00 : usual)};
     return (row + 1) % kRowsForAnOddOne ? usual : odd[row / kRowsForAnOddOne % std::size(odd)];
 }
 
 uint8_t exponent_for(int row, uint64_t bits) {
-    const uint64_t usual = 112 + bits % 12, odd[] = {bits % 2, bits % 12, 230 + bits % 25, (bits >> 32) % 64 ? usual : 255};
+    const uint64_t usual = 112 + bits % 12,
+                   odd[] = {bits % 2, bits % 12, 230 + bits % 25, (bits >> 32) % 64 ? usual : 255};
     return (row + 1) % kRowsForAnOddOne ? usual : odd[row / kRowsForAnOddOne % std::size(odd)];
 }
 

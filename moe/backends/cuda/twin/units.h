@@ -25,7 +25,7 @@ template <class TheBlock, int kTheUnits, int kTheWeights, int kTheSpans, int kTh
 struct Type {
     using Block = TheBlock;
     static constexpr int kUnits = kTheUnits, kWeights = kTheWeights, kSpans = kTheSpans, kOffset = kTheOffset;
-    static constexpr int kInputStride = 1;       // between a word's four inputs
+    static constexpr int kInputStride = 1;     // between a word's four inputs
     static constexpr bool kLaneIsUnit = true;  // in the words too, and not only in the sums
 };
 
@@ -78,7 +78,8 @@ struct Weights {
     // The same with four.
     template <class Address>
     TWIN_INLINE Words word_at(Address address, int skipped = 0) const {
-        return quads([&](const Block& block, int unit) { return _mm_set1_epi32(load<int32_t>(address(block, unit))); }, skipped);
+        return quads([&](const Block& block, int unit) { return _mm_set1_epi32(load<int32_t>(address(block, unit))); },
+                     skipped);
     }
     // The two words at each unit's address, where an odd unit's follow those of the one before.
     template <class Address>

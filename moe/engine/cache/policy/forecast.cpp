@@ -9,7 +9,6 @@
 #include "engine/base/numbers.h"
 #include "engine/cache/policy/lookalikes.h"
 
-#include "engine/base/knob.h"
 namespace moe {
 namespace {
 
@@ -20,8 +19,6 @@ constexpr float kRecencyWeight = 0.2f;
 constexpr float kLapWeight = 3;
 // A prompt is about to need most experts of the layers ahead of it, whatever their rate.
 constexpr float kPromptProtection = 8;
-// Moving an expert costs about what one miss does, so it must be expected back this many times as soon as the other.
-static const float kMarginToEarn = knob("MARGIN", 2);
 constexpr float kNeverUsed = 1e6f;
 
 class Forecast final : public Policy {
@@ -107,10 +104,10 @@ public:
         return victim;
     }
 
-    bool would_outlive(Key key, const Pins& pins) override {
+    bool would_outlive(Key key, float times, const Pins& pins) override {
         catch_up();
         const int layer = longest_waiting(layers_of_bank_[shape_.bank_of(key)], pins);
-        return layer >= 0 && kMarginToEarn * wait_of(key) < wait_of(candidate(layer, pins));
+        return layer >= 0 && times * wait_of(key) < wait_of(candidate(layer, pins));
     }
 
     float heat(Key key) const override { return 1 / wait_[key]; }

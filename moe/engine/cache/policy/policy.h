@@ -64,8 +64,8 @@ public:
     virtual void admit(Key key) = 0;
     // Picks an unpinned resident in the bank of `incoming`, and forgets it. There is one.
     virtual Key evict(Key incoming, const Pins& pins) = 0;
-    // Whether an absent expert that was just used is worth the slot of the one that evict() would pick.
-    virtual bool would_outlive(Key, const Pins&) { return true; }
+    // Whether an expert that was just used is expected back so many times as soon as the one that evict() would pick.
+    virtual bool would_outlive(Key, float, const Pins&) { return true; }
     // A resident goes without being picked.
     virtual void remove(Key key) = 0;
 
