@@ -1,9 +1,14 @@
 """Every family of CUDA kernels, on every type that experts come in. It needs a card: docs/fork.md has the command."""
 
+import os
 import re
+import signal
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -134,6 +139,29 @@ def test_graphs_are_captured_and_replayed(tiny):
         server.complete([300], 16)
         assert server.counters()["evictions"] > 0
     assert "warmup complete" in server.log() and len(re.findall(r"CUDA Graph id \d+ reused", server.log())) > 8
+
+
+def test_a_stopped_server_goes_on_with_the_same_answer_and_an_idle_one_spins_no_core(tiny):
+    with Server(server_flags(tiny, "CUDA0"), {}) as resident:
+        expected = resident.complete([300], 200, n_probs=1)["completion_probabilities"]
+    variables = {"ONEBIT_MOE_SLOTS": "25%", "ONEBIT_MOE_RAM": "1G", "ONEBIT_MOE_CPU_SHARE": "1"}
+    with Server(server_flags(tiny, "CUDA0"), variables) as server, ThreadPoolExecutor() as pool:
+        answer = pool.submit(server.complete, [300], 200, n_probs=1)
+        while not answer.done():
+            server.process.send_signal(signal.SIGSTOP)
+            time.sleep(0.1)
+            server.process.send_signal(signal.SIGCONT)
+            time.sleep(0.02)
+        assert answer.result()["completion_probabilities"] == expected
+        assert server.counters()["cpu_computed"] > 0
+
+        def ticks():
+            return sum(map(int, Path(f"/proc/{server.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
+
+        time.sleep(0.5)
+        before = ticks()
+        time.sleep(1)
+        assert ticks() - before < 0.2 * os.sysconf("SC_CLK_TCK")
 
 
 def test_cuda_is_the_default_and_its_card_counts_once(tiny):

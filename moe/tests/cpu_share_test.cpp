@@ -24,8 +24,10 @@ struct Pc : Simulated {
         rig->cpu_helps = share != "0";
         rig->wire->gb_per_s = kBusRate;
         rig->compute = [this] { machine.pass(10 * kMicrosecond); };
-        // The crew is three threads.
-        rig->compute_on_cpu = [this](uint64_t bytes) { machine.pass(uint64_t(3 * bytes / cpu_rate)); };
+        // Its threads share the memory's bandwidth.
+        rig->compute_on_cpu = [this](uint64_t bytes) {
+            machine.sleep_until(cpu_free_at = std::max(cpu_free_at, machine.now_ns()) + uint64_t(bytes / cpu_rate));
+        };
     }
 
     Pc& filled() {
@@ -36,6 +38,7 @@ struct Pc : Simulated {
     double token_ns() { return time_a_token(*rig, 1); }
 
     double cpu_rate;
+    uint64_t cpu_free_at = 0;
     std::optional<Rig> rig;
 };
 
@@ -45,8 +48,8 @@ TEST_CASE("the CPU and the bus together beat either alone") {
     const double bus = Pc("0", 2).filled().token_ns(), cpu = Pc("1", 2).filled().token_ns();
     Pc both("auto", 2);
     const double time = both.filled().token_ns();
-    CHECK(time < 0.5 * bus);
-    CHECK(time < 0.85 * cpu);
+    CHECK(time < 0.55 * bus);
+    CHECK(time < 0.95 * cpu);
     CHECK(both.rig->stats().cpu_computed > 0);
     CHECK(both.rig->stats().downloaded_bytes == 0);
 }

@@ -134,6 +134,7 @@ TEST_CASE("a card without room for slots keeps the dense layers, and the experts
 
 TEST_CASE("the experts go to the card if its bus is fast, and to the CPU if it is slow") {
     Machine machine = named_machine("nvidia-12-64").value();
+    machine.gpus[0].has_twin = false;
     const auto on_card = [&](double bus_rate, double memory_rate) {
         machine.gpus[0].rates.bus_rate = bus_rate;
         machine.rates.memory_rate = memory_rate;
@@ -143,6 +144,23 @@ TEST_CASE("the experts go to the card if its bus is fast, and to the CPU if it i
     };
     CHECK(on_card(25e9, 50e9));
     CHECK(!on_card(1.5e9, 100e9));
+}
+
+TEST_CASE("with the CPU's help, a narrow bus costs a decoded token little") {
+    const auto token_s = [](const char* name, bool has_twin) {
+        Machine machine = named_machine(name).value();
+        machine.gpus[0].has_twin = has_twin;
+        Wishes wishes = Model::open_wishes();
+        wishes.may_move_experts = false;
+        const Plan plan = make_plan(machine, wishes, [&](const Trial& trial) { return kModels[1].measure(machine, trial); });
+        const Demand demand = demand_of(machine, plan);
+        return estimate_speed(demand, machine.drive_rate, Habits::of(Habits::Like::Usual, demand.active)).token_s;
+    };
+    const char *wide = "nvidia-12-256-pcie4x16", *narrow = "nvidia-12-256-pcie3x8";
+    CHECK(named_machine(wide)->gpus[0].rates.bus_rate == 4 * named_machine(narrow)->gpus[0].rates.bus_rate);
+    CHECK(token_s(wide, true) < 0.8 * token_s(wide, false));
+    CHECK(token_s(narrow, true) < 1.4 * token_s(wide, true));
+    CHECK(token_s(narrow, false) > 2 * token_s(wide, false));
 }
 
 TEST_CASE("a card keeps its margin, and its layers from one start to the next") {
@@ -169,7 +187,7 @@ TEST_CASE("a gaming PC may have any size, within reason") {
     const Machine machine = named_machine("amd-20-96").value();
     CHECK((machine.gpus[0].watchdog && machine.gpus[0].free_bytes > 19 * GiB && machine.usable_bytes > 80 * GiB));
     for (const char* other : {"intel-8-32", "nvidia-8", "nvidia-8-x", "nvidia--32"}) CHECK(!named_machine(other));
-    for (const char* wrong : {"nvidia-0-32", "amd-8-3", "amd-8-99999999999999999999"})
+    for (const char* wrong : {"nvidia-0-32", "nvidia-8-32-pcie4x3", "amd-8-3", "amd-8-99999999999999999999"})
         CHECK_THROWS(named_machine(wrong));
 }
 

@@ -182,6 +182,7 @@ Rig::Leased Rig::lease_on_gpu(int layer, int pass, int part, size_t count) {
     std::vector<int32_t> slots(count);
     Leased leased;
     streamer->remap(pass, part, part + 1, slots.data());
+    for (const Lease::InRam& each : streamer->lease().in_ram) loans += part > 0 && each.first_sent == part;
     for (int32_t slot : slots)
         leased.push_back(slot < 0 ? nullptr : gpus[layout.bank_of_layer[layer]]->data(slot, part));
     return leased;

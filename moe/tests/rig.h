@@ -39,6 +39,7 @@ public:
     std::function<void(uint64_t bytes)> compute_on_cpu = [](uint64_t) {};
     std::string error;  // of the last random batch that failed
     std::atomic<int> rewrites{0};
+    int loans = 0;  // experts of which the card took only the last part
     const ToyModel& model;
     const Index index;
     const Layout layout;

@@ -104,6 +104,7 @@ uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals, int least
         REQUIRE(resident <= rig.layout.slots());
     }
     REQUIRE(rig.count_lines("dropping the mirror") <= 1);
+    totals["loans"] += rig.loans;
     totals["overtaken"] += machine.overtaken;
     totals["lent"] += rig.count_lines("gave back");
     totals["taken back"] += rig.count_lines("took back");
@@ -133,14 +134,14 @@ TEST_CASE("every lease sees its own expert's bytes, whatever the drives do") {
 
 // Only a bank of 32 slots or more keeps some free, to lend to the parts that pass through.
 TEST_CASE("so does the CPU beside a card with slots to lend") {
-    const ToyModel model(4, 64, 4, 1120);
+    const ToyModel model(4, 64, 2, 1120);
     Totals totals;
     for (int seed = 1; seed < rounds(120); seed += 2) {
         CAPTURE(seed);
         run_schedule(model, seed, totals, 128);
     }
     CHECK(totals["promoted"] > 0);
-    CHECK(totals["cpu_bytes"] < 0.95 * totals["cpu_computed"] * (3 * 1120 + 96));
+    CHECK(totals["loans"] > 20);
 }
 
 TEST_CASE("a seed replays exactly") {

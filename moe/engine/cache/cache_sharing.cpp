@@ -134,7 +134,7 @@ void Cache::promote() {
         if (backlog_ns > 0 && backlog_ns + cost_ns > spare_ns) break;
         candidates_.erase(std::next(best).base());
         if (whole(key)) continue;
-        const bool is_filling = directory_.free_slots(bank) > 2 * headroom(bank);
+        const bool is_filling = directory_.free_slots(bank) + slots_on_loan() > headroom(bank);
         if (!is_filling && !directory_.would_outlive(key, margin)) break;
         promoted_.push_back({key, now_, supply_.hold(key, worth_, true)});
         has_slot ? directory_.pin(key) : void(admit_empty(key));
