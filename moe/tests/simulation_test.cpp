@@ -16,7 +16,7 @@ Settings draw_settings(VirtualMachine& machine, int least_slots) {
                         "POLICY=" + pick({"default", "default", "default", "g-lru", "lru", "lfu", "slru", "g-lfu",
                                           "arc", "lru2", "w-tinylfu"}),
                         "PREFETCH=" + pick({"auto", "0", "1", "3"}), "OVERLAP=" + pick({"1", "1", "0"}),
-                        "RAM=" + pick({"0", "12K", "50K", "1M"}), "WARM=" + pick({"0", "0", "0", "1"}),
+                        "RAM=" + pick({least_slots > 4 ? "400K" : "0", "12K", "50K", "1M"}), "WARM=" + pick({"0", "0", "0", "1"}),
                         "ELASTIC=" + pick({"0", "1"}), "CPU_SHARE=" + pick({"auto", "auto", "1", "0.5"})});
 }
 
@@ -69,7 +69,9 @@ uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals, int least
     Rig rig(machine, model, index, draw_settings(machine, least_slots), slots, mirrors);
     rig.cpu_helps = cpu_helps;
     if (cpu_helps && machine.draw(2)) rig.wire->gb_per_s = 0.01 + machine.draw(100) / 1e3;
-    rig.compute_on_cpu = [&](uint64_t) { machine.pass(machine.draw(machine.draw(50) ? 40 * kMicrosecond : kSecond)); };
+    rig.compute_on_cpu = [&, stops = machine.draw(3) == 0](uint64_t) {
+        machine.pass(machine.draw(stops && machine.draw(50) == 0 ? kSecond : 40 * kMicrosecond));
+    };
     rig.describe_routers();
     rig.compute = [&, longest = 1 + machine.draw(200 * kMicrosecond)] { machine.pass(machine.draw(longest)); };
     Faults& faults = machine.faults();

@@ -5,6 +5,7 @@
 
 // GCC 12 warns of the undefined vectors that its own intrinsics start from.
 #pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #include <immintrin.h>
 #pragma GCC diagnostic pop
