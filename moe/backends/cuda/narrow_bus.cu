@@ -4,13 +4,17 @@
 #include <cstdlib>
 
 #include "backends/cuda/real_card.h"
+#include "platform/platform.h"
 
 namespace moe::cuda {
 
 int bus_divisor() {
     constexpr int kNarrowest = 16;
-    static const char* const text = getenv("PYMOE_BUS_DIVISOR");
-    static const int divisor = std::clamp(text ? atoi(text) : 1, 1, kNarrowest);
+    static const int divisor = [] {
+        const Variables variables = process_variables();
+        const char* text = variables("PYMOE_BUS_DIVISOR");
+        return std::clamp(text ? atoi(text) : 1, 1, kNarrowest);
+    }();
     return divisor;
 }
 
