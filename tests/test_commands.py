@@ -163,6 +163,19 @@ def test_replay_prefetch_modes(granite):
     assert min(guessed["prefetch_hits"], guessed["prefetch_wasted"], oracle["prefetch_hits"]) > 0
 
 
+def test_a_replay_over_a_tier_gives_slots_only_to_those_that_earn_them(granite):
+    def replay(share):
+        env = {"ONEBIT_MOE_RAM": "400M", "ONEBIT_MOE_CPU_SHARE": share}
+        flags = ["--slots", "25%", "--tokens", 32, "--warm", 4, "--compute-ms", 1]
+        return call_json("moe-cache", "--model", granite, "--trace", TRACES[0], *flags, env=env)["stats"]
+
+    uploaded, shared = replay("0"), replay("auto")
+    assert uploaded["cpu_computed"] == uploaded["promoted"] == 0
+    assert 0 < shared["promoted"] < shared["cpu_computed"] <= shared["misses"]
+    assert 0 < shared["uploaded_bytes"] < uploaded["uploaded_bytes"] / 2
+    assert min(uploaded["ram_hits"], shared["ram_hits"], shared["bytes_read"]) > 0
+
+
 def test_bench_model_on_a_model_that_replays_a_trace(tmp_path):
     path = tmp_path / "replay.gguf"
     call_json("sample", "synthetic", path, "--routes", TRACES[0])
