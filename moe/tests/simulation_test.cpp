@@ -16,8 +16,9 @@ Settings draw_settings(VirtualMachine& machine, int least_slots) {
                         "POLICY=" + pick({"default", "default", "default", "g-lru", "lru", "lfu", "slru", "g-lfu",
                                           "arc", "lru2", "w-tinylfu"}),
                         "PREFETCH=" + pick({"auto", "0", "1", "3"}), "OVERLAP=" + pick({"1", "1", "0"}),
-                        "RAM=" + pick({least_slots > 4 ? "400K" : "0", "12K", "50K", "1M"}), "WARM=" + pick({"0", "0", "0", "1"}),
-                        "ELASTIC=" + pick({"0", "1"}), "CPU_SHARE=" + pick({"auto", "auto", "1", "0.5"})});
+                        "RAM=" + pick({least_slots > 4 ? "400K" : "0", "12K", "50K", "1M"}),
+                        "WARM=" + pick({"0", "0", "0", "1"}), "ELASTIC=" + pick({"0", "1"}),
+                        "CPU_SHARE=" + pick({"auto", "auto", "1", "0.5"})});
 }
 
 std::vector<Mirror> draw_mirrors(VirtualMachine& machine, const ToyModel& model, const Index& index) {

@@ -129,7 +129,7 @@ struct IQ2_S : Tabled<block_iq2_s> {
                               (two | two << 12) & 3 * kEachByte);
         const Words signs = w.at([](const Block& block, int unit) { return block.qs + 32 + 4 * unit; });
         return finish(sum, w, x, scaled_halves(w, x, signs, [&](int k, int half) {
-                          return by_quad([&](int quad) {
+                          return W::each_quad([&](int quad) {
                               return entries(iq2s_grid, half, [&](int i) { return indices.of(quad, k, i); });
                           });
                       }));
@@ -161,7 +161,7 @@ struct IQ3_S : Tabled<block_iq3_s> {
                                    {low.odd, where(high, Words() + 0x80402010, Words() + kEachByte)}};
         const Words signs = w.at([](const Block& block, int unit) { return block.signs + 4 * unit; });
         const Ints total = sum_of(x, signs, [&](int k, int half) {
-            return by_quad(
+            return W::each_quad(
                 [&](int quad) { return entries(iq3s_grid, 0, [&](int i) { return indices[half].of(quad, k, i); }); });
         });
         const Words scales = w.word_at([](const Block& block, int) { return block.scales; });

@@ -78,7 +78,8 @@ TWIN_INLINE void add_group(Floats* threads, const uint8_t* group, const Arranged
     repeat<kGroup / kLanes>([&](auto vector) {
         constexpr int kFirst = vector * kLanes;
         if (!kIsWhole && units <= kFirst) return;
-        const Weights<T, kFirst> weights{reinterpret_cast<const typename T::Block*>(group)};
+        constexpr int kMostUnits = kIsWhole ? kGroup : kGroup - T::kUnits;
+        const Weights<T, kFirst, (kMostUnits + 3) / 4> weights{reinterpret_cast<const typename T::Block*>(group)};
         const Floats sum = T::add(threads[vector], weights, Inputs<T, kFirst>{inputs});
         const Ints unit = Ints(by_lane([](int lane) { return kFirst + lane; }));
         threads[vector] = kIsWhole ? sum : unit < units ? sum : threads[vector];

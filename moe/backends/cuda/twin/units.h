@@ -53,7 +53,8 @@ struct Pair {
 };
 
 // The same lanes of its weights. Callbacks get the block of a unit, and the unit's number in it.
-template <class T, int kFirst>
+// Only the first kQuads quads need be right.
+template <class T, int kFirst, int kQuads>
 struct Weights {
     using Block = typename T::Block;
     const Block* blocks;
@@ -62,10 +63,14 @@ struct Weights {
     TWIN_INLINE static Words constant(Value value) {
         return by_lane([&](int lane) { return value((kFirst + lane) % T::kUnits); });
     }
+    template <class Quad>
+    TWIN_INLINE static Words each_quad(Quad quad) {
+        return by_quad([&](int index) { return quad(index % kQuads); });
+    }
     // `quad` is called for each quad's unit `skipped`.
     template <class Quad>
     TWIN_INLINE Words quads(Quad quad, int skipped = 0) const {
-        return by_quad([&](int index) {
+        return each_quad([&](int index) {
             const int unit = kFirst + 4 * index + skipped;
             return quad(blocks[unit / T::kUnits], unit % T::kUnits);
         });
