@@ -9,8 +9,8 @@
 namespace moe::cuda {
 
 int bus_divisor() {
-    constexpr int kNarrowest = 16;
     static const int divisor = [] {
+        constexpr int kNarrowest = 16;
         const Variables variables = process_variables();
         const char* text = variables("PYMOE_BUS_DIVISOR");
         return std::clamp(text ? atoi(text) : 1, 1, kNarrowest);
