@@ -15,19 +15,19 @@ struct Tabled : Type<Block, 8, 32, 1, kOffset> {
     }
 
     template <class W, class X>
-    TWIN_INLINE static Floats finish(Floats sum, const W& w, const X& x, Ints total) {
+    static Floats finish(Floats sum, const W& w, const X& x, Ints total) {
         return fma(w.half(0) * x.scale(), as_floats(total), sum);
     }
 
     // `magnitudes(k, half)` gives those weights without their signs, of which a lane of `signs` has its unit's 32.
     template <class X, class Magnitudes>
-    TWIN_INLINE static Ints signed_sums(const X& x, Words signs, Magnitudes magnitudes, int k, int half) {
+    static Ints signed_sums(const X& x, Words signs, Magnitudes magnitudes, int k, int half) {
         const Words own = pick(signs, by_lane([&](int lane) { return (4 * k + 2 * half + lane % 4 / 2) * kEachByte; }));
         const Words bit = by_lane([](int lane) { return 0x08040201u << lane % 2 * 4; });
         return dot<1>(Ints(), {magnitudes(k, half)}, {negated_where(own, bit, x.word(4 * half + k))});
     }
     template <class X, class Magnitudes>
-    TWIN_INLINE static Ints sum_of(const X& x, Words signs, Magnitudes magnitudes) {
+    static Ints sum_of(const X& x, Words signs, Magnitudes magnitudes) {
         Ints quads[4];
         repeat<4>([&](int k) {
             quads[k] = signed_sums(x, signs, magnitudes, k, 0) + signed_sums(x, signs, magnitudes, k, 1);
@@ -36,7 +36,7 @@ struct Tabled : Type<Block, 8, 32, 1, kOffset> {
     }
     // With a nibble of `scales` for each half.
     template <class W, class X, class Magnitudes>
-    TWIN_INLINE static Ints scaled_halves(const W& w, const X& x, Words signs, Magnitudes magnitudes) {
+    static Ints scaled_halves(const W& w, const X& x, Words signs, Magnitudes magnitudes) {
         Ints halves[2];
         repeat<2>([&](int half) {
             Ints quads[4];
@@ -49,26 +49,26 @@ struct Tabled : Type<Block, 8, 32, 1, kOffset> {
 
     // Of an array with one for each unit.
     template <class W, class Address>
-    TWIN_INLINE static Words byte_of(const W& w, Address address) {
+    static Words byte_of(const W& w, Address address) {
         return pick(w.word_at(address), by_lane([](int lane) { return byte_number(lane % 4); }));
     }
     // Each byte has seven signs, and the eighth makes their number even.
-    TWIN_INLINE static Words with_parity(Words sevens) {
+    static Words with_parity(Words sevens) {
         constexpr int8_t o = -128, kOdd[16] = {0, o, o, 0, o, 0, 0, o, o, 0, 0, o, 0, o, o, 0};
         return sevens | pick(table_of(kOdd), nibbles(sevens ^ sevens >> 4, 0));
     }
-    TWIN_INLINE static Words unpack_signs(Words packed) {
+    static Words unpack_signs(Words packed) {
         return with_parity((packed & 0x7f) | (packed << 1 & 0x7f00) | (packed << 2 & 0x7f0000) |
                            (packed << 3 & 0x7f000000));
     }
 
     // 16 weights from a grid, whose entries `index(i)` names.
     template <class Index>
-    TWIN_INLINE static __m128i entries(const uint64_t* grid, int half, Index index) {
+    static __m128i entries(const uint64_t* grid, int half, Index index) {
         return _mm_set_epi64x(grid[index(2 * half + 1)], grid[index(2 * half)]);
     }
     template <class Index>
-    TWIN_INLINE static __m128i entries(const uint32_t* grid, int half, Index index) {
+    static __m128i entries(const uint32_t* grid, int half, Index index) {
         return _mm_setr_epi32(grid[index(4 * half)], grid[index(4 * half + 1)], grid[index(4 * half + 2)],
                               grid[index(4 * half + 3)]);
     }
@@ -76,19 +76,19 @@ struct Tabled : Type<Block, 8, 32, 1, kOffset> {
 
 // Four numbers for each lane, whose low and high bytes lie apart, where scalar loads can find them.
 struct Indices {
-    TWIN_INLINE Indices(Words low, Words high) {
+    Indices(Words low, Words high) {
         const Words both[] = {widen<0>(low, high), widen<1>(low, high)};
         memcpy(numbers, both, sizeof both);
         asm("" : "+m"(numbers));  // or each is extracted from its vector, which is slower
     }
-    TWIN_INLINE int of(int quad, int lane, int i) const { return numbers[lane / 2][quad][lane % 2][i]; }
+    int of(int quad, int lane, int i) const { return numbers[lane / 2][quad][lane % 2][i]; }
 
     uint16_t numbers[2][kLanes / 4][2][4];
 };
 
 struct IQ2_XXS : Tabled<block_iq2_xxs> {
     template <class W, class X>
-    TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
+    static Floats add(Floats sum, const W& w, const X& x) {
         const auto own = [](const Block& block, int unit) {
             return reinterpret_cast<const uint8_t*>(block.qs + 4 * unit);
         };
@@ -106,7 +106,7 @@ struct IQ2_XXS : Tabled<block_iq2_xxs> {
 
 struct IQ2_XS : Tabled<block_iq2_xs> {
     template <class W, class X>
-    TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
+    static Floats add(Floats sum, const W& w, const X& x) {
         const auto [first, last] = w.pairs([](const Block& block, int unit) { return block.qs + 4 * unit; });
         const Words signs =
             (first >> 9 & 0x7f) | (first >> 17 & 0x7f00) | (last << 7 & 0x7f0000) | (last >> 1 & 0x7f000000);
@@ -122,7 +122,7 @@ struct IQ2_XS : Tabled<block_iq2_xs> {
 
 struct IQ2_S : Tabled<block_iq2_s> {
     template <class W, class X>
-    TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
+    static Floats add(Floats sum, const W& w, const X& x) {
         const Words high = byte_of(w, [](const Block& block, int unit) { return block.qh + unit; }),
                     two = high | high << 6;
         const Indices indices(w.at([](const Block& block, int unit) { return block.qs + 4 * unit; }),
@@ -138,7 +138,7 @@ struct IQ2_S : Tabled<block_iq2_s> {
 
 struct IQ3_XXS : Tabled<block_iq3_xxs> {
     template <class W, class X>
-    TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
+    static Floats add(Floats sum, const W& w, const X& x) {
         const Words rest = w.at([](const Block& block, int unit) { return block.qs + 64 + 4 * unit; });
         const Ints total = sum_of(x, unpack_signs(rest), [&](int k, int half) {
             return w.quads(
@@ -153,7 +153,7 @@ struct IQ3_XXS : Tabled<block_iq3_xxs> {
 
 struct IQ3_S : Tabled<block_iq3_s> {
     template <class W, class X>
-    TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
+    static Floats add(Floats sum, const W& w, const X& x) {
         const Pair low = w.pairs([](const Block& block, int unit) { return block.qs + 8 * unit; });
         const Words high = pick(w.word_at([](const Block& block, int unit) { return block.qh + unit; }),
                                 by_lane([](int lane) { return lane % 4 * kEachByte; }));
@@ -171,7 +171,7 @@ struct IQ3_S : Tabled<block_iq3_s> {
 
 struct IQ4_XS : Tabled<block_iq4_xs, -128> {
     template <class W, class X>
-    TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
+    static Floats add(Floats sum, const W& w, const X& x) {
         const Words table = table_of(kvalues_iq4nl);
         Ints quads[4];
         repeat<4>([&](int k) {

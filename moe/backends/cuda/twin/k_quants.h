@@ -8,7 +8,7 @@ namespace moe::cuda::twin {
 namespace {
 
 template <class X>
-TWIN_INLINE Ints dot_span(Ints start, Words even, Words odd, const X& x, int span) {
+inline Ints dot_span(Ints start, Words even, Words odd, const X& x, int span) {
     return dot<2>(start, {even, odd}, {x.word(2 * span), x.word(2 * span + 1)});
 }
 
@@ -17,12 +17,12 @@ struct WithMinimum {
     Floats scaled = {}, offset = {};
 
     template <class X>
-    TWIN_INLINE void add(Words even, Words odd, Words scale, Words minimum, const X& x, int span) {
+    void add(Words even, Words odd, Words scale, Words minimum, const X& x, int span) {
         scaled = fma(x.scale(span), as_floats(times(dot_span(Ints(), even, odd, x, span), scale)), scaled);
         offset = fma(x.scale(span), as_floats(times(x.start(span), minimum)), offset);
     }
     template <class W>
-    TWIN_INLINE Floats total(const W& w, size_t scales_at) const {
+    Floats total(const W& w, size_t scales_at) const {
         return fma(w.half(scales_at), scaled, -(w.half(scales_at + 2) * offset));
     }
 };
@@ -35,19 +35,19 @@ struct Crumbed : Type<Block, 8, 32, 4, kOffset> {
     }
 
     template <class W>
-    TWIN_INLINE static Pair crumbs(const W& w) {
+    static Pair crumbs(const W& w) {
         return w.pairs([](const Block& block, int unit) { return block.qs + 8 * unit; });
     }
     // Of the block's 16, which each quad has.
     template <class W>
-    TWIN_INLINE static Words scale_of(Words scales, int span) {
+    static Words scale_of(Words scales, int span) {
         return pick(scales, W::constant([&](int unit) { return byte_number(unit / 4 * 8 + 2 * span + unit % 4 / 2); }));
     }
 };
 
 struct Q2_K : Crumbed<block_q2_K, 1> {
     template <class W, class X>
-    TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
+    static Floats add(Floats sum, const W& w, const X& x) {
         const Pair packed = crumbs(w);
         const Words both = w.at([](const Block& block, int) { return block.scales; });
         const Words scales = nibbles(both, 0), minimums = nibbles(both, 4);
@@ -62,7 +62,7 @@ struct Q2_K : Crumbed<block_q2_K, 1> {
 
 struct Q3_K : Crumbed<block_q3_K, -4> {
     template <class W, class X>
-    TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
+    static Floats add(Floats sum, const W& w, const X& x) {
         const Pair low = crumbs(w),
                    high = w.pairs([](const Block& block, int unit) { return block.hmask + unit % 4 * 8; });
         // The 16 bytes end with the scales' 12: eight of nibbles, and four of their upper two bits.
@@ -91,7 +91,7 @@ struct Q45_K : Type<Block, 16, 16, 2, 1> {
     }
 
     // Eight scales and then eight minimums, of six bits each.
-    TWIN_INLINE static __m128i unpack_scales(const Block& block) {
+    static __m128i unpack_scales(const Block& block) {
         const __m128i packed = load<__m128i>(block.scales);
         const __m128i low =
             _mm_srlv_epi32(_mm_shuffle_epi32(packed, _MM_SHUFFLE(2, 1, 2, 0)), _mm_setr_epi32(0, 0, 0, 4));
@@ -101,7 +101,7 @@ struct Q45_K : Type<Block, 16, 16, 2, 1> {
     }
 
     template <class W, class X>
-    TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
+    static Floats add(Floats sum, const W& w, const X& x) {
         const Words scales = w.quads([](const Block& block, int) { return unpack_scales(block); });
         Words packed[2];
         repeat<2>([&](int half) {
@@ -135,7 +135,7 @@ struct Q6_K : Type<block_q6_K, 16, 16, 2, -32> {
     }
 
     template <class W, class X>
-    TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
+    static Floats add(Floats sum, const W& w, const X& x) {
         const Pair low = w.pairs([](const Block& block, int unit) { return block.ql + 8 * unit; });
         const Pair high = w.pairs([](const Block& block, int unit) { return block.qh + unit / 8 * 32 + unit % 4 * 8; });
         const Words scales = w.at([](const Block& block, int) { return block.scales; });

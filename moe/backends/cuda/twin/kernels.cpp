@@ -17,7 +17,7 @@ template <class T>
 constexpr int kGroupColumns = kGroup * T::kWeights;
 
 // Into the second cache, which can have more lines on their way than the first.
-TWIN_INLINE void fetch(const uint8_t* line) {
+inline void fetch(const uint8_t* line) {
     __builtin_prefetch(line, 0, 2);
 }
 
@@ -27,7 +27,7 @@ size_t lines(int columns) {
 }
 
 template <class T>
-void arrange_group(const int8_t* quants, const uint16_t* halves, Arranged<T>& out) {
+[[gnu::flatten]] void arrange_group(const int8_t* quants, const uint16_t* halves, Arranged<T>& out) {
     constexpr int kWords = T::kWeights / 4, kWordsOfSpan = kWords / T::kSpans;
     repeat<kWords>([&](int word) {
 #pragma GCC unroll 16
@@ -74,7 +74,7 @@ void arrange(Input input, int columns, Line* arranged) {
 
 // Advances 16 threads by a step, or as many as the row has units left.
 template <class T, bool kIsWhole>
-TWIN_INLINE void add_group(Floats* threads, const uint8_t* group, const Arranged<T>& inputs, int units) {
+inline void add_group(Floats* threads, const uint8_t* group, const Arranged<T>& inputs, int units) {
     repeat<kGroup / kLanes>([&](auto vector) {
         constexpr int kFirst = vector * kLanes;
         if (!kIsWhole && units <= kFirst) return;
@@ -86,7 +86,7 @@ TWIN_INLINE void add_group(Floats* threads, const uint8_t* group, const Arranged
     });
 }
 
-TWIN_INLINE float sum_of(const Floats* threads, int warps) {
+inline float sum_of(const Floats* threads, int warps) {
     Floats first[kWarp / kLanes];
     repeat<kWarp / kLanes>([&](int i) { first[i] = threads[i]; });
     for (int warp = 1; warp < warps; ++warp)
@@ -95,6 +95,7 @@ TWIN_INLINE float sum_of(const Floats* threads, int warps) {
     return sum == sum ? sum : load<float>(&kCardsNaN);
 }
 
+// One call left in here halves the speed. GCC's flatten does not see through always_inline, so nothing has that.
 template <class T>
 [[gnu::flatten]] void multiply(const uint8_t* weights, int columns, int rows, const Line* arranged, int warps,
                                float* sums) {

@@ -14,8 +14,6 @@
 #include <cstring>
 #include <utility>
 
-#define TWIN_INLINE [[gnu::always_inline]] inline
-
 namespace moe::cuda::twin {
 namespace {
 
@@ -35,7 +33,7 @@ using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 
 template <class Value>
-TWIN_INLINE Value load(const void* from) {
+inline Value load(const void* from) {
     Value value;
     memcpy(&value, from, sizeof value);
     return value;
@@ -45,28 +43,28 @@ template <int kValue>
 using Constant = std::integral_constant<int, kValue>;
 
 template <class Each, int... kIndex>
-TWIN_INLINE void repeat([[maybe_unused]] Each each, std::integer_sequence<int, kIndex...>) {
+inline void repeat([[maybe_unused]] Each each, std::integer_sequence<int, kIndex...>) {
     (each(Constant<kIndex>()), ...);
 }
 // A loop whose counter is a constant.
 template <int kCount, class Each>
-TWIN_INLINE void repeat(Each each) {
+inline void repeat(Each each) {
     repeat(each, std::make_integer_sequence<int, kCount>());
 }
 
 template <class Value, int... kLane>
-TWIN_INLINE Words by_lane(Value value, std::integer_sequence<int, kLane...>) {
+inline Words by_lane(Value value, std::integer_sequence<int, kLane...>) {
     return Words{uint32_t(value(kLane))...};
 }
 // For constants.
 template <class Value>
-TWIN_INLINE Words by_lane(Value value) {
+inline Words by_lane(Value value) {
     return by_lane(value, std::make_integer_sequence<int, kLanes>());
 }
 
 // A quad is four lanes. This joins those that `quad(index)` gives.
 template <class Quad>
-TWIN_INLINE Words by_quad(Quad quad) {
+inline Words by_quad(Quad quad) {
     const __m256i low = _mm256_set_m128i(quad(1), quad(0));
 #ifdef __AVX512F__
     return Words(_mm512_inserti64x4(_mm512_castsi256_si512(low), _mm256_set_m128i(quad(3), quad(2)), 1));
@@ -76,22 +74,22 @@ TWIN_INLINE Words by_quad(Quad quad) {
 }
 
 // Within each quad: the bytes of `table` that `index` names, or 0 for one with its top bit set.
-TWIN_INLINE Words pick(Words table, Words index) {
+inline Words pick(Words table, Words index) {
     return Words(TWIN_CALL(shuffle_epi8)(Native(table), Native(index)));
 }
 // Within each quad: two lanes of the first, and then two of the second.
 template <int kFirst, int kSecond>
-TWIN_INLINE Words two_of_each(Words a, Words b) {
+inline Words two_of_each(Words a, Words b) {
     return Words(TWIN_CALL(shuffle_ps)(Floats(a), Floats(b), (kFirst | kSecond << 2) * 0x11));
 }
 // Within each quad: the first or the last eight bytes of `low` as 16-bit numbers, with those of `high` on top.
 template <int kHalf>
-TWIN_INLINE Words widen(Words low, Words high) {
+inline Words widen(Words low, Words high) {
     return Words(kHalf ? TWIN_CALL(unpackhi_epi8)(Native(low), Native(high))
                        : TWIN_CALL(unpacklo_epi8)(Native(low), Native(high)));
 }
 // Within each quad: lane i is the sum of the four of `quads[i]`.
-TWIN_INLINE Ints sum_quads(const Ints (&quads)[4]) {
+inline Ints sum_quads(const Ints (&quads)[4]) {
     const auto pairs = [](auto a, auto b) {
         return two_of_each<0, 2>(Words(a), Words(b)) + two_of_each<1, 3>(Words(a), Words(b));
     };
@@ -99,7 +97,7 @@ TWIN_INLINE Ints sum_quads(const Ints (&quads)[4]) {
 }
 
 // Each byte is `value`'s where `bits` has the bit that `mask` names there, and else 0.
-TWIN_INLINE Words where(Words bits, Words mask, Words value) {
+inline Words where(Words bits, Words mask, Words value) {
 #ifdef __AVX512F__
     return Words(_mm512_maskz_mov_epi8(_mm512_test_epi8_mask(Native(bits), Native(mask)), Native(value)));
 #else
@@ -107,7 +105,7 @@ TWIN_INLINE Words where(Words bits, Words mask, Words value) {
 #endif
 }
 // The same test, to negate `value`'s bytes.
-TWIN_INLINE Words negated_where(Words bits, Words mask, Words value) {
+inline Words negated_where(Words bits, Words mask, Words value) {
 #ifdef __AVX512F__
     const __mmask64 set = _mm512_test_epi8_mask(Native(bits), Native(mask));
     return Words(_mm512_mask_sub_epi8(Native(value), set, Native(), Native(value)));
@@ -118,7 +116,7 @@ TWIN_INLINE Words negated_where(Words bits, Words mask, Words value) {
 
 // Adds up each lane's products of unsigned weights and signed inputs. Half of those must fit in 16 bits together.
 template <int kCount>
-TWIN_INLINE Ints dot(Ints start, const Words (&weights)[kCount], const Words (&inputs)[kCount]) {
+inline Ints dot(Ints start, const Words (&weights)[kCount], const Words (&inputs)[kCount]) {
 #ifdef __AVX512F__
     repeat<kCount>(
         [&](int i) { start = Ints(_mm512_dpbusd_epi32(Native(start), Native(weights[i]), Native(inputs[i]))); });
@@ -132,7 +130,7 @@ TWIN_INLINE Ints dot(Ints start, const Words (&weights)[kCount], const Words (&i
 }
 // The same for signed weights of any size. It starts at signed_start() of -128 times the sum of the inputs.
 template <int kCount>
-TWIN_INLINE Ints signed_dot(Ints start, const Words (&weights)[kCount], const Words (&inputs)[kCount]) {
+inline Ints signed_dot(Ints start, const Words (&weights)[kCount], const Words (&inputs)[kCount]) {
     repeat<kCount>([&](int i) {
 #ifdef __AVX512F__
         start = dot<1>(start, {weights[i] ^ 0x80808080}, {inputs[i]});
@@ -143,35 +141,35 @@ TWIN_INLINE Ints signed_dot(Ints start, const Words (&weights)[kCount], const Wo
     });
     return start;
 }
-TWIN_INLINE Ints signed_start(Ints offset) {
+inline Ints signed_start(Ints offset) {
     return kLanes == 16 ? offset : Ints();
 }
 
 // Both must fit in 16 bits, and the factor's upper 16 must be 0.
-TWIN_INLINE Ints times(Ints value, Words factor) {
+inline Ints times(Ints value, Words factor) {
     return Ints(TWIN_CALL(madd_epi16)(Native(value), Native(factor)));
 }
-TWIN_INLINE Floats as_floats(Ints value) {
+inline Floats as_floats(Ints value) {
     return __builtin_convertvector(value, Floats);
 }
 // With one rounding. No other product is fused, since this is compiled with -ffp-contract=off.
-TWIN_INLINE Floats fma(Floats a, Floats b, Floats c) {
+inline Floats fma(Floats a, Floats b, Floats c) {
     return TWIN_CALL(fmadd_ps)(a, b, c);
 }
-TWIN_INLINE Floats rounded_to_half(Floats value) {
+inline Floats rounded_to_half(Floats value) {
     return TWIN_CALL(cvtph_ps)(TWIN_CALL(cvtps_ph)(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
 // The 16-bit numbers that lie `stride` bytes apart, as many as give each `kShared` lanes one.
 template <int kShared>
-TWIN_INLINE __m128i gather_shorts(const uint8_t* first, size_t stride) {
+inline __m128i gather_shorts(const uint8_t* first, size_t stride) {
     __m128i shorts = _mm_cvtsi32_si128(load<uint16_t>(first));
     repeat<(kLanes - 1) / kShared>(
         [&](auto i) { shorts = _mm_insert_epi16(shorts, load<int16_t>(first + (i + 1) * stride), i + 1); });
     return shorts;
 }
 template <int kShared>
-TWIN_INLINE Floats halves(const uint8_t* first, size_t stride) {
+inline Floats halves(const uint8_t* first, size_t stride) {
     const Words owner = by_lane([](int lane) { return lane / kShared; });
 #ifdef __AVX512F__
     const __m256 floats = _mm256_cvtph_ps(gather_shorts<kShared>(first, stride));
@@ -182,14 +180,14 @@ TWIN_INLINE Floats halves(const uint8_t* first, size_t stride) {
 #endif
 }
 template <int kShared>
-TWIN_INLINE Words shorts(const uint8_t* first, size_t stride) {
+inline Words shorts(const uint8_t* first, size_t stride) {
     const __m128i all = gather_shorts<kShared>(first, stride);
     return pick(by_quad([&](int) { return all; }),
                 by_lane([](int lane) { return 0x80800100 + lane / kShared * 0x202; }));
 }
 
 // Of a warp's 32 lanes, as its shuffles add them.
-TWIN_INLINE float butterfly(const Floats (&warp)[32 / kLanes]) {
+inline float butterfly(const Floats (&warp)[32 / kLanes]) {
 #ifdef __AVX512F__
     const Floats by16 = warp[0] + warp[1];
     const __m256 by8 = _mm512_castps512_ps256(by16) + _mm512_extractf32x8_ps(by16, 1);

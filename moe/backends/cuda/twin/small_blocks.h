@@ -14,22 +14,22 @@ struct Nibbled : Type<Block, 2, 16, 1, kOffset> {
     }
 
     template <class W>
-    TWIN_INLINE static void unpack(const W& w, Words (&values)[4]) {
+    static void unpack(const W& w, Words (&values)[4]) {
         const Pair packed = w.pairs([](const Block& block, int) { return block.qs; });
         repeat<4>([&](int word) { values[word] = nibbles(word % 2 ? packed.odd : packed.even, word / 2 * 4); });
     }
     template <class W>
-    TWIN_INLINE static void look_up(const W& w, Words table, Words (&values)[4]) {
+    static void look_up(const W& w, Words table, Words (&values)[4]) {
         unpack(w, values);
         repeat<4>([&](int word) { values[word] = pick(table, values[word]); });
     }
     template <class X>
-    TWIN_INLINE static Ints sum_of(const Words (&values)[4], const X& x) {
+    static Ints sum_of(const Words (&values)[4], const X& x) {
         return dot(kOffset ? x.start() : Ints(), values, {x.word(0), x.word(1), x.word(2), x.word(3)});
     }
 
     template <class W, class X>
-    TWIN_INLINE static Floats sum_of_five_bits(const W& w, const X& x) {
+    static Floats sum_of_five_bits(const W& w, const X& x) {
         const auto fifths = [](const Block& block, int) { return block.qh; };
         const Words bits = two_of_each<0, 0>(w.word_at(fifths), w.word_at(fifths, 2));
         Words values[4];
@@ -45,7 +45,7 @@ struct Nibbled : Type<Block, 2, 16, 1, kOffset> {
 
 struct Q4_0 : Nibbled<block_q4_0, 0> {
     template <class W, class X>
-    TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
+    static Floats add(Floats sum, const W& w, const X& x) {
         Words values[4];
         unpack(w, values);
         return fma(w.half(0), fma(as_floats(sum_of(values, x)), x.scale(), -4 * x.sum()), sum);
@@ -54,14 +54,14 @@ struct Q4_0 : Nibbled<block_q4_0, 0> {
 
 struct Q5_0 : Nibbled<block_q5_0, 0> {
     template <class W, class X>
-    TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
+    static Floats add(Floats sum, const W& w, const X& x) {
         return fma(w.half(0), fma(sum_of_five_bits(w, x), x.scale(), -8 * x.sum()), sum);
     }
 };
 
 struct Q5_1 : Nibbled<block_q5_1, 0> {
     template <class W, class X>
-    TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
+    static Floats add(Floats sum, const W& w, const X& x) {
         const Floats scale = rounded_to_half(w.half(0) * x.scale()), offset = rounded_to_half(w.half(2) * x.sum());
         return sum + fma(sum_of_five_bits(w, x), scale, 0.5f * offset);
     }
@@ -69,7 +69,7 @@ struct Q5_1 : Nibbled<block_q5_1, 0> {
 
 struct MXFP4 : Nibbled<block_mxfp4, -12> {
     template <class W, class X>
-    TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
+    static Floats add(Floats sum, const W& w, const X& x) {
         Words values[4];
         look_up(w, Words(Bytes(table_of(kvalues_mxfp4)) - kOffset), values);
         const Words exponent = w.short_at(0) & 255;
@@ -80,7 +80,7 @@ struct MXFP4 : Nibbled<block_mxfp4, -12> {
 
 struct IQ4_NL : Nibbled<block_iq4_nl, -128> {
     template <class W, class X>
-    TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
+    static Floats add(Floats sum, const W& w, const X& x) {
         Words values[4];
         look_up(w, table_of(kvalues_iq4nl), values);
         const Ints total = signed_dot(signed_start(x.start()), values, {x.word(0), x.word(1), x.word(2), x.word(3)});
@@ -92,7 +92,7 @@ struct Q8_0 : Type<block_q8_0, 4, 8, 1, -128> {
     static constexpr int input_at(int unit, int word) { return 8 * unit + 4 * word; }
 
     template <class W, class X>
-    TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
+    static Floats add(Floats sum, const W& w, const X& x) {
         const Pair values = w.pairs([](const Block& block, int unit) { return block.qs + 8 * unit; });
         const Ints total = signed_dot<2>(signed_start(x.start()), {values.even, values.odd}, {x.word(0), x.word(1)});
         return fma(w.half(0) * x.scale(), as_floats(total), sum);
@@ -105,7 +105,7 @@ struct Q2_0 : Type<block_q2_0, 2, 32, 1, -1> {
     static constexpr int input_at(int unit, int word) { return 32 * unit + word / 4 * 16 + word % 4; }
 
     template <class W, class X>
-    TWIN_INLINE static Floats add(Floats sum, const W& w, const X& x) {
+    static Floats add(Floats sum, const W& w, const X& x) {
         const Pair packed = w.pairs([](const Block& block, int) { return block.qs; });
         Words values[8], inputs[8];
         repeat<8>([&](int word) {

@@ -42,10 +42,10 @@ template <class T, int kFirst>
 struct Inputs {
     const Arranged<T>& all;
 
-    TWIN_INLINE Words word(int index) const { return load<Words>(all.words[index] + kFirst); }
-    TWIN_INLINE Ints start(int span = 0) const { return load<Ints>(all.starts[span] + kFirst); }
-    TWIN_INLINE Floats scale(int span = 0) const { return load<Floats>(all.scales[span] + kFirst); }
-    TWIN_INLINE Floats sum() const { return load<Floats>(all.sums + kFirst); }
+    Words word(int index) const { return load<Words>(all.words[index] + kFirst); }
+    Ints start(int span = 0) const { return load<Ints>(all.starts[span] + kFirst); }
+    Floats scale(int span = 0) const { return load<Floats>(all.scales[span] + kFirst); }
+    Floats sum() const { return load<Floats>(all.sums + kFirst); }
 };
 
 struct Pair {
@@ -60,16 +60,16 @@ struct Weights {
     const Block* blocks;
 
     template <class Value>
-    TWIN_INLINE static Words constant(Value value) {
+    static Words constant(Value value) {
         return by_lane([&](int lane) { return value((kFirst + lane) % T::kUnits); });
     }
     template <class Quad>
-    TWIN_INLINE static Words each_quad(Quad quad) {
+    static Words each_quad(Quad quad) {
         return by_quad([&](int index) { return quad(index % kQuads); });
     }
     // `quad` is called for each quad's unit `skipped`.
     template <class Quad>
-    TWIN_INLINE Words quads(Quad quad, int skipped = 0) const {
+    Words quads(Quad quad, int skipped = 0) const {
         return each_quad([&](int index) {
             const int unit = kFirst + 4 * index + skipped;
             return quad(blocks[unit / T::kUnits], unit % T::kUnits);
@@ -77,27 +77,27 @@ struct Weights {
     }
     // The 16 bytes at that address, for each quad.
     template <class Address>
-    TWIN_INLINE Words at(Address address, int skipped = 0) const {
+    Words at(Address address, int skipped = 0) const {
         return quads([&](const Block& block, int unit) { return load<__m128i>(address(block, unit)); }, skipped);
     }
     // The same with four.
     template <class Address>
-    TWIN_INLINE Words word_at(Address address, int skipped = 0) const {
+    Words word_at(Address address, int skipped = 0) const {
         return quads([&](const Block& block, int unit) { return _mm_set1_epi32(load<int32_t>(address(block, unit))); },
                      skipped);
     }
     // The two words at each unit's address, where an odd unit's follow those of the one before.
     template <class Address>
-    TWIN_INLINE Pair pairs(Address address) const {
+    Pair pairs(Address address) const {
         const Words first = at(address), second = at(address, 2);
         return {two_of_each<0, 2>(first, second), two_of_each<1, 3>(first, second)};
     }
     // A field of each unit's block.
-    TWIN_INLINE Floats half(size_t offset) const { return halves<T::kUnits>(field(offset), sizeof(Block)); }
-    TWIN_INLINE Words short_at(size_t offset) const { return shorts<T::kUnits>(field(offset), sizeof(Block)); }
+    Floats half(size_t offset) const { return halves<T::kUnits>(field(offset), sizeof(Block)); }
+    Words short_at(size_t offset) const { return shorts<T::kUnits>(field(offset), sizeof(Block)); }
 
 private:
-    TWIN_INLINE const uint8_t* field(size_t offset) const {
+    const uint8_t* field(size_t offset) const {
         return reinterpret_cast<const uint8_t*>(blocks + kFirst / T::kUnits) + offset;
     }
 };
@@ -106,10 +106,10 @@ private:
 constexpr uint32_t byte_number(int index) {
     return 0x80808000 + index;
 }
-TWIN_INLINE Words nibbles(Words word, int shift) {
+inline Words nibbles(Words word, int shift) {
     return word >> shift & 15 * kEachByte;
 }
-TWIN_INLINE Words table_of(const int8_t (&values)[16]) {
+inline Words table_of(const int8_t (&values)[16]) {
     return by_quad([&](int) { return load<__m128i>(values); });
 }
 
