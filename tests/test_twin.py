@@ -31,3 +31,10 @@ def test_every_kernel_has_the_card_s_bits(card):
 
 def test_the_answers_tell_another_order_of_the_sums_apart():
     assert all(differing(CARDS[0], "2").values())
+
+
+def test_no_step_of_a_kernel_is_left_as_a_call():
+    symbols = subprocess.check_output(["nm", "-C", programs.path("twin")], text=True).splitlines()
+    kernels = [line for line in symbols if "::multiply<" in line]
+    assert len(kernels) >= 2 * len(TYPES)
+    assert not [line for line in symbols if "twin::" in line and ("::add<" in line or "::add_group<" in line)]

@@ -18,7 +18,8 @@ struct WithMinimum {
 
     template <class X>
     void add(Words even, Words odd, Words scale, Words minimum, const X& x, int span) {
-        scaled = fma(x.scale(span), as_floats(times(dot_span(Ints(), even, odd, x, span), scale)), scaled);
+        const Ints own = dot_times<2>({even, odd}, {x.word(2 * span), x.word(2 * span + 1)}, scale);
+        scaled = fma(x.scale(span), as_floats(own), scaled);
         offset = fma(x.scale(span), as_floats(times(x.start(span), minimum)), offset);
     }
     template <class W>
@@ -40,8 +41,8 @@ struct Crumbed : Type<Block, 8, 32, 4, kOffset> {
     }
     // Of the block's 16, which each quad has.
     template <class W>
-    static Words scale_of(Words scales, int span) {
-        return pick(scales, W::constant([&](int unit) { return byte_number(unit / 4 * 8 + 2 * span + unit % 4 / 2); }));
+    static Words scale_of(Words scales, int span, uint32_t (*number)(int) = byte_number) {
+        return pick(scales, W::constant([&](int unit) { return number(unit / 4 * 8 + 2 * span + unit % 4 / 2); }));
     }
 };
 
@@ -54,7 +55,7 @@ struct Q2_K : Crumbed<block_q2_K, 1> {
         WithMinimum sums;
         repeat<4>([&](int span) {
             sums.add(packed.even >> 2 * span & 3 * kEachByte, packed.odd >> 2 * span & 3 * kEachByte,
-                     scale_of<W>(scales, span), scale_of<W>(minimums, span), x, span);
+                     scale_of<W>(scales, span, factor_number), scale_of<W>(minimums, span), x, span);
         });
         return sum + sums.total(w, sizeof(Block) - 4);
     }
@@ -91,18 +92,17 @@ struct Q45_K : Type<Block, 16, 16, 2, 1> {
     }
 
     // Eight scales and then eight minimums, of six bits each.
-    static __m128i unpack_scales(const Block& block) {
-        const __m128i packed = load<__m128i>(block.scales);
-        const __m128i low =
-            _mm_srlv_epi32(_mm_shuffle_epi32(packed, _MM_SHUFFLE(2, 1, 2, 0)), _mm_setr_epi32(0, 0, 0, 4));
-        const __m128i top = _mm_srli_epi32(_mm_shuffle_epi32(packed, _MM_SHUFFLE(1, 1, 0, 0)), 2);
-        return (low & _mm_setr_epi32(63 * kEachByte, 15 * kEachByte, 63 * kEachByte, 15 * kEachByte)) |
-               (top & _mm_setr_epi32(0, 48 * kEachByte, 0, 48 * kEachByte));
+    static Words unpack_scales(Words packed) {
+        const auto by_word = [](uint32_t even, uint32_t odd) {
+            return by_lane([&](int lane) { return (lane % 2 ? odd : even) * kEachByte; });
+        };
+        const Words low = reorder<0, 2, 1, 2>(packed) >> by_lane([](int lane) { return lane % 4 == 3 ? 4 : 0; });
+        return (low & by_word(63, 15)) | (reorder<0, 0, 1, 1>(packed) >> 2 & by_word(0, 48));
     }
 
     template <class W, class X>
     static Floats add(Floats sum, const W& w, const X& x) {
-        const Words scales = w.quads([](const Block& block, int) { return unpack_scales(block); });
+        const Words scales = unpack_scales(w.at([](const Block& block, int) { return block.scales; }));
         Words packed[2];
         repeat<2>([&](int half) {
             packed[half] = w.at([&](const Block& block, int unit) { return block.qs + 8 * unit + 16 * half; });
@@ -118,10 +118,10 @@ struct Q45_K : Type<Block, 16, 16, 2, 1> {
                     return nibbles(packed[half], 4 * span);
                 }
             };
-            const auto factor = [&](int first) {
-                return pick(scales, W::constant([&](int unit) { return byte_number(first + unit / 4 * 2 + span); }));
+            const auto factor = [&](int first, uint32_t (*number)(int)) {
+                return pick(scales, W::constant([&](int unit) { return number(first + unit / 4 * 2 + span); }));
             };
-            sums.add(values(0), values(1), factor(0), factor(8), x, span);
+            sums.add(values(0), values(1), factor(0, factor_number), factor(8, byte_number), x, span);
         });
         return sum + sums.total(w, 0);
     }

@@ -82,6 +82,11 @@ template <int kFirst, int kSecond>
 inline Words two_of_each(Words a, Words b) {
     return Words(TWIN_CALL(shuffle_ps)(Floats(a), Floats(b), (kFirst | kSecond << 2) * 0x11));
 }
+// Within each quad: those of its lanes.
+template <int k0, int k1, int k2, int k3>
+inline Words reorder(Words lanes) {
+    return Words(TWIN_CALL(shuffle_ps)(Floats(lanes), Floats(lanes), _MM_SHUFFLE(k3, k2, k1, k0)));
+}
 // Within each quad: the first or the last eight bytes of `low` as 16-bit numbers, with those of `high` on top.
 template <int kHalf>
 inline Words widen(Words low, Words high) {
@@ -114,6 +119,16 @@ inline Words negated_where(Words bits, Words mask, Words value) {
 #endif
 }
 
+#ifndef __AVX512F__
+// Each lane's sum, in two parts of 16 bits.
+template <int kCount>
+inline Native half_dots(const Words (&weights)[kCount], const Words (&inputs)[kCount]) {
+    Native halves = {};
+    repeat<kCount>(
+        [&](int i) { halves = _mm256_add_epi16(halves, _mm256_maddubs_epi16(Native(weights[i]), Native(inputs[i]))); });
+    return halves;
+}
+#endif
 // Adds up each lane's products of unsigned weights and signed inputs. Half of those must fit in 16 bits together.
 template <int kCount>
 inline Ints dot(Ints start, const Words (&weights)[kCount], const Words (&inputs)[kCount]) {
@@ -122,10 +137,7 @@ inline Ints dot(Ints start, const Words (&weights)[kCount], const Words (&inputs
         [&](int i) { start = Ints(_mm512_dpbusd_epi32(Native(start), Native(weights[i]), Native(inputs[i]))); });
     return start;
 #else
-    Native halves = {};
-    repeat<kCount>(
-        [&](int i) { halves = _mm256_add_epi16(halves, _mm256_maddubs_epi16(Native(weights[i]), Native(inputs[i]))); });
-    return start + Ints(_mm256_madd_epi16(halves, _mm256_set1_epi16(1)));
+    return start + Ints(_mm256_madd_epi16(half_dots(weights, inputs), _mm256_set1_epi16(1)));
 #endif
 }
 // The same for signed weights of any size. It starts at signed_start() of -128 times the sum of the inputs.
@@ -148,6 +160,18 @@ inline Ints signed_start(Ints offset) {
 // Both must fit in 16 bits, and the factor's upper 16 must be 0.
 inline Ints times(Ints value, Words factor) {
     return Ints(TWIN_CALL(madd_epi16)(Native(value), Native(factor)));
+}
+// times() of dot(), for a factor that pick() has taken by factor_number().
+template <int kCount>
+inline Ints dot_times(const Words (&weights)[kCount], const Words (&inputs)[kCount], Words factor) {
+#ifdef __AVX512F__
+    return times(dot(Ints(), weights, inputs), factor);
+#else
+    return times(Ints(half_dots(weights, inputs)), factor);
+#endif
+}
+constexpr uint32_t factor_number(int index) {
+    return kLanes == 16 ? 0x80808000 + index : 0x80008000 + index * 0x10001;
 }
 inline Floats as_floats(Ints value) {
     return __builtin_convertvector(value, Floats);
@@ -172,9 +196,11 @@ template <int kShared>
 inline Floats halves(const uint8_t* first, size_t stride) {
     const Words owner = by_lane([](int lane) { return lane / kShared; });
 #ifdef __AVX512F__
+    if (kShared >= kLanes) return _mm512_cvtph_ps(_mm256_set1_epi16(load<int16_t>(first)));
     const __m256 floats = _mm256_cvtph_ps(gather_shorts<kShared>(first, stride));
     return _mm512_permutexvar_ps(Native(owner), _mm512_castps256_ps512(floats));
 #else
+    if (kShared >= kLanes) return _mm256_cvtph_ps(_mm_set1_epi16(load<int16_t>(first)));
     const __m128 floats = _mm_cvtph_ps(gather_shorts<kShared>(first, stride));
     return _mm256_permutevar8x32_ps(_mm256_castps128_ps256(floats), Native(owner));
 #endif
