@@ -21,8 +21,9 @@ public:
 
     bool wait(const std::function<bool()>& holds, uint64_t timeout_ns, uint64_t spin_ns) override {
         const auto start = Clock::now();
-        for (; Clock::now() - start < nanoseconds(spin_ns); std::this_thread::yield()) {
+        while (Clock::now() - start < nanoseconds(spin_ns)) {
             if (holds()) return true;
+            if (spin_ns > kShortSpinNs) std::this_thread::yield();
         }
         std::unique_lock lock(mutex_);
         ++sleepers_;

@@ -116,6 +116,31 @@ TEST_CASE("a guess at the drive's experts takes no slot and no bus") {
     }
 }
 
+TEST_CASE("beside a busy program the batch's thread keeps its core, or counts the time without it") {
+    struct Slow {
+        VirtualMachine machine;
+        uint64_t last_tile_ns;
+    };
+    const auto tile = [](void* context, int32_t position, int32_t, const void*, int32_t, int32_t) {
+        Slow& slow = *static_cast<Slow*>(context);
+        slow.machine.pass(position ? slow.last_tile_ns : 10 * kMicrosecond);
+    };
+    const uint8_t weights[1] = {};
+    for (const uint64_t last_tile_ns : {50 * kMicrosecond, kMillisecond}) {
+        Slow slow{VirtualMachine(), last_tile_ns};
+        slow.machine.workers_block = true;
+        Crew crew(slow.machine, 2, 2);
+        slow.machine.pass(kMillisecond);
+        slow.machine.busy_slice_ns = 3 * kMillisecond;
+        const uint64_t start = slow.machine.now_ns();
+        crew.begin({tile, &slow}, 1);
+        for (const int position : {0, 1}) crew.add({position, 0, weights, 1, 1});
+        const uint64_t counted = crew.finish().ns, taken = slow.machine.now_ns() - start;
+        CHECK(counted == taken);
+        CHECK((taken > slow.machine.busy_slice_ns) == (last_tile_ns == kMillisecond));
+    }
+}
+
 TEST_CASE("real threads take every row once, while more are being added") {
     constexpr int kRows = 1000, kRowBytes = 300, kPieces = 6;
     const std::vector<uint8_t> weights(kRows * kRowBytes);

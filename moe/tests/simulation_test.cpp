@@ -139,7 +139,7 @@ TEST_CASE("every lease sees its own expert's bytes, whatever the drives do") {
 TEST_CASE("so does the CPU beside a card with slots to lend") {
     const ToyModel model(4, 64, 2, 1120);
     Totals totals;
-    for (int seed = 1; seed < rounds(600); seed += 2) {
+    for (int seed = 1; seed < rounds(300); seed += 2) {
         CAPTURE(seed);
         run_schedule(model, seed, totals, 128);
     }

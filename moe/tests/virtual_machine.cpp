@@ -149,8 +149,9 @@ public:
         for (const auto& ring : std::exchange(alarms_, {})) machine_.schedule(machine_.now_, ring);
     }
 
-    bool wait(const std::function<bool()>& holds, uint64_t timeout_ns, uint64_t) override {
-        for (const uint64_t deadline = machine_.now_ + timeout_ns; !holds();) {
+    bool wait(const std::function<bool()>& holds, uint64_t timeout_ns, uint64_t spin_ns) override {
+        const uint64_t start = machine_.now_;
+        for (const uint64_t deadline = start + timeout_ns; !holds();) {
             if (Fiber* fiber = machine_.running_; fiber && machine_.now_ < deadline) {
                 alarms_.push_back(machine_.alarm(deadline));
                 fiber->suspend();
@@ -158,6 +159,8 @@ public:
                 return false;
             }
         }
+        const bool kept_core = machine_.now_ - start <= (spin_ns > kShortSpinNs ? 0 : spin_ns);
+        if (machine_.busy_slice_ns && !machine_.running_ && !kept_core) machine_.pass(machine_.busy_slice_ns);
         return true;
     }
 

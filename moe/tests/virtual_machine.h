@@ -42,6 +42,8 @@ public:
 
     // Workers that start from now on can wait while the test goes on, as real threads do. It is slower.
     bool workers_block = false;
+    // How long another program keeps the test's core, once a wait for a signal has let go of it.
+    uint64_t busy_slice_ns = 0;
     int drive_calls_by_test = 0;  // that could block, and that no worker made
     const std::map<std::string, std::shared_ptr<Inode>>& inodes() const { return inodes_; }
 

@@ -105,10 +105,13 @@ public:
 // Lets threads sleep until a condition holds.
 class Signal {
 public:
+    static constexpr uint64_t kShortSpinNs = 200'000;
+
     virtual ~Signal() = default;
     // Call after making a condition true.
     virtual void notify() = 0;
-    // False after the timeout. `holds` reads only atomics. For the first `spin_ns` the thread stays awake.
+    // False after the timeout. `holds` reads only atomics. For the first `spin_ns` the thread stays awake. Beyond
+    // kShortSpinNs it offers its core to others meanwhile, and a busy one keeps that for milliseconds.
     virtual bool wait(const std::function<bool()>& holds, uint64_t timeout_ns, uint64_t spin_ns) = 0;
 };
 

@@ -74,8 +74,9 @@ void Crew::close_span() {
 
 Crew::Effort Crew::finish() {
     help();
-    while (!done_->wait([this] { return finished_ == added_; }, kSleepNs, kSpinNs)) {
-    }
+    // The time that this thread takes to get its core back is part of the cost.
+    for (const auto is_done = [this] { return finished_ == added_; }; !is_done(); finished_at_ = environment_.now_ns())
+        done_->wait(is_done, kSleepNs, Signal::kShortSpinNs);
     close_span();
     return std::exchange(effort_, {});
 }
