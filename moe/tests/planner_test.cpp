@@ -152,7 +152,8 @@ TEST_CASE("with the CPU's help, a narrow bus costs a decoded token little") {
         machine.gpus[0].has_twin = has_twin;
         Wishes wishes = Model::open_wishes();
         wishes.may_move_experts = false;
-        const Plan plan = make_plan(machine, wishes, [&](const Trial& trial) { return kModels[1].measure(machine, trial); });
+        const Plan plan =
+            make_plan(machine, wishes, [&](const Trial& trial) { return kModels[1].measure(machine, trial); });
         const Demand demand = demand_of(machine, plan);
         return estimate_speed(demand, machine.drive_rate, Habits::of(Habits::Like::Usual, demand.active)).token_s;
     };

@@ -32,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME|FILE",
         action="append",
         help="plan for another machine: nvidia-V-R or amd-V-R with V GiB of VRAM and R of RAM, which may end in "
-        "a bus such as -pcie4x8; strix-halo-128, laptop-16, ... or a doctor's report; repeat it for a server and its workers",
+        "a bus such as -pcie4x8; strix-halo-128, laptop-16, ... or a doctor's report; "
+        "repeat it for a server and its workers",
     )
     parser.add_argument(
         "--drive", metavar="RATE|FOLDER", help="GB/s, or a folder on the drive that will hold the model"
