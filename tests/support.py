@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -39,16 +40,21 @@ def tokens_for(count, vocabulary=TINY["vocab"], seed=0):
     return np.random.default_rng(seed).integers(3, vocabulary, count).tolist()
 
 
-def write_hollow(path, geometry):
-    """A synthetic model whose experts are holes in a sparse file."""
-    make = synthetic.random_blocks
+def write_hollow(path, geometry, types=None):
+    """A synthetic model whose experts are holes in a sparse file. `types` gives some of them another type, by name."""
+    make, usual = synthetic.random_blocks, synthetic.tensors
 
     def blocks(random, shape, kind):
         size = int(np.prod(shape)) // 256 * gguf.GGML_QUANT_SIZES[kind][1]
         hole = SimpleNamespace(nbytes=size, tofile=lambda file: file.truncate(file.seek(size, os.SEEK_CUR)))
         return hole if len(shape) == 3 else make(random, shape, kind)
 
-    with mock.patch.object(synthetic, "random_blocks", blocks):
+    def tensors(*arguments):
+        for name, shape, kind, data in usual(*arguments):
+            other = (types or {}).get(name)
+            yield (name, shape, other, partial(blocks, None, shape, other)) if other else (name, shape, kind, data)
+
+    with mock.patch.multiple(synthetic, random_blocks=blocks, tensors=tensors):
         synthetic.write(path, geometry)
 
 

@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+from gguf import GGMLQuantizationType
 from projector import projector_flags, write_projector
 from support import TINY, call, call_json, tokens_for, write_hollow
 
@@ -77,6 +78,18 @@ def test_plan_takes_a_name_or_a_file(models, tmp_path):
 def test_more_ram_never_plans_slower(models):
     costs = [planned(models[111], f"nvidia-12-{ram}", "-c", 65536).cost for ram in (24, 40, 48, 64)]
     assert costs == sorted(costs, reverse=True) and costs[0] > costs[-1]
+
+
+def test_the_cpu_is_counted_on_only_for_types_that_it_has_kernels_for(tmp_path):
+    def token_s(odd_layers, cpu_share):
+        odd = {f"blk.{layer}.ffn_up_exps.weight": GGMLQuantizationType.IQ1_S for layer in range(odd_layers)}
+        write_hollow(tmp_path / "model.gguf", GEOMETRIES["bench"] | {"ff": 3584, "heads": 2, "kv_heads": 2}, odd)
+        flags = ["--machine", "nvidia-12-128-pcie4x8", "-c", 8192, "-ub", 512, "-ngl", 99, "--n-cpu-moe", 0]
+        found = call_json("plan", tmp_path / "model.gguf", *flags, env={"ONEBIT_MOE_CPU_SHARE": cpu_share})
+        return found["plans"][0]["conversation"]["token_s"]
+
+    gains = [token_s(odd_layers, "0") / token_s(odd_layers, "auto") for odd_layers in (0, 18, 36)]
+    assert gains[0] > gains[1] > gains[2] == 1
 
 
 def test_plan_for_a_pc_takes_a_folder_a_drive_and_serves_flags(models, tmp_path):

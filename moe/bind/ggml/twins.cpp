@@ -1,13 +1,23 @@
 #include "bind/ggml/twins.h"
 
+#include <algorithm>
 #include <cinttypes>
 
 namespace moe {
 namespace {
 
 constexpr int64_t kUsualColumns = 4608, kUsualRows = 768;
+#define TYPE(name) GGML_TYPE_##name,
+constexpr ggml_type kTwinTypes[] = {GGML_TWIN_TYPES(TYPE)};
+#undef TYPE
 
 }  // namespace
+
+bool has_twin_types(const Layer& layer) {
+    return std::all_of(layer.parts.begin(), layer.parts.end(), [](const Part& part) {
+        return std::count(std::begin(kTwinTypes), std::end(kTwinTypes), part.tensor.type) > 0;
+    });
+}
 
 size_t Twins::compare(ggml_backend_dev_t device, ggml_type type, int64_t columns, int64_t rows) {
     Comparison wanted{ggml_backend_dev_name(device), ggml_type_name(type), columns, rows};

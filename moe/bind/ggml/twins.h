@@ -8,6 +8,9 @@
 
 namespace moe {
 
+// Whether the CPU has a kernel for each of its parts. Only a comparison shows whether they give a card's bits.
+bool has_twin_types(const Layer& layer);
+
 class Twins {
 public:
     struct OfLayer {

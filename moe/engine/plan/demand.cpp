@@ -19,6 +19,16 @@ Rates completed(Rates rates) {
     return rates;
 }
 
+double share_with_twin_types(const Footprint& footprint, int pool) {
+    double all = 0, with = 0;
+    for (const Footprint::Layer& layer : footprint.layers) {
+        if (layer.pool != pool) continue;
+        all += layer.bytes;
+        with += layer.has_twin_types ? layer.bytes : 0;
+    }
+    return with / all;
+}
+
 }  // namespace
 
 Demand demand_of(const Machine& machine, const Plan& plan) {
@@ -60,7 +70,8 @@ Demand demand_of(const Machine& machine, const Plan& plan) {
         const double places = (1 - share) * tier_share;
         part.at_hand += places - (tier_share < 1 ? std::min(share, places / kPlacesForADuplicate) : 0);
         part.upload_rate = 1 / (pinned / own.bus_rate + (1 - pinned) / kPageableRate);
-        if (gpu->has_twin && places > 0) part.cpu_rate = machine.rates.memory_rate;
+        if (gpu->has_twin && places > 0) part.for_cpu = share_with_twin_types(footprint, i);
+        if (part.for_cpu) part.cpu_rate = machine.rates.memory_rate;
         part.uploads_again = !holds_a_stage(plan, i);
     }
     for (const Footprint::Layer& layer : footprint.layers) {

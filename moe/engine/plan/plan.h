@@ -46,6 +46,7 @@ struct Footprint {
         int pool, dense_pool;  // of its experts, and of the rest of it
         int experts;
         uint64_t bytes;  // of slots for them all
+        bool has_twin_types = true;
     };
 
     std::vector<Pool> pools;

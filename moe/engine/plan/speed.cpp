@@ -47,11 +47,12 @@ double token_seconds(const Demand& demand, double drive_rate, const Habits& habi
     for (const Demand::Part& part : demand.parts) {
         const double rate = part.drive_rate ? part.drive_rate : drive_rate, from_drive = habits.missed(part.at_hand);
         const double uploaded = part.upload_rate ? habits.missed(part.in_slots) - from_drive : 0;
-        const double ram_rate =
-            std::max({part.upload_rate, rate, kSharedEfficiency * (part.upload_rate + part.cpu_rate)});
-        const double reads = from_drive / rate, from_ram = uploaded / ram_rate;
-        const double hidden = part.cpu_rate ? kHiddenByReads * std::min(reads, from_ram) : 0;
-        seconds += (part.overlaps ? kExposedOnCpu : 1) * demand.active * part.bytes * (reads + from_ram - hidden);
+        const double bus_rate = std::max(part.upload_rate, rate),
+                     shared_rate = std::max(bus_rate, kSharedEfficiency * (part.upload_rate + part.cpu_rate));
+        const double reads = from_drive / rate, shared = uploaded / shared_rate;
+        const double from_ram = part.for_cpu * (shared - kHiddenByReads * std::min(reads, shared)) +
+                                (1 - part.for_cpu) * uploaded / bus_rate;
+        seconds += (part.overlaps ? kExposedOnCpu : 1) * demand.active * part.bytes * (reads + from_ram);
     }
     return seconds;
 }

@@ -15,6 +15,7 @@ struct Demand {
         double drive_rate = 0;             // of another machine's own drive, or 0
         double upload_rate = 0;            // into a GPU's slots, or 0 for the CPU's
         double cpu_rate = 0;               // at which the CPU computes a decoded token's for that GPU, or 0
+        double for_cpu = 0;                // the share of them whose types it can compute
         double batch_rate = 0;             // at which a micro-batch gets through those that it uses. 0: at once
         bool overlaps = true;              // a layer's reads, with its own compute
         bool uploads_again = false;        // for each micro-batch, since the slots cannot hold a stage

@@ -4,6 +4,7 @@
 #include "backends/cuda/twin/i_quants.h"
 #include "backends/cuda/twin/k_quants.h"
 #include "backends/cuda/twin/small_blocks.h"
+#include "include/cpu_twin.h"
 
 namespace moe::cuda::twin {
 namespace {
@@ -146,16 +147,11 @@ constexpr Kernel kernel_of(ggml_type type) {
 
 }  // namespace
 
+#define KERNEL(type) kernel_of<type>(GGML_TYPE_##type),
 #ifdef __AVX512F__
-const Kernels kAvx512Kernels =
+const Kernels kAvx512Kernels = {GGML_TWIN_TYPES(KERNEL)};
 #else
-const Kernels kAvx2Kernels =
+const Kernels kAvx2Kernels = {GGML_TWIN_TYPES(KERNEL)};
 #endif
-    {kernel_of<Q2_0>(GGML_TYPE_Q2_0),     kernel_of<Q4_0>(GGML_TYPE_Q4_0),     kernel_of<Q5_0>(GGML_TYPE_Q5_0),
-     kernel_of<Q5_1>(GGML_TYPE_Q5_1),     kernel_of<Q8_0>(GGML_TYPE_Q8_0),     kernel_of<MXFP4>(GGML_TYPE_MXFP4),
-     kernel_of<Q2_K>(GGML_TYPE_Q2_K),     kernel_of<Q3_K>(GGML_TYPE_Q3_K),     kernel_of<Q4_K>(GGML_TYPE_Q4_K),
-     kernel_of<Q5_K>(GGML_TYPE_Q5_K),     kernel_of<Q6_K>(GGML_TYPE_Q6_K),     kernel_of<IQ2_XXS>(GGML_TYPE_IQ2_XXS),
-     kernel_of<IQ2_XS>(GGML_TYPE_IQ2_XS), kernel_of<IQ2_S>(GGML_TYPE_IQ2_S),   kernel_of<IQ3_XXS>(GGML_TYPE_IQ3_XXS),
-     kernel_of<IQ3_S>(GGML_TYPE_IQ3_S),   kernel_of<IQ4_NL>(GGML_TYPE_IQ4_NL), kernel_of<IQ4_XS>(GGML_TYPE_IQ4_XS)};
 
 }  // namespace moe::cuda::twin

@@ -4,6 +4,7 @@
 #include <regex>
 #include <utility>
 
+#include "bind/ggml/twins.h"
 #include "bind/llama/pass/one_pass.h"
 #include "llama-ext.h"
 #include "llama-model.h"
@@ -112,7 +113,7 @@ Footprint DryModel::measure(const Trial& trial) {
         for (const Layer& layer : weights.index().layers) {
             const Bank& bank = weights.layout().bank(int(footprint.layers.size()));
             footprint.layers.push_back({pool_of(weights.device_of(bank)), pool_of(model.dev_layer(layer.block)),
-                                        layer.experts, layer.experts * bank.slot_bytes});
+                                        layer.experts, layer.experts * bank.slot_bytes, has_twin_types(layer)});
         }
         for (const Workers::Worker& worker : stream->workers ? stream->workers->all() : kNoWorkers) {
             const int pool = pool_of(worker.link.device);
