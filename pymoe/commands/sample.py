@@ -1,9 +1,7 @@
 import argparse
-import math
 import shutil
 from pathlib import Path
 
-import gguf
 import numpy as np
 
 from pymoe import native
@@ -11,7 +9,7 @@ from pymoe.commands import Result, add_json_flag, number
 from pymoe.display import size
 from pymoe.errors import Error, InputError
 from pymoe.files import drafting
-from pymoe.samples import hybrid, synthetic
+from pymoe.samples import drafts, hybrid, synthetic
 from pymoe.samples.routes import generate
 
 MOST_LAYERS, MOST_EXPERTS = 512, 1024  # llama.cpp's
@@ -27,9 +25,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     made.add_argument(
         "--routes", help="a trace for the model to replay, which sets layers, experts and top-k; or the word generated"
     )
-    made.add_argument("--mtp", type=number(0, 1, float), metavar="P", help="add a draft head that is right so often")
+    made.add_argument(
+        "--mtp",
+        type=number(0, 1, float),
+        nargs="?",
+        const=drafts.ACCEPTANCE,
+        metavar="P",
+        help=f"add a draft head that is right so often; without P, {drafts.ACCEPTANCE}",
+    )
     made.add_argument("--window", type=number(1), metavar="TOKENS", help="give three layers in four a sliding window")
     made.add_argument("--table", metavar="SIZE", help="write a hybrid model with per-layer embeddings of this size")
+    made.add_argument("--dense", metavar="SIZE", help="widen a hybrid model until its dense weights take this much")
     made.add_argument("--seed", type=number(0), default=0)
     for key in synthetic.GEOMETRIES["tiny"]:
         made.add_argument(f"--{key.replace('_', '-')}", type=number(1))
@@ -61,10 +67,13 @@ def check_geometry(g: dict[str, int]) -> None:
             raise InputError(f"--{flag.replace('_', '-')} must be {rule}, not {g[flag]}")
 
 
-def weight_bytes(geometry: dict[str, int], table: int | None = None) -> int:
+def weight_bytes(
+    geometry: dict[str, int], table: int | None = None, mtp: float | None = None, shared_ff: int | None = None
+) -> int:
     rng = np.random.default_rng()
-    tensors = synthetic.tensors(geometry, None, rng) if table is None else hybrid.tensors(geometry, table, None, rng)
-    return sum(math.prod(gguf.quant_shape_to_byte_shape(shape, kind)) for _, shape, kind, _ in tensors)
+    if table is None:
+        return synthetic.bytes_of(synthetic.tensors(geometry, None, rng, mtp))
+    return synthetic.bytes_of(hybrid.tensors(geometry, table, None, rng, mtp, shared_ff))
 
 
 def write_synthetic(args: argparse.Namespace) -> Path:
@@ -78,12 +87,17 @@ def write_synthetic(args: argparse.Namespace) -> Path:
     geometry |= {key: getattr(args, key) for key in geometry if getattr(args, key)}
     check_geometry(geometry)
     table = None if args.table is None else native.parse_size(args.table)
-    if table is not None and (args.mtp is not None or args.window):
-        raise InputError("--table goes with neither --mtp nor --window")
+    if table is not None and args.window:
+        raise InputError("--table does not go with --window")
+    shared_ff = None
+    if (dense := getattr(args, "dense", None)) is not None:
+        if table is None:
+            raise InputError("--dense needs --table: only a hybrid model has shared experts to widen")
+        shared_ff = hybrid.shared_ff_for(geometry, table, native.parse_size(dense))
     if args.out.exists():
         raise InputError(f"{args.out} exists already")
     with drafting(args.out) as draft:
-        needed, free = weight_bytes(geometry, table), shutil.disk_usage(draft.parent).free
+        needed, free = weight_bytes(geometry, table, args.mtp, shared_ff), shutil.disk_usage(draft.parent).free
         if needed > free:
             raise Error(f"cannot write {args.out}: no space left for its {size(needed)}, with {size(free)} free")
         if args.routes == "generated":
@@ -92,7 +106,7 @@ def write_synthetic(args: argparse.Namespace) -> Path:
         if table is None:
             synthetic.write(draft, geometry, routes, args.seed, args.mtp, args.window)
         else:
-            hybrid.write(draft, geometry, table, routes, args.seed)
+            hybrid.write(draft, geometry, table, routes, args.seed, args.mtp, shared_ff)
     return args.out
 
 

@@ -2,7 +2,7 @@
 
 Three layers in four are recurrent, the residual stream is four hyper-connections wide, and each token gathers
 rows of the per-layer embedding table by the hashes of its last two and three tokens. The embeddings, routers
-and experts are those of `synthetic`.
+and experts, and a draft head's guesses, are those of `synthetic`.
 """
 
 from collections.abc import Iterator
@@ -25,6 +25,8 @@ ATTENTION_INTERVAL, KERNEL, NGRAM = 4, 4, 3
 INDEXER_HEADS, INDEXER_BUDGET, INDEXER_POOL = 4, 2048, 4
 BLOCK, BLOCK_BYTES = gguf.GGML_QUANT_SIZES[Type.IQ4_NL]
 FEWEST_ROWS, MOST_ROWS = 1024, 2**31 - 1
+WIDE_TYPE = Type.Q8_0  # of widened shared experts: the most bytes for the least arithmetic and activations
+WIDTH_STEP, WIDEST = 256, 2**17
 
 
 @dataclass(frozen=True)
@@ -58,15 +60,26 @@ def table_of(embd: int, table_bytes: int, rng: np.random.Generator) -> Table:
     return Table(heads, embd // heads, table_bytes // row_bytes, rng)
 
 
+def attends(g: dict[str, int], layer: int) -> bool:
+    """A draft head's layer, which follows the others, does too."""
+    return layer == g["layers"] or not (layer + 1) % ATTENTION_INTERVAL
+
+
 def tensors(
-    g: dict[str, int], table_bytes: int, routes: np.ndarray | None, rng: np.random.Generator
+    g: dict[str, int],
+    table_bytes: int,
+    routes: np.ndarray | None,
+    rng: np.random.Generator,
+    mtp: float | None = None,
+    shared_ff: int | None = None,
 ) -> Iterator[Tensor]:
-    """The table comes last."""
-    embd, ff, heads = g["embd"], g["ff"], g["heads"]
+    """The table comes last. `shared_ff` widens the shared experts."""
+    embd, heads = g["embd"], g["heads"]
+    ff, shared_type = (shared_ff, WIDE_TYPE) if shared_ff else (g["ff"], Type.Q4_K)
     wide, values, convolved = STREAMS * embd, heads * HEAD, (2 * g["kv_heads"] + heads) * HEAD
 
-    def quantized(name: str, *shape: int) -> Tensor:
-        return f"{name}.weight", shape, Type.Q4_K, lambda: synthetic.random_blocks(rng, shape, Type.Q4_K)
+    def quantized(name: str, *shape: int, kind: Type = Type.Q4_K) -> Tensor:
+        return f"{name}.weight", shape, kind, lambda: synthetic.random_blocks(rng, shape, kind)
 
     def normal(name: str, *shape: int) -> Tensor:
         return f"{name}.weight", shape, Type.F32, lambda: rng.standard_normal(shape, np.float32) / shape[-1] ** 0.5
@@ -97,18 +110,28 @@ def tensors(
         yield filled(blk + "ssm_norm.weight", HEAD)
         yield quantized(blk + "ssm_out", embd, values)
 
-    shared = ("token_embd.weight", "output.weight", "ffn_gate_inp.weight", "_exps.weight")
-    yield from (t for t in synthetic.tensors(g, routes, rng) if t[0].endswith(shared) and "attn" not in t[0])
+    shared = (
+        "token_embd.weight",
+        "output.weight",
+        "ffn_gate_inp.weight",
+        "_exps.weight",
+        "enorm.weight",
+        "eh_proj.weight",
+    )
+    yield from (t for t in synthetic.tensors(g, routes, rng, mtp) if t[0].endswith(shared) and "attn" not in t[0])
     yield from mixer("output_hc")
-    for i in range(g["layers"]):
+    for i in range(g["layers"] + (mtp is not None)):
         blk = f"blk.{i}."
         for name in (blk + "hc_attn", blk + "hc_ffn"):
             yield from mixer(name)
             yield normal(f"{name}_inject", STREAMS, wide)
-        yield from recurrence(blk) if (i + 1) % ATTENTION_INTERVAL else attention(blk)
+        yield from attention(blk) if attends(g, i) else recurrence(blk)
         yield normal(blk + "ffn_gate_inp_shexp", embd)
-        yield from (quantized(f"{blk}ffn_{n}_shexp", ff, embd) for n in ("gate", "up"))
-        yield quantized(blk + "ffn_down_shexp", embd, ff)
+        yield from (quantized(f"{blk}ffn_{n}_shexp", ff, embd, kind=shared_type) for n in ("gate", "up"))
+        yield quantized(blk + "ffn_down_shexp", embd, ff, kind=shared_type)
+    if mtp is not None:
+        yield filled(f"blk.{g['layers']}.nextn.hnorm.weight", wide)
+        yield from mixer(f"blk.{g['layers']}.nextn.hc_head")
     yield quantized("blk.0.ple_key", wide, embd)
     yield quantized("blk.0.ple_value", embd, embd)
     yield from (filled(f"blk.0.ple_norm_{n}.weight", wide) for n in ("key", "query", "conv"))
@@ -117,16 +140,35 @@ def tensors(
     yield TABLE, (table.rows, table.width), Type.IQ4_NL, lambda: table
 
 
+def shared_ff_for(g: dict[str, int], table_bytes: int, dense_bytes: int) -> int:
+    """The width of the shared experts that brings a card's dense weights nearest to that size, without a draft head."""
+
+    def on_the_card(width: int) -> int:
+        plan = tensors(g, table_bytes, None, np.random.default_rng(), shared_ff=width)
+        return synthetic.bytes_of(t for t in plan if not t[0].endswith((TABLE, "token_embd.weight", "_exps.weight")))
+
+    low, high = on_the_card(WIDTH_STEP), on_the_card(WIDEST)
+    if not low <= dense_bytes <= high:
+        raise InputError(f"this model's dense weights can take {low:,} to {high:,} bytes, not {dense_bytes:,}")
+    return WIDTH_STEP * round(np.interp(dense_bytes, (low, high), (1, WIDEST // WIDTH_STEP)))
+
+
 def write(
-    path: str | Path, g: dict[str, int], table_bytes: int, routes: np.ndarray | None = None, seed: int = 0
+    path: str | Path,
+    g: dict[str, int],
+    table_bytes: int,
+    routes: np.ndarray | None = None,
+    seed: int = 0,
+    mtp: float | None = None,
+    shared_ff: int | None = None,
 ) -> None:
     if g["layers"] < ATTENTION_INTERVAL:
         raise InputError(f"a hybrid model needs at least {ATTENTION_INTERVAL} layers, not {g['layers']}")
-    rng, routes = np.random.default_rng(seed), synthetic.fit_routes(g, routes)
+    rng, routes = np.random.default_rng(seed), synthetic.fit_routes(g, routes, mtp is not None)
     table = table_of(g["embd"], table_bytes, rng)
-    w = synthetic.start(path, "qwen4exp", g, routes)
+    w = synthetic.start(path, "qwen4exp", g, routes, draft_head=mtp is not None)
     for key, number in {
-        "expert_shared_feed_forward_length": g["ff"],
+        "expert_shared_feed_forward_length": shared_ff or g["ff"],
         "full_attention_interval": ATTENTION_INTERVAL,
         "ssm.conv_kernel": KERNEL,
         "ssm.inner_size": g["heads"] * HEAD,
@@ -146,7 +188,7 @@ def write(
     }.items():
         w.add_uint32(f"qwen4exp.{key}", number)
     share = table.rows // table.heads
-    pools = [0 if (i + 1) % ATTENTION_INTERVAL else INDEXER_POOL for i in range(g["layers"])]
+    pools = [INDEXER_POOL * attends(g, i) for i in range(g["layers"] + (mtp is not None))]
     for key, kind, numbers in (
         ("rope.dimension_sections", Value.INT32, [24, 20, 20, 0]),
         ("attention.compress_ratios", Value.UINT32, pools),
@@ -156,4 +198,4 @@ def write(
         ("ple.head_vocab_sizes", Value.UINT64, [share - head for head in range(table.heads)]),  # unlike moduli
     ):
         w.add_key_value(f"qwen4exp.{key}", numbers, Value.ARRAY, kind)
-    synthetic.finish(w, list(tensors(g, table_bytes, routes, rng)))
+    synthetic.finish(w, list(tensors(g, table_bytes, routes, rng, mtp, shared_ff)))

@@ -8,10 +8,14 @@ output head maps FIRST+t to FIRST+t+1. Prompt with FIRST..FIRST+p and decode gre
 The last step leads back to the first. Prediction is perfect on such a model, so it gives
 only an upper bound on prefetch, and says nothing about quality.
 
+With a draft head, the steps' tokens are followed by their siblings' (see `drafts`). The output head maps
+the negative of step t's embedding to the sibling of t+1, and only the draft head makes negatives.
+
 With a draft head or a sliding window the architecture is mellum, which is qwen3moe with those.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +25,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from pymoe.errors import InputError
-from pymoe.samples import bulk
+from pymoe.samples import bulk, drafts
 
 FIRST = 259  # after <unk>, <s>, </s> and the 256 byte tokens
 CONTEXT, LONG_CONTEXT = 32768, 131072  # the first is for a geometry that gives none
@@ -49,11 +53,13 @@ Tensor = tuple[str, tuple[int, ...], Type, Callable[[], Any]]  # makes an array,
 
 def random_blocks(rng: np.random.Generator, shape: tuple[int, ...], kind: Type) -> np.ndarray:
     """Random quantized blocks whose scales give weights of about 0.02."""
-    size = gguf.GGML_QUANT_SIZES[kind][1]
-    count = int(np.prod(shape)) // 256
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    count = int(np.prod(shape)) // block
     blocks = bulk.random_bytes(rng, count * size).reshape(count, size)
     if kind == Type.Q4_K:
         blocks.view(np.uint32)[:, 0] = np.array([8e-5, 6e-4], np.float16).view(np.uint32)
+    elif kind == Type.Q8_0:
+        blocks.view(np.float16)[:, 0] = 2.7e-4
     else:
         blocks.view(np.float16)[:, -1] = 1.5e-5
     return blocks
@@ -64,22 +70,27 @@ def most_steps(g: dict[str, int]) -> int:
     return min(g["embd"], g["vocab"] - FIRST)
 
 
-def draft_projection(embd: int, steps: int, acceptance: float, rng: np.random.Generator) -> np.ndarray:
-    """Passes a step's embedding on, so that the head drafts the next step, or swaps it for an earlier one's.
+def vocabulary(g: dict[str, int], routes: np.ndarray | None, draft_head: bool) -> int:
+    """With room for the steps' siblings."""
+    return max(g["vocab"], FIRST + 2 * len(routes)) if draft_head and routes is not None else g["vocab"]
 
-    A wrong draft must route like other text: with the right routes, its reads would be a perfect prefetch.
+
+def draft_projection(embd: int, steps: int, acceptance: float, rng: np.random.Generator) -> np.ndarray:
+    """From a token's embedding and the state before it, to its step's column.
+
+    The state moves on by a step and keeps its sign, and a wrong guess turns it negative for the rest of the draft.
     """
-    step = np.arange(steps)
-    back = np.where(rng.random(steps) < acceptance, 0, rng.integers(128, 256, steps) % max(1, steps - 1) + 1)
+    step, scale = np.arange(steps), EMBEDDING / embd**0.5
     out = np.zeros((embd, 2 * embd), np.float16)
-    out[(step - back) % steps, step] = EMBEDDING / embd**0.5
+    out[step, embd + (step - 1) % steps] = scale
+    out[step, step] = np.where(drafts.guess(steps, acceptance, rng).right, 0, -2 * scale)
     return out
 
 
 def tensors(
     g: dict[str, int], routes: np.ndarray | None, rng: np.random.Generator, mtp: float | None = None
 ) -> Iterator[Tensor]:
-    embd, ff, experts, vocab = g["embd"], g["ff"], g["experts"], g["vocab"]
+    embd, ff, experts, vocab = g["embd"], g["ff"], g["experts"], vocabulary(g, routes, mtp is not None)
 
     def quantized(name: str, shape: tuple[int, ...], kind: Type = Type.Q4_K) -> Tensor:
         return name, shape, kind, lambda: random_blocks(rng, shape, kind)
@@ -93,6 +104,11 @@ def tensors(
         out = np.zeros((vocab, embd), np.float16)
         rows = np.arange(FIRST, FIRST + len(routes)) if shift else np.arange(vocab)
         out[rows, (rows - FIRST - shift) % len(routes)] = scale
+        if mtp is not None:
+            steps = len(routes)
+            own, siblings = out[FIRST:][:steps], out[FIRST + steps :][:steps]
+            other = drafts.guess(steps, mtp, np.random.default_rng(drafts.SEED)).other
+            siblings[:] = -own if shift else own + drafts.OTHER_WEIGHT * own[other]
         return out
 
     def router(layer: int) -> np.ndarray:
@@ -119,8 +135,12 @@ def tensors(
     if routes is not None and mtp is not None:
         head = f"blk.{g['layers']}.nextn."
         yield from (ones(f"{head}{n}norm.weight", embd) for n in ("e", "h", "shared_head_"))
-        projection = partial(draft_projection, embd, len(routes), mtp, rng)
+        projection = partial(draft_projection, embd, len(routes), mtp, np.random.default_rng(drafts.SEED))
         yield head + "eh_proj.weight", (embd, 2 * embd), Type.F16, projection
+
+
+def bytes_of(plan: Iterable[Tensor]) -> int:
+    return sum(math.prod(gguf.quant_shape_to_byte_shape(shape, kind)) for _, shape, kind, _ in plan)
 
 
 def start(
@@ -144,11 +164,12 @@ def start(
     w.add_key_length(HEAD)
     w.add_value_length(HEAD)
     w.add_layer_norm_rms_eps(1e-6)
-    words = [f"▁t{i}" for i in range(g["vocab"] - FIRST)]
+    vocab = vocabulary(g, routes, draft_head)
+    words = [f"▁t{i}" for i in range(vocab - FIRST)]
     w.add_tokenizer_model("llama")
     w.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{b:02X}>" for b in range(256)), *words])
     w.add_token_types([2, 3, 3] + [6] * 256 + [1] * len(words))
-    w.add_token_scores([0.0] * g["vocab"])
+    w.add_token_scores([0.0] * vocab)
     return w
 
 
@@ -168,8 +189,10 @@ def finish(w: gguf.GGUFWriter, plan: list[Tensor]) -> None:
     w.close()
 
 
-def fit_routes(g: dict[str, int], routes: np.ndarray | None) -> np.ndarray | None:
+def fit_routes(g: dict[str, int], routes: np.ndarray | None, draft_head: bool = False) -> np.ndarray | None:
     if routes is None:
+        if draft_head:
+            raise InputError("a draft head needs routes to replay")
         return None
     routes = routes[: most_steps(g), : g["layers"]].astype(np.int64)
     if routes.shape[1:] != (g["layers"], g["used"]) or routes.max() >= g["experts"]:
@@ -189,9 +212,7 @@ def write(
 
     With `window`, three layers in four attend to that many tokens only.
     """
-    if mtp is not None and routes is None:
-        raise InputError("a draft head needs routes to replay")
-    routes = fit_routes(g, routes)
+    routes = fit_routes(g, routes, mtp is not None)
     w = start(path, "qwen3moe" if mtp is None and not window else "mellum", g, routes, draft_head=mtp is not None)
     if window:
         w.add_sliding_window(window)
