@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 from support import TINY, call, call_json
 
-from pymoe import Error, InputError, hub, native
-from pymoe.bench import card, model, reads, serve, whole
+from pymoe import Error, InputError, estimate, hub, native
+from pymoe.bench import card, foreseen, model, reads, serve, whole
 from pymoe.bench.cold import cold_cache
 from pymoe.bench.lineup import Lineup
+from pymoe.bench.server import Server
 from pymoe.bench.workload import Workload, replayed_conversation, shorten
+from pymoe.commands.bench import CONVERSATION
 from pymoe.folders import cache_folder
 from pymoe.samples import routes, synthetic
 
@@ -175,6 +177,47 @@ def test_serve_is_timed_cold_against_one_limit(replay, tmp_path, monkeypatch):
     assert ours["bytes"] > ours["limit_bytes"] == theirs["limit_bytes"] > 0
     assert results[1]["ratios"]["whole"] == [tuned["whole_s"] / plain["whole_s"]]
     assert {path.name for path in cache_folder().iterdir()} <= {"rates.json"}
+
+
+def test_the_experts_held_after_the_answers_are_set_against_the_limits(replay, tmp_path, monkeypatch):
+    counters, complete, held = Server.counters, Server.complete, []
+
+    def answer(server, prompt, count):
+        held.append(10 * len(held) if count > 1 else 999)
+        return complete(server, prompt, count)
+
+    monkeypatch.setattr(Server, "complete", lambda server, prompt, count, **_: answer(server, prompt, count))
+    monkeypatch.setattr(Server, "counters", lambda server: counters(server) | {"held_experts": [0, *held][-1]})
+    flags = ["--drive", 1, "--save", tmp_path / "out", "--contenders", "pymoe@25%", "resident"]
+    done = call("bench", "model", replay, *SHORT, *flags)
+    data = json.loads((tmp_path / "out").read_text())
+    ours, resident = (row["runs"][0] for row in data["results"])
+    assert (ours["held_experts"], ours["held_over_limit"]) == (30, 30 / data["cards"][0]["slots"])
+    assert "held_experts" not in resident and "against_plan" not in ours and "held / limit's" in done.stdout
+    assert whole.held({"requests": [{"phase": "decode"}]}, 100) == {}
+    assert whole.held(ours, None) == {"held_experts": 30, "held_over_limit": None}
+
+
+@pytest.mark.parametrize("mtp", [None, 0.5])
+def test_serve_is_set_against_what_plan_predicts(tmp_path, monkeypatch, mtp):
+    synthetic.write(path := tmp_path / "model.gguf", GEOMETRY, ROUTES, mtp=mtp)
+    monkeypatch.setattr(serve, "plain_context", lambda *_: 768)
+    done = call("bench", "model", path, *SHORT, "--drive", 1, "--save", tmp_path / "out", "--contenders", "serve@25%")
+    assert "with a trace" in done.stdout and "without a trace" in done.stdout and "scaled by" in done.stdout
+    run = json.loads((tmp_path / "out").read_text())["results"][0]["runs"][0]
+    work = Workload(hub.inspect(path), "CPU", 1, prompt=40, decode=4, turn=9, turns=3, cold=True)
+    trace, found = foreseen.trace_of(work), run["against_plan"]
+    assert (trace.summary["prompt_tokens"], trace.summary["decode_tokens"]) == (40 + 10 + 10, 12)
+    assert np.array_equal(trace.routes()[:, :4], ROUTES[np.array(replayed_conversation(work)[:72]) - synthetic.FIRST])
+    for kind, given in (("with_trace", trace), ("without_trace", None)):
+        likely = estimate.forecast(work.facts, run["plan"], 1e9, given)["conversation"]
+        seconds = [likely.prompt_s * 40 / likely.prompt_tokens, likely.turn_s * 18 / 400, likely.token_s * 12]
+        assert [each["predicted_s"] for each in found[kind].values()] == pytest.approx([*seconds, sum(seconds)])
+        assert found[kind]["whole"]["over_predicted"] == pytest.approx(run["whole_s"] / sum(seconds))
+    assert found["with_trace"] != found["without_trace"]
+    # The usual conversation is the plan's own.
+    usual = replace(work, **CONVERSATION | {"prompt": likely.prompt_tokens})
+    assert foreseen.compare(usual, run, likely)["whole"]["predicted_s"] == pytest.approx(likely.conversation_s)
 
 
 def test_a_model_declares_the_context_that_it_is_given(work, tmp_path):

@@ -1,15 +1,17 @@
 """Interleaved rounds: the contenders take turns, in the opposite order each round."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
-from pymoe.bench import crowd, drive, fastest, limit, model, whole
+from pymoe.bench import crowd, drive, fastest, foreseen, limit, model, whole
 from pymoe.bench.lineup import Contender
 from pymoe.bench.workload import Figures, Workload
 from pymoe.errors import Error, InputError
+from pymoe.traces import Trace
 
 
 class Race:
@@ -103,6 +105,20 @@ class Race:
             return whole.against_limit(run, residents, card["bytes"], whole.bus_seconds(card, device.lower() == "cpu"))
         return limit.against_limit(run, [self.runs[each][-1] for each in limit.yardsticks(contender, self.chosen)])
 
+    @cached_property
+    def _trace(self) -> Trace | None:
+        return foreseen.trace_of(self.work) if self.work.facts.replay_tokens else None
+
+    def _judge_conversations(self, names: Iterable[str]) -> None:
+        runs = {name: self.runs[name][-1] for name in names}
+        for name, run in runs.items():
+            run |= whole.held(run, self.cards[self.chosen[name].vram]["slots"])
+        if planned := [run for run in runs.values() if "plan" in run]:
+            with ThreadPoolExecutor() as pool:  # each simulates the whole prompt, which takes seconds
+                found = [pool.submit(foreseen.against_plan, self.work, run, self._trace) for run in planned]
+            for run, future in zip(planned, found, strict=True):
+                run["against_plan"] = future.result()
+
     def round(self) -> Iterator[str]:
         """Yields each contender's name after its turn."""
         if self.work.long_rounds and self.warm_up and not self.rounds:
@@ -119,4 +135,6 @@ class Race:
             self.cards = whole.cards(self.work, sizes, self._memory, runs)
         for name in ours:
             self.runs[name][-1]["limit"] = self._against_limit(name)
+        if self.work.cold:
+            self._judge_conversations(ours)
         self.rounds += 1

@@ -13,6 +13,7 @@ from pymoe.display import plot, size, spread, table
 
 Runs = dict[str, list[dict[str, Any]]]  # by contender, then round
 PHASES = ("decode", "prompt")
+CONVERSATION_PHASES = ("prompt", "turn", "decode", "whole")
 SIZES = {"load_bytes": "read to load", "decode_bytes_per_token": "read a token", "peak_bytes": "peak RSS"}
 WAITS = ("wait_ms", "drive_wait_ms", "copy_wait_ms", "cpu_wait_ms")  # the whole, and its parts
 TIMERS = (*WAITS, "remap_ms", "between_ms", "drive_ms", "cpu_ms", "predict_ms", "gpu_wait_ms")
@@ -113,7 +114,28 @@ def tabulate_conversations(results: list[dict[str, Any]]) -> str:
         return [*cells, cell("limit_s"), cell("share"), spread(result["ratios"][phase])]
 
     header = ("", "", "s", "GB", "resident s", "limit GB", "bus s", "limit s", "share of limit", "s / first's")
-    return table(header, (row(result, phase) for result in results for phase in ("prompt", "turn", "decode", "whole")))
+    return table(header, (row(result, phase) for result in results for phase in CONVERSATION_PHASES))
+
+
+def tabulate_held(results: list[dict[str, Any]]) -> str:
+    def row(name: str, runs: list[dict[str, Any]]) -> list[str]:
+        shares = [run["held_over_limit"] for run in runs if run["held_over_limit"] is not None]
+        return [name, spread([run["held_experts"] for run in runs], ".0f"), spread(shares) if shares else "-"]
+
+    known = {result["contender"]: [run for run in result["runs"] if "held_experts" in run] for result in results}
+    rows = [row(name, runs) for name, runs in known.items() if runs]
+    return table(("", "experts held", "held / limit's"), rows) if rows else ""
+
+
+def tabulate_predictions(results: list[dict[str, Any]]) -> str:
+    rows = [
+        [result["contender"], kind.replace("_", " a ")]
+        + [spread([each[phase]["over_predicted"] for each in rounds]) for phase in CONVERSATION_PHASES]
+        for result in results
+        for kind in ("with_trace", "without_trace")
+        if (rounds := [run["against_plan"][kind] for run in result["runs"] if kind in run.get("against_plan", {})])
+    ]
+    return table(("s / plan's", "", *CONVERSATION_PHASES), rows) if rows else ""
 
 
 def describe_run(name: str, run: dict[str, Any]) -> str:
@@ -222,6 +244,9 @@ def caveats(race: Race) -> list[str]:
         "upstream is faster on CUDA, which is not in use here, so this peer is handicapped": [
             name for name, each in race.chosen.items() if not each.streamed and lacks_cuda(race.work.device)
         ],
+        "the plan predicts a prompt or turns of other lengths, so its times were scaled by the tokens": [
+            name for name in ours if any(run.get("against_plan", {}).get("scaled") for run in race.runs[name])
+        ],
         "no read went to a mirror": [
             name for name, each in ours.items() if each.mirrors and not any(map(read_a_mirror, race.runs[name]))
         ],
@@ -303,7 +328,9 @@ def summarize(race: Race, left_out: dict[str, str]) -> tuple[dict[str, Any], str
     ours = [result for result in results if "against_best_peer" in result]
     tables = [tabulate(results)]
     if race.work.cold:
-        tables.append(tabulate_conversations(results))
+        tables += filter(
+            None, (each(results) for each in (tabulate_conversations, tabulate_held, tabulate_predictions))
+        )
     elif ours:
         tables.append(tabulate_limits(ours))
     tables += [tabulate_decode(ours)] if ours else []

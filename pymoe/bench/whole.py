@@ -1,5 +1,6 @@
 """A whole conversation's limit, which depends on the machine and on nothing that a contender does."""
 
+import statistics
 from collections.abc import Iterable
 from contextlib import suppress
 from subprocess import TimeoutExpired
@@ -7,7 +8,7 @@ from subprocess import TimeoutExpired
 from pymoe import native
 from pymoe.bench import absent, card, model, ram_rates
 from pymoe.bench.reads import Reads, read_replay
-from pymoe.bench.workload import Figures, Workload
+from pymoe.bench.workload import HELD, Figures, Workload
 from pymoe.errors import Error
 
 
@@ -57,6 +58,15 @@ def bus_seconds(figures: Figures, experts_on_cpu: bool) -> dict[str, float] | No
         phase: count / (bus + (figures["cpu_bytes_per_s"] if experts_on_cpu or phase == "decode" else 0))
         for phase, count in figures["absent_bytes"].items()
     }
+
+
+def held(run: Figures, slots: int | None) -> Figures:
+    """The experts in memory after an answer, and that over the limit's `slots`. Nothing if the server does not say."""
+    counts = [step[HELD] for step in run["requests"] if step["phase"] == "decode" and HELD in step]
+    if not counts:
+        return {}
+    mean = statistics.fmean(counts)
+    return {HELD: mean, "held_over_limit": mean / slots if slots else None}
 
 
 def against_limit(

@@ -21,6 +21,7 @@ CYCLE = 600  # the steps of a replay that a conversation's prompt goes round
 PIECE = 4096  # characters
 CLIENTS = 4  # in a crowd
 LEAST_LONG_REPLY = 2048
+HELD = "held_experts"  # a gauge: the distinct experts in slots or in the RAM tier
 
 Figures = dict[str, Any]
 
@@ -111,7 +112,8 @@ def request(
     before, start = totals(server, streamed), time.monotonic()
     reply = server.complete(tokens, count, cache_prompt=cold or phase != "prompt")
     waited = time.monotonic() - start
-    change = {name: value - before[name] for name, value in totals(server, streamed).items()}
+    after = totals(server, streamed)
+    change = {name: value - before[name] for name, value in after.items()}
     timings = reply["timings"]
     # The server books decode's first batch as a prompt, and the counters cover that batch too.
     booked = (timings["prompt_ms"] + (timings["predicted_ms"] if phase == "decode" else 0)) / 1000
@@ -125,6 +127,7 @@ def request(
         "drafted": timings.get("draft_n", 0),
         "accepted": timings.get("draft_n_accepted", 0),
         "stats": change if streamed else {},
+        **({HELD: after[HELD]} if HELD in after else {}),
     }
     return step, reply["tokens"]
 
@@ -165,5 +168,5 @@ def add_up(steps: list[Figures]) -> dict[str, Figures]:
     for step in steps:
         total = phases.setdefault(step["phase"], {"stats": Counter()})
         total["stats"].update(step["stats"])
-        total |= {key: total.get(key, 0) + value for key, value in step.items() if key not in ("phase", "stats")}
+        total |= {key: total.get(key, 0) + value for key, value in step.items() if key not in ("phase", "stats", HELD)}
     return phases
