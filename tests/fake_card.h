@@ -12,8 +12,8 @@
 #include <utility>
 #include <vector>
 
+#include "backends/copy_order.h"
 #include "backends/cuda/card.h"
-#include "backends/cuda/copy_order.h"
 
 #define REQUIRE(condition) ((condition) ? void() : GGML_ABORT("%s", #condition))
 
@@ -25,7 +25,7 @@ inline Faults faults;
 
 // Its lanes run as late as they may, in random turns.
 struct ggml_copy_queue {
-    using Order = moe::cuda::CopyOrder;
+    using Order = moe::CopyOrder;
 
     uint64_t submit(const ggml_copy* copies, size_t count, bool to_device) {
         const std::lock_guard lock(mutex);

@@ -74,6 +74,8 @@ Report unpack_report(const Json& json) {
     json.at("lent_bytes").get_to(report.lent_bytes);
     json.at("ram_slots").get_to(report.ram_slots);
     json.at("ram_resident").get_to(report.ram_resident);
+    json.at("held_experts").get_to(report.held_experts);
+    json.at("idle_bytes").get_to(report.idle_bytes);
     json.at("direct_io").get_to(report.direct_io);
     json.at("experts_per_layer").get_to(report.experts_per_layer);
     json.at("blocks").get_to(report.blocks);

@@ -10,7 +10,7 @@ using Phase = SeatRequest::Phase;
 constexpr uint64_t kIdleNs = kSecond;  // an agent's next turn usually comes sooner, and would supersede the head
 constexpr uint64_t kOverdueNs = 4 * kSecond, kAlarmNs = 20 * kMillisecond, kRestNs = 10 * kSecond;
 constexpr uint64_t kClosingNs = 3 * kSecond, kWithinPromptNs = 30 * kSecond;
-constexpr int kTokensAtRisk = 2048;
+constexpr int kTokensAtRisk = 2048, kFewTokens = 4;
 
 }  // namespace
 
@@ -55,17 +55,17 @@ std::unique_ptr<Recall> PromptStore::recall(Seat& seat, std::function<void(int)>
         Recall::Parts{environment_, keeper_, *reader_, counters_, seats_.kind(), std::move(make_room), log_}, seat);
 }
 
-// A prompt's batch that fails, as at SIGTERM, takes the whole seat with it.
+// A prompt's batch that fails, as at SIGTERM, takes the whole seat with it. A few tokens are let through even then.
 bool PromptStore::may_risk(Seat& seat) {
     const std::shared_ptr<Lineage> lineage = seat.lineage();
     const SeatRequest request = *seat.request();
-    if (!lineage || writer_->failing()) return true;
+    if (!lineage || writer_->failing() || request.phase == Phase::Generating) return true;
     const bool at_risk =
         request.phase == Phase::Starting
-            ? request.tokens - lineage->wanted >= kTokensAtRisk && seat.tokens() > lineage->wanted
+            ? request.tokens - lineage->stored_tokens() >= kTokensAtRisk && seat.tokens() > lineage->stored_tokens() &&
+                  request.tokens - seat.shared() > kFewTokens
             : request.phase == Phase::Prompt && environment_.now_ns() - lineage->saved_at > kWithinPromptNs;
-    const bool waits = lineage->wait && request.phase != Phase::Generating;
-    return !(at_risk || waits) || keeper_.settle(seat, Keeper::Need::Soon);
+    return !(at_risk || lineage->wait) || keeper_.settle(seat, Keeper::Need::Soon);
 }
 
 void PromptStore::notice_shift(Seat& seat, const SeatRequest& request, Use& use) {
@@ -92,8 +92,12 @@ void PromptStore::keep_up(bool awaited) {
         if (lineage && lineage->wait && !std::exchange(lineage->wait->stands, false)) lineage->wait.reset();
         const uint64_t idle_ns = now - use.busy_at;
         const bool rests = lineage && writer_->failing() && now - lineage->saved_at < kRestNs;
-        if (idle_ns > kIdleNs && !rests) keeper_.begin_save(*seat);
+        // A long prompt is saved beside its answer, or the next turn would have to wait for that.
+        const bool is_much = lineage && seat->tokens() - lineage->wanted >= kTokensAtRisk;
+        const bool answers = request && request->phase == Phase::Generating && seat->answers_steadily();
+        if ((idle_ns > kIdleNs || (is_much && answers)) && !rests) keeper_.begin_save(*seat);
         keeper_.continue_save(*seat);
+        overdue |= lineage && lineage->saving && lineage->wanted - lineage->stored_tokens() >= kTokensAtRisk / 2;
         const bool left = !rests && keeper_.has_unsaved(*seat);
         unsaved += left;
         overdue |= idle_ns > kOverdueNs && (left || (idle_ns < 2 * kOverdueNs && !writer_->idle()));

@@ -80,6 +80,8 @@ public:
     // With those that a restore has filled so far.
     virtual int cells() const = 0;
     virtual Marks marks() const = 0;
+    // It answers, and holds no draft that has yet to be verified.
+    virtual bool answers_steadily() const = 0;
     // The first tokens that it has in common with its own request.
     virtual int shared() const = 0;
     // The same with the asker's request: 0 if its adapters differ.

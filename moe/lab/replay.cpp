@@ -27,6 +27,8 @@ public:
     void write(int, int, uint64_t, const uint8_t*, size_t) override {}
     void flush() override {}
     void resize(int) override {}
+    void back(int) override {}
+    void settle() override {}
     uint8_t* allocate(uint64_t bytes) override {
         Pages& pages = ram_.emplace_back(bytes);
         pages.populate(0, bytes);
@@ -173,7 +175,7 @@ Replayed replay(Environment& environment, const Index& index, const Trace& trace
     const uint64_t elapsed = environment.now_ns() - start;
     stats.between_ns += minus(elapsed, stats.remap_ns - remap_before);
 
-    Report report = describe(index, layout, settings, supply, stats);
+    Report report = describe(index, layout, settings, cache, stats);
     report.device = has_tier ? "a pretended card" : "CPU";
     for (size_t i = 0; i < before.size(); ++i) report.counters[i].value -= before[i].value;
     return {elapsed, report};

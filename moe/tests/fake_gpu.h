@@ -48,6 +48,16 @@ public:
         most_at_once = std::max<int>(most_at_once, parts_[0].size() + slots);
         for (auto& part : parts_) part.assign(slots, std::vector<uint8_t>(part[0].size(), 0xEE));
     }
+    void back(int slots) override {
+        settle();
+        for (auto& part : parts_) part.resize(slots, std::vector<uint8_t>(part[0].size(), 0xEE));
+    }
+    void settle() override { wait(add({}, false)); }
+    // As a pass does that keeps things there.
+    void overwrite(int slots) {
+        for (auto& part : parts_) std::fill_n(part.begin(), slots, std::vector<uint8_t>(part[0].size(), 0xDD));
+    }
+    int slots() const { return int(parts_[0].size()); }
     int most_slots = INT32_MAX, most_at_once = 0;  // that a resize may allocate, and that one has held
 
     uint8_t* allocate(uint64_t bytes) override { return ram_.emplace_back(bytes).data(); }
@@ -70,8 +80,6 @@ public:
     }
 
 private:
-    void settle() { wait(add({}, false)); }
-
     void land_writes() {
         for (const auto& [into, bytes] : writes_) std::copy(bytes.begin(), bytes.end(), into);
         writes_.clear();

@@ -118,6 +118,7 @@ public:
     int tokens() const override { return int(state.tokens.size()); }
     int cells() const override { return int(state.cells.size()); }
     Marks marks() const override { return state.tokens; }
+    bool answers_steadily() const override { return true; }
     int shared() const override { return common(state.tokens, prompt); }
     int shared_with(const Seat& asker) const override { return common(state.tokens, of(asker).prompt); }
     int reusable_by(const Seat& asker) const override {

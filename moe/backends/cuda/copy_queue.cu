@@ -5,7 +5,7 @@
 #include <map>
 #include <mutex>
 
-#include "backends/cuda/copy_order.h"
+#include "backends/copy_order.h"
 #include "backends/cuda/real_card.h"
 #include "backends/or_nothing.h"
 #include "engine/os/pages.h"
@@ -122,7 +122,7 @@ public:
     }
 
 private:
-    using Order = moe::cuda::CopyOrder;
+    using Order = moe::CopyOrder;
     struct Lane {
         cudaStream_t stream = nullptr;
         std::atomic<uint32_t>* done = nullptr;

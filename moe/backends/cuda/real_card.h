@@ -5,6 +5,7 @@
 #include "common.cuh"
 #include "include/copy_queue.h"
 #include "include/device_traits.h"
+#include "include/sparse_memory.h"
 
 namespace moe::cuda {
 
@@ -16,6 +17,7 @@ std::unique_ptr<Card> open_card(ggml_backend_cuda_context& context);
 int bus_divisor();
 
 extern const ggml_copy_calls kCopyCalls;
+extern const ggml_sparse_calls kSparseCalls;
 
 ggml_device_traits traits(ggml_backend_dev_t device);
 

@@ -1,19 +1,42 @@
-// include/copy_queue.h on Vulkan's transfer queue. Compiled into the Vulkan backend.
+// include/copy_queue.h on Vulkan's transfer queue, and on a second for downloads where the device has one. Compiled
+// into the Vulkan backend.
 #include <deque>
 #include <map>
 #include <thread>
 
+#include "backends/copy_order.h"
 #include "backends/or_nothing.h"
 #include "backends/vulkan/hooks.h"
+
+namespace {
+
+// Models on one device must share its lock.
+std::shared_ptr<vk_queue_handle> second_queue(vk_device& device, uint32_t family) {
+    static std::map<const void*, std::weak_ptr<vk_queue_handle>>& by_device = *new std::decay_t<decltype(by_device)>;
+    static std::mutex& mutex = *new std::mutex;
+    const std::lock_guard lock(mutex);
+    if (const auto known = by_device[device.get()].lock()) return known;
+    const auto made = ggml_vk_create_queue(device, family, 1, {vk::PipelineStageFlagBits::eTransfer}, true);
+    made->cmd_pool.destroy(device->device);
+    by_device[device.get()] = made->handle;
+    return made->handle;
+}
+
+}  // namespace
 
 struct ggml_copy_queue {
 public:
     explicit ggml_copy_queue(vk_device device) : device_(std::move(device)) {
         using Pool = vk::CommandPoolCreateFlagBits;
         const vk::SemaphoreTypeCreateInfo timeline{vk::SemaphoreType::eTimeline, 0};
-        timeline_ = device_->device.createSemaphoreUnique(vk::SemaphoreCreateInfo{{}, &timeline});
-        pool_ = device_->device.createCommandPoolUnique(
-            {Pool::eTransient | Pool::eResetCommandBuffer, device_->transfer_queue->queue_family_index});
+        const uint32_t family = device_->transfer_queue->queue_family_index;
+        pool_ = device_->device.createCommandPoolUnique({Pool::eTransient | Pool::eResetCommandBuffer, family});
+        for (Lane& lane : lanes_) {
+            lane.timeline = device_->device.createSemaphoreUnique(vk::SemaphoreCreateInfo{{}, &timeline});
+            lane.queue = device_->transfer_queue->handle;
+        }
+        if (ggml_vk_can_copy_both_ways(device_->physical_device.getQueueFamilyProperties()[family]))
+            lanes_[0].queue = second_queue(device_, family);
     }
 
     void* allocate(size_t bytes) {
@@ -33,7 +56,8 @@ public:
     uint64_t submit(const ggml_copy* copies, size_t count, bool to_device) {
         using Access = vk::AccessFlagBits;
         const std::lock_guard lock(mutex_);
-        const vk::CommandBuffer commands = take_commands();
+        Lane &lane = lanes_[to_device], &other = lanes_[!to_device];
+        const vk::CommandBuffer commands = take_commands(lane);
         commands.begin({vk::CommandBufferUsageFlagBits::eOneTimeSubmit});
         const vk::MemoryBarrier in_order{Access::eTransferWrite, Access::eTransferRead | Access::eTransferWrite};
         commands.pipelineBarrier(vk::PipelineStageFlagBits::eTransfer, vk::PipelineStageFlagBits::eTransfer, {},
@@ -49,48 +73,72 @@ public:
         if (!to_device) ggml_vk_show_copies_to_host(commands);
         commands.end();
 
-        const uint64_t ticket = submitted_ + 1;
-        const vk::TimelineSemaphoreSubmitInfo values{0, nullptr, 1, &ticket};
-        const vk::SubmitInfo submission{0, nullptr, nullptr, 1, &commands, 1, &*timeline_, &values};
-        device_->transfer_queue->handle->submit(submission, {});
-        in_use_.emplace_back(ticket, commands);
-        return submitted_ = ticket;
+        const auto address = [this](const ggml_tensor* tensor) { return address_of(tensor); };
+        const Order::Turn turn = order_.add(copies, count, to_device, look(), address);
+        const uint64_t number = ++lane.submitted;
+        const uint32_t waits = turn.after_the_other;
+        const vk::PipelineStageFlags stage = vk::PipelineStageFlagBits::eTransfer;
+        const vk::TimelineSemaphoreSubmitInfo values{waits, &other.submitted, 1, &number};
+        lane.queue->submit(vk::SubmitInfo{waits, &*other.timeline, &stage, 1, &commands, 1, &*lane.timeline, &values},
+                           {});
+        lane.in_use.emplace_back(number, commands);
+        return last_ = turn.ticket;
     }
 
     bool wait(uint64_t ticket) {
         // A software device needs the core that spinning would take.
         const bool spin = device_->properties.deviceType != vk::PhysicalDeviceType::eCpu;
         const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(spin);
-        for (; !is_done(ticket); std::this_thread::yield()) {
+        for (; !order_.is_done(ticket, seen()); std::this_thread::yield()) {
+            const uint64_t next[] = {count_done(lanes_[0]) + 1, count_done(lanes_[1]) + 1};
+            if (order_.is_done(ticket, {uint32_t(next[0] - 1), uint32_t(next[1] - 1)})) break;
             if (std::chrono::steady_clock::now() < deadline) continue;
-            return device_->device.waitSemaphores({{}, 1, &*timeline_, &ticket}, UINT64_MAX) == vk::Result::eSuccess;
+            const vk::Semaphore both[] = {*lanes_[0].timeline, *lanes_[1].timeline};
+            if (device_->device.waitSemaphores({vk::SemaphoreWaitFlagBits::eAny, 2, both, next}, UINT64_MAX) !=
+                vk::Result::eSuccess)
+                return false;
         }
         return true;
     }
 
-    bool drain() { return wait(submitted_); }
+    bool drain() { return wait(last_); }
 
 private:
-    bool is_done(uint64_t ticket) {
-        return ticket <= done_ || ticket <= (done_ = device_->device.getSemaphoreCounterValue(*timeline_));
+    using Order = moe::CopyOrder;
+    struct Lane {
+        std::shared_ptr<vk_queue_handle> queue;
+        vk::UniqueSemaphore timeline;
+        std::deque<std::pair<uint64_t, vk::CommandBuffer>> in_use;
+        uint64_t submitted = 0;
+        std::atomic<uint64_t> done{0};  // at least
+    };
+
+    uint64_t count_done(Lane& lane) { return lane.done = device_->device.getSemaphoreCounterValue(*lane.timeline); }
+    Order::Finished seen() const { return {uint32_t(lanes_[0].done), uint32_t(lanes_[1].done)}; }
+    Order::Finished look() { return {uint32_t(count_done(lanes_[0])), uint32_t(count_done(lanes_[1]))}; }
+
+    // A tensor's own is only its place in its buffer.
+    uintptr_t address_of(const ggml_tensor* tensor) {
+        const uintptr_t number = buffers_.try_emplace(tensor, buffers_.size()).first->second;
+        return uintptr_t(1) << 62 | number << 40;
     }
 
-    vk::CommandBuffer take_commands() {
-        if (in_use_.empty() || !is_done(in_use_.front().first))
+    vk::CommandBuffer take_commands(Lane& lane) {
+        if (lane.in_use.empty() || lane.in_use.front().first > lane.done)
             return device_->device.allocateCommandBuffers({*pool_, vk::CommandBufferLevel::ePrimary, 1})[0];
-        const vk::CommandBuffer commands = in_use_.front().second;
-        in_use_.pop_front();
+        const vk::CommandBuffer commands = lane.in_use.front().second;
+        lane.in_use.pop_front();
         return commands;
     }
 
     vk_device device_;
-    vk::UniqueSemaphore timeline_;
+    Lane lanes_[2];  // down and up
     vk::UniqueCommandPool pool_;
     std::mutex mutex_;
+    Order order_;
     std::map<uint8_t*, vk_buffer> pinned_;
-    std::deque<std::pair<uint64_t, vk::CommandBuffer>> in_use_;
-    uint64_t submitted_ = 0;
-    std::atomic<uint64_t> done_{0};
+    std::map<const ggml_tensor*, uintptr_t> buffers_;
+    uint64_t last_ = 0;
 };
 
 using moe::or_nothing;

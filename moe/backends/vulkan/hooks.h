@@ -16,6 +16,19 @@ bool ggml_vk_stream_can_fuse(const ggml_tensor* node, ggml_op next);
 // True while submitting early would only stall recording: the next hand-over submits soon enough.
 bool ggml_vk_stream_holds_submit(const ggml_backend_vk_context* ctx);
 
+// Whether the family is one of copy engines, with a second queue.
+inline bool ggml_vk_can_copy_both_ways(const vk::QueueFamilyProperties& family) {
+    using Can = vk::QueueFlagBits;
+    return (family.queueFlags & (Can::eTransfer | Can::eCompute | Can::eGraphics)) == vk::QueueFlags(Can::eTransfer) &&
+           family.queueCount > 1;
+}
+// Asks for that queue, as the device is created.
+inline void ggml_vk_stream_add_queue(vk::DeviceQueueCreateInfo& last,
+                                     const std::vector<vk::QueueFamilyProperties>& all) {
+    static const float priorities[] = {1, 1};
+    if (ggml_vk_can_copy_both_ways(all[last.queueFamilyIndex])) last.setQueueCount(2).setPQueuePriorities(priorities);
+}
+
 extern const ggml_copy_calls ggml_vk_copy_calls;
 ggml_device_traits ggml_vk_device_traits(ggml_backend_dev_t device);
 // One of those two by its exported name, or null.

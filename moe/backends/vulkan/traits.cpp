@@ -16,6 +16,9 @@ ggml_device_traits ggml_vk_device_traits(ggml_backend_dev_t device) {
     const auto described = physical.getProperties2<vk::PhysicalDeviceProperties2, vk::PhysicalDeviceIDProperties>();
     const auto& identity = described.get<vk::PhysicalDeviceIDProperties>();
     traits.driver_version = described.get<vk::PhysicalDeviceProperties2>().properties.driverVersion;
+    // Upstream takes the first family that can only copy.
+    const std::vector<vk::QueueFamilyProperties> families = physical.getQueueFamilyProperties();
+    traits.duplex = !traits.unified && std::any_of(families.begin(), families.end(), ggml_vk_can_copy_both_ways);
 
     const uint8_t* const luid = identity.deviceLUIDValid ? identity.deviceLUID.data() : nullptr;
     if (const auto pools = moe::gpu_pools({properties.device_id, luid})) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cpu/sparse_memory.h"
 #include "backends/cpu/traits.h"
 #include "ggml-cpp.h"
 
@@ -74,6 +75,12 @@ ggml_backend_hold_t hold_of(ggml_backend_dev_t device) {
     return reinterpret_cast<ggml_backend_hold_t>(exported(device, GGML_BACKEND_HOLD));
 }
 
+const ggml_sparse_calls* sparse_calls(ggml_backend_dev_t device) {
+    if (is_cpu(device)) return &kCpuSparseCalls;
+    const auto* calls = static_cast<ggml_sparse_calls*>(exported(device, GGML_BACKEND_SPARSE_CALLS));
+    return calls && calls->piece_bytes(device) ? calls : nullptr;
+}
+
 ggml_backend_compare_twin_t twin_of(ggml_backend_dev_t device) {
     return reinterpret_cast<ggml_backend_compare_twin_t>(exported(device, GGML_BACKEND_COMPARE_TWIN));
 }
@@ -99,6 +106,7 @@ std::vector<Placement> place_layers(const Index& index, const DeviceChoice& choi
             devices.push_back(device);
             by_device.push_back(
                 placement_on(device, int(position), choice.shares.count(device) ? choice.shares.at(device) : 0));
+            by_device.back().idle_share = choice.idle_shares.count(device) ? choice.idle_shares.at(device) : 0;
         }
         placements.push_back(by_device[position]);
     }

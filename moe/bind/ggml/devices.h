@@ -8,6 +8,7 @@
 #include "include/copy_queue.h"
 #include "include/cpu_twin.h"
 #include "include/device_traits.h"
+#include "include/sparse_memory.h"
 
 namespace moe {
 
@@ -19,13 +20,15 @@ ggml_device_traits traits_of(ggml_backend_dev_t device);
 const ggml_copy_calls* copy_calls(ggml_backend_dev_t device);
 // Null for one that holds no memory ahead.
 ggml_backend_hold_t hold_of(ggml_backend_dev_t device);
+// Null for one whose buffers need all their memory.
+const ggml_sparse_calls* sparse_calls(ggml_backend_dev_t device);
 // Null for one whose bits the CPU cannot give.
 ggml_backend_compare_twin_t twin_of(ggml_backend_dev_t device);
 
 struct DeviceChoice {
     std::function<ggml_backend_dev_t(int block)> usual;
     std::vector<ggml_backend_dev_t> gpus;  // that may be named instead
-    std::map<ggml_backend_dev_t, double> shares = {};
+    std::map<ggml_backend_dev_t, double> shares = {}, idle_shares = {};
 };
 
 // Puts each layer on the device that ONEBIT_MOE_DEVICE names, or else on its own. Lists those used in `devices`.

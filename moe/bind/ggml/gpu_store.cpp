@@ -7,7 +7,8 @@
 
 namespace moe {
 
-GpuStore::GpuStore(const Index& index, const Bank& bank, std::shared_ptr<Transfers> transfers, bool force_staging)
+GpuStore::GpuStore(const Index& index, const Bank& bank, std::shared_ptr<Transfers> transfers,
+                   const std::shared_ptr<PieceStock>& stock, bool force_staging)
     : transfers_(std::move(transfers)),
       force_staging_(force_staging),
       context_(ggml_init({kMaxParts * ggml_tensor_overhead(), nullptr, true})),
@@ -17,7 +18,33 @@ GpuStore::GpuStore(const Index& index, const Bank& bank, std::shared_ptr<Transfe
         tensors_[i] = ggml_new_tensor_3d(context_.get(), ggml_type(like.type), like.shape[0], like.shape[1], 1);
         ggml_format_name(tensors_[i], "slots like %s", like.name.c_str());
     }
-    give_memory(bank.slots);
+    bank.idle_slots ? give_sparse_memory(bank, bank.fewest_slots(index), stock) : give_memory(bank.slots);
+}
+
+// With what a kernel reads past the last.
+uint64_t GpuStore::bytes_of(int slots, size_t part) const {
+    ggml_tensor like = *tensors_[part];
+    like.ne[2] = slots;
+    like.nb[3] = slots * like.nb[2];
+    return ggml_backend_buft_get_alloc_size(ggml_backend_dev_buffer_type(transfers_->device()), &like);
+}
+
+void GpuStore::give_sparse_memory(const Bank& bank, int fewest_slots, const std::shared_ptr<PieceStock>& stock) {
+    for (size_t part = 0; part < buffers_.size(); ++part) {
+        SparseBuffer& memory = *sparse_.emplace_back(
+            std::make_unique<SparseBuffer>(stock, bytes_of(bank.slots, part), bytes_of(bank.sure_slots(), part)));
+        buffers_[part] = memory.make_buffer();
+        ggml_backend_buffer_set_usage(buffers_[part].get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+        ggml_tensor& tensor = *tensors_[part];
+        tensor.ne[2] = fewest_slots;
+        tensor.nb[3] = fewest_slots * tensor.nb[2];
+        ggml_backend_tensor_alloc(buffers_[part].get(), &tensor, memory.base());
+        mapped_[part] = transfers_->add(&tensor, force_staging_);
+    }
+}
+
+void GpuStore::back(int slots) {
+    for (size_t part = 0; part < sparse_.size(); ++part) sparse_[part]->back({{0, bytes_of(slots, part)}});
 }
 
 // Each tensor stays the same object, which the streams point to.

@@ -1,15 +1,17 @@
 // Slots in GPU memory, laid out as expert tensors whose third dimension counts slots.
 #pragma once
 
+#include "bind/ggml/sparse_buffer.h"
 #include "bind/ggml/transfers.h"
-#include "ggml-cpp.h"
 
 namespace moe {
 
 class GpuStore final : public DeviceStore, public Bus {
 public:
-    // Where the memory is mapped (unified memory, resizable BAR), reads are written straight into it.
-    GpuStore(const Index& index, const Bank& bank, std::shared_ptr<Transfers> transfers, bool force_staging);
+    // Where the memory is mapped (unified memory, resizable BAR), reads are written straight into it. A bank with
+    // idle slots needs the stock, and then its tensors count only its fewest slots.
+    GpuStore(const Index& index, const Bank& bank, std::shared_ptr<Transfers> transfers,
+             const std::shared_ptr<PieceStock>& stock, bool force_staging);
     ~GpuStore() override { transfers_->drain(); }
 
     ggml_tensor* tensor(int part) const { return tensors_[part]; }
@@ -18,6 +20,8 @@ public:
     void expect_writes_from(const std::vector<std::shared_ptr<Pages>>& sources) override { transfers_->adopt(sources); }
     void flush() override { transfers_->flush(); }
     void resize(int slots) override;
+    void back(int slots) override;
+    void settle() override { transfers_->settle(); }
 
     uint8_t* allocate(uint64_t bytes) override { return transfers_->allocate(bytes); }
     void release(uint8_t* ram) override { transfers_->release(ram); }
@@ -29,11 +33,14 @@ public:
 
 private:
     void give_memory(int slots);
+    void give_sparse_memory(const Bank& bank, int fewest_slots, const std::shared_ptr<PieceStock>& stock);
+    uint64_t bytes_of(int slots, size_t part) const;
     Ticket move(const std::vector<Move>& moves, bool to_device);
 
     const std::shared_ptr<Transfers> transfers_;
     const bool force_staging_;
     ggml_context_ptr context_;
+    std::vector<std::unique_ptr<SparseBuffer>> sparse_;  // by part, or none
     std::vector<ggml_backend_buffer_ptr> buffers_;
     ggml_tensor* tensors_[kMaxParts] = {};
     uint8_t* mapped_[kMaxParts] = {};

@@ -35,9 +35,10 @@ StreamedWeights::StreamedWeights(Environment& environment, Index index, const Pl
     const bool provisional = settings.slots->unit == Budget::Unit::Auto;
     layout_ =
         lay_out(index_, placements, provisional ? provisional_budget(index_) : *settings.slots, settings.per_layer);
-    Banks banks(layout_.banks.size());
-    Stores stores = options.dry ? Stores() : make_stores(options, banks);
-    connect(placeholders, banks, options.dry);
+    banks_.resize(layout_.banks.size());
+    open_idle_pools(settings);
+    Stores stores = options.dry ? Stores() : make_stores(options);
+    connect(placeholders, options.dry);
     if (options.dry) return;
 
     // Repacking costs every miss CPU time, so by default it is for slots that are filled only once.
@@ -48,32 +49,54 @@ StreamedWeights::StreamedWeights(Environment& environment, Index index, const Pl
     streamer_ = std::make_unique<Streamer>(environment, settings, index_, layout_, std::move(stores),
                                            open_mirrors(environment, index_, options.shard_names, settings, log), log);
     if (index_.layers.empty()) return;
-    log(format("streaming with %d of %d experts (%s) in slots on %s%s", layout_.slots(), index_.total_experts(),
-               format_size(layout_.bytes()).c_str(), report().device.c_str(), repacked ? ", repacked" : ""));
+    const Report now = report();
+    log(format("streaming with %d of %d experts (%s) in slots on %s%s", now.slots, index_.total_experts(),
+               format_size(now.slot_bytes).c_str(), now.device.c_str(), repacked ? ", repacked" : ""));
     if (settings.subst > 0)
         log(format("ONEBIT_MOE_SUBST=%g substitutes missing experts: the results are not exact", settings.subst));
 }
 
-Stores StreamedWeights::make_stores(Options& options, Banks& banks) const {
+void StreamedWeights::open_idle_pools(const Settings& settings) {
+    const auto open = [&](ggml_backend_dev_t device, int number) -> IdlePool& {
+        return idle_pools_.try_emplace(device, IdlePool{number, std::make_shared<PieceStock>(device), 0}).first->second;
+    };
+    if (settings.idle.most_in_tier) open(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU), IdleMemory::kRam);
+    for (const Bank& bank : layout_.banks) {
+        if (!bank.idle_slots) continue;
+        IdlePool& pool = open(device_of(bank), bank.placement.host ? IdleMemory::kRam : bank.placement.device);
+        if (!bank.placement.host) pool.slack_bytes += kMaxParts * pool.stock->each;
+    }
+}
+
+const StreamedWeights::IdlePool* StreamedWeights::idle_pool(ggml_backend_dev_t device) const {
+    const auto found = idle_pools_.find(device);
+    return found == idle_pools_.end() ? nullptr : &found->second;
+}
+
+Stores StreamedWeights::make_stores(Options& options) {
     uint64_t& asked = options.settings.ram_bytes.emplace(options.settings.ram_bytes.value_or(0));
     if (asked && std::all_of(devices_.begin(), devices_.end(), is_cpu)) {
         options.log("ONEBIT_MOE_RAM is ignored: the slots are in RAM themselves");
         asked = 0;
     }
     // Duplicates only spare write-backs, so they give way.
-    const uint64_t useful = std::min(asked, minus(index_.total_bytes(), layout_.bytes()));
+    const uint64_t useful = std::min(asked, minus(index_.total_bytes(), layout_.sure_bytes()));
     if (useful > options.available_ram) {
         throw Error(format("ONEBIT_MOE_RAM asks for %s and %s is available: lower it", format_size(useful).c_str(),
                            format_size(options.available_ram).c_str()));
     }
-    if (tier_bytes(index_, layout_, asked) + layout_.bytes() > options.available_ram) asked = useful;
+    if (tier_bytes(index_, layout_, asked) + layout_.sure_bytes() > options.available_ram) {
+        uint64_t& idle = options.settings.idle.most_in_tier;
+        idle = minus(idle, std::exchange(asked, useful) - useful);
+    }
     const uint64_t available = minus(options.available_ram, tier_bytes(index_, layout_, asked));
 
     Stores stores = make_host_stores(index_, layout_, available, true, options.log);
     for (ggml_backend_dev_t device : devices_) {
         if (is_cpu(device)) continue;
         uint64_t bytes = 0;
-        for (const Bank& bank : layout_.banks) bytes += device_of(bank) == device ? bank.slots * bank.slot_bytes : 0;
+        for (const Bank& bank : layout_.banks)
+            bytes += device_of(bank) == device ? bank.sure_slots() * bank.slot_bytes : 0;
         const ggml_device_traits traits = traits_of(device);
         const uint64_t room = traits.unified ? available + traits.carve_out_bytes : UINT64_MAX;
         require_room(layout_, bytes, std::min(room, traits.free_bytes), ggml_backend_dev_name(device));
@@ -82,17 +105,18 @@ Stores StreamedWeights::make_stores(Options& options, Banks& banks) const {
             device, *copy_calls(device), options.pinnable.value_or(traits.pinnable_bytes), options.log);
         for (size_t i = 0; i < stores.size(); ++i) {
             if (device_of(layout_.banks[i]) != device) continue;
-            const auto store =
-                std::make_shared<GpuStore>(index_, layout_.banks[i], transfers, options.settings.staging);
+            const auto store = std::make_shared<GpuStore>(index_, layout_.banks[i], transfers,
+                                                          idle_pool(device) ? idle_pool(device)->stock : nullptr,
+                                                          options.settings.staging);
             stores[i] = {nullptr, store, store, traits.unified, traits.duplex};
-            for (int part = 0; part < kMaxParts; ++part) banks[i][part] = store->tensor(part);
+            for (int part = 0; part < kMaxParts; ++part) banks_[i][part] = store->tensor(part);
         }
     }
     return stores;
 }
 
 // The scheduler runs a matmul where its weight's buffer is, so each placeholder gets one on its device.
-void StreamedWeights::connect(const Placeholders& placeholders, const Banks& banks, bool dry) {
+void StreamedWeights::connect(const Placeholders& placeholders, bool dry) {
     for (ggml_backend_dev_t device : devices_) {
         const auto& buffer = empty_buffers_.emplace_back(
             ggml_backend_buft_alloc_buffer(ggml_backend_dev_buffer_type(device), dry ? 0 : 256));
@@ -105,7 +129,7 @@ void StreamedWeights::connect(const Placeholders& placeholders, const Banks& ban
         for (int part = 0; part < int(parts.size()); ++part) {
             Stream& stream =
                 streams_.emplace_back(ggml_expert_stream{&kExpertCalls, this, layer, part, int(parts.size()),
-                                                         banks[layout_.bank_of_layer[layer]][part], 0, 0, 0});
+                                                         banks_[layout_.bank_of_layer[layer]][part], 0, 0, 0});
             if (!ggml_expert_stream_register(&stream)) throw Error("this process streams too many models: close one");
             ggml_tensor* tensor = placeholders.at(parts[part].tensor.name);
             ggml_expert_stream_attach(tensor, &stream);

@@ -5,6 +5,7 @@
 #include <deque>
 #include <map>
 
+#include "bind/ggml/sparse_buffer.h"
 #include "bind/ggml/twins.h"
 #include "engine/stream/streamer.h"
 #include "ggml-cpp.h"
@@ -43,6 +44,15 @@ public:
     const Layout& layout() const { return layout_; }
     const std::vector<ggml_backend_dev_t>& devices() const { return devices_; }
     ggml_backend_dev_t device_of(const Bank& bank) const { return devices_[bank.placement.device]; }
+    // Null for a bank in RAM.
+    ggml_tensor* bank_tensor(int bank, int part) const { return banks_[bank][part]; }
+    // Where a context on that device leaves the memory that it does not use yet. Null if no expert could have it.
+    struct IdlePool {
+        int number;  // for IdleMemory
+        std::shared_ptr<PieceStock> stock;
+        uint64_t slack_bytes;  // the banks take whole pieces
+    };
+    const IdlePool* idle_pool(ggml_backend_dev_t device) const;
     Routing& routing(int layer) { return routing_[layer]; }
     // Null if dry.
     Streamer* streamer() const { return streamer_.get(); }
@@ -59,16 +69,18 @@ private:
         explicit Stream(const ggml_expert_stream& fields) : ggml_expert_stream(fields) {}
         ~Stream() { ggml_expert_stream_unregister(this); }
     };
-    using Banks = std::vector<std::array<ggml_tensor*, kMaxParts>>;
 
-    Stores make_stores(Options& options, Banks& banks) const;
-    void connect(const Placeholders& placeholders, const Banks& banks, bool dry);
+    void open_idle_pools(const Settings& settings);
+    Stores make_stores(Options& options);
+    void connect(const Placeholders& placeholders, bool dry);
     void admit_twins(const Settings& settings, const Log& log);
     bool connect_repacking(const Placeholders& placeholders, const Stores& stores);
 
     const Index index_;
     std::vector<ggml_backend_dev_t> devices_;  // Placement::device counts in here
     Layout layout_;
+    std::vector<std::array<ggml_tensor*, kMaxParts>> banks_;
+    std::map<ggml_backend_dev_t, IdlePool> idle_pools_;
     std::vector<ggml_backend_buffer_ptr> empty_buffers_;
     std::deque<Stream> streams_;
     std::deque<Routing> routing_;

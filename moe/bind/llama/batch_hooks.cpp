@@ -4,6 +4,7 @@
 
 #include "bind/api/caller.h"
 #include "bind/llama/calls.h"
+#include "bind/llama/growing_cells.h"
 #include "bind/llama/pass/batch_watch.h"
 #include "bind/llama/pass/one_pass.h"
 #include "llama-batch.h"
@@ -78,6 +79,20 @@ void spoil_outputs(llama_context& context) {
     for (auto& [sequence, pooled] : context.embd_seq) std::fill(pooled.begin(), pooled.end(), NAN);
 }
 
+// A guest's batch comes within its host's, whose cells are not all in view.
+int with_cells(llama_context& context, ModelStream& stream, const std::function<int()>& batch) try {
+    GrowingCells* const cells = stream.inherited() ? nullptr : ContextStream::of(context).cells.get();
+    if (!cells) return batch();
+    if (!stream.is_aside) cells->trim();
+    const auto end = [](GrowingCells* ended) { ended->end_batch(); };
+    const std::unique_ptr<GrowingCells, decltype(end)> running(cells, end);
+    cells->begin_batch();
+    return batch();
+} catch (const Error& error) {
+    note_outcome(context, stream, error.what());
+    return -3;
+}
+
 // Null if the copy may be read with other ids than those of the split's first node.
 const ggml_tensor* ids_for_copy(const llama_model& model, const ggml_tensor* copy, ggml_cgraph* split) {
     const ggml_tensor* node = ggml_graph_n_nodes(split) ? ggml_graph_node(split, 0) : nullptr;
@@ -138,7 +153,7 @@ int hook::process(llama_context& context, const std::function<int()>& batch) {
     ModelStream* const stream = context.get_model().moe_stream.get();
     if (!stream) return batch();
     ContextStream::of(context).warming_up = stream->warm_ups > 0 || caller_warms_up();
-    const int status = batch();
+    const int status = with_cells(context, *stream, batch);
     if (!stream->workers || stream->inherited()) return status;
     // Outputs are fetched after the graph has run, and what a lost link gives is zeros.
     ggml_backend_sched_synchronize(context.get_sched());
@@ -171,6 +186,8 @@ ggml_status hook::run_batch(llama_context& context, const llama_ubatch& batch, g
     std::string error;
     if (stream->inherited()) {
         error = "this model was loaded before a fork: load it again in the child";
+    } else if (own.cells && !own.cells->failure().empty()) {
+        error = own.cells->failure();
     } else {
         const auto interrupts = [stream] { return process_interrupts + stream->interrupts; };
         const auto cancelled = [&, before = interrupts()](uint64_t waited) {

@@ -28,7 +28,8 @@ struct LoadRequest {
     bool projector_on_gpu = true, prompt_store = false;
     bool choose_context = false, choose_batch = false, choose_micro_batch = false;
     bool choose_layers = false, choose_tier = false;
-    uint64_t memory = 0;  // replaces the RAM that may be used
+    bool claims_checkpoints = false;  // the server will call claim_for_checkpoints()
+    uint64_t memory = 0;              // replaces the RAM that may be used
     bool pretend = false;
     std::vector<std::optional<uint64_t>> margins = {};  // by GPU, where the user has chosen one
     std::optional<Arrangement> earlier = {};
@@ -103,6 +104,8 @@ PYMOE_API bool passes_once(const llama_context& context);
 PYMOE_API uint64_t waited_ns(const llama_model& model);
 // Has each GPU hold what the context's batches will allocate there, if its back end can.
 PYMOE_API void hold_scratch(const llama_context& context);
+// Takes that much in all back from the experts, which have the checkpoints' RAM until then. Between batches.
+PYMOE_API void claim_for_checkpoints(llama_context& context, uint64_t bytes);
 // For a model that will run no more batches, and may never be freed.
 PYMOE_API void save_hot_set(const llama_model& model);
 

@@ -41,6 +41,9 @@ void add_slot_memory(const llama_model& model, std::map<ggml_backend_buffer_type
 // Upstream's own expert cache would read from the missing data.
 size_t moe_cache_size(const llama_model& model, size_t asked);
 
+// Once a context has its memory.
+void memory_created(llama_context& context);
+
 // Their batches begin and end one at a time, so there is no pipeline.
 bool has_workers(const llama_model& model);
 

@@ -46,7 +46,9 @@ PlannedLoad take_plan(const llama_model_params& params, const std::string& path,
 void follow(const PlannedLoad& plan, ModelStream& stream) {
     StreamedWeights::Options& options = stream.options;
     options.settings.slots = Budget{Budget::Unit::ByDevice};
-    options.settings.ram_bytes = plan.tier_bytes;
+    options.settings.ram_bytes = plan.tier_bytes + plan.idle.most_in_tier;
+    options.settings.idle = plan.idle;
+    options.choice.idle_shares = plan.idle_shares;
     options.settings.reserve_bytes = plan.reserve_bytes;
     options.pinnable = plan.pinnable_bytes;
     options.choice.shares = plan.shares;
@@ -216,7 +218,7 @@ void add_slot_memory(const llama_model& model, std::map<ggml_backend_buffer_type
     const ModelStream* stream = model.moe_stream.get();
     if (!stream || !stream->weights) return;
     for (const Bank& bank : stream->weights->layout().banks) {
-        sizes[ggml_backend_dev_buffer_type(stream->weights->device_of(bank))] += bank.slots * bank.slot_bytes;
+        sizes[ggml_backend_dev_buffer_type(stream->weights->device_of(bank))] += bank.sure_slots() * bank.slot_bytes;
     }
 }
 

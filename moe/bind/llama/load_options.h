@@ -15,6 +15,9 @@ struct PlannedLoad {
     uint64_t tier_bytes, pinnable_bytes, reserve_bytes;
     std::map<ggml_backend_dev_t, double> shares = {};  // of each device's experts, in slots
     std::set<int> cpu_blocks = {};
+    std::map<ggml_backend_dev_t, double> idle_shares = {};  // besides, while their owners do not need the memory
+    IdleRam idle = {};
+    uint64_t checkpoint_bytes = 0;  // that a server must claim for each
 };
 
 struct LoadOptions {

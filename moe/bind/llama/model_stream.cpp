@@ -1,6 +1,7 @@
 #include "bind/llama/model_stream.h"
 
 #include "bind/ggml/check_experts.h"
+#include "bind/llama/growing_cells.h"
 #include "engine/base/json.h"
 #include "llama-context.h"
 #include "llama-impl.h"
@@ -130,6 +131,12 @@ void publish(const Report& report, const Settings& settings) try {
         system_environment().create(settings.stats_file, 0)->append(text_of(report) + "\n");
 } catch (const Error& error) {
     fprintf(stderr, "moe-stream: %s\n", error.what());
+}
+
+ContextStream::ContextStream() = default;
+
+ContextStream::~ContextStream() {
+    if (model && model->inherited()) (void)cells.release(), (void)checkpoints.release();
 }
 
 ContextStream& ContextStream::of(llama_context& context) {

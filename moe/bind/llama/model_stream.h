@@ -15,6 +15,7 @@ struct llama_context;
 namespace moe {
 
 class BatchWatch;
+class GrowingCells;
 class OnePass;
 
 void log_line(const std::string& line);
@@ -66,7 +67,12 @@ struct ModelStream : ModelFiles {
 
 struct ContextStream {
     static ContextStream& of(llama_context& context);
+    ContextStream();
+    ~ContextStream();
 
+    std::shared_ptr<ModelStream> model;  // of the next two, which may be null
+    std::unique_ptr<GrowingCells> cells;
+    std::unique_ptr<IdleMemory::Account> checkpoints;
     bool decoding = false;
     Keep keep;
     // Of the batch that is under way.

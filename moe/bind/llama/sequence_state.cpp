@@ -1,16 +1,10 @@
 // Compiled with -fno-access-control, as memory_mark.cpp is.
 #include "bind/llama/calls.h"
 #include "bind/llama/cell_data.h"
-#include "bind/llama/exactly.h"
+#include "bind/llama/memory_parts.h"
 #include "llama-context.h"
-#include "llama-kv-cache-dsa-iswa.h"
-#include "llama-kv-cache-dsa.h"
-#include "llama-kv-cache-iswa.h"
-#include "llama-kv-cache-msa.h"
 #include "llama-kv-cache.h"
 #include "llama-memory-hybrid-idx.h"
-#include "llama-memory-hybrid-iswa.h"
-#include "llama-memory-hybrid.h"
 #include "llama-memory-recurrent.h"
 
 namespace moe {
@@ -85,8 +79,7 @@ void read(llama_kv_cache& cache, llama_seq_id sequence, bool in_place, PieceSour
 
 }  // namespace
 
-struct SequenceState::Parts {
-    void add(llama_memory_i* memory);
+struct SequenceState::Parts : MemoryParts {
     // In a ring that sequences share, only this much is sure to fit again beside the others.
     llama_pos start_of(const llama_kv_cache& window) const {
         if (window.n_stream > 1 || window.n_seq_max == 1) return 0;
@@ -98,49 +91,12 @@ struct SequenceState::Parts {
 
     llama_context& context;
     const llama_seq_id sequence;
-    const bool whole_window;
-    std::vector<llama_kv_cache*> appended = {}, windows = {};
-    llama_memory_recurrent* recurrent = nullptr;
-    llama_memory_hybrid_idx* indexed = nullptr;
-    bool divisible = true;
 };
 
-void SequenceState::Parts::add(llama_memory_i* memory) {
-    const auto both = [this](const auto& first, const auto& second) {
-        add(first.get());
-        add(second.get());
-    };
-    if (!memory) return;
-    if (auto* cache = exactly<llama_kv_cache>(memory)) {
-        if (!cache->other)
-            (cache->swa_type == LLAMA_SWA_TYPE_NONE || whole_window ? appended : windows).push_back(cache);
-    } else if (auto* state = exactly<llama_memory_recurrent>(memory)) {
-        recurrent = state;
-    } else if (auto* windowed = exactly<llama_kv_cache_iswa>(memory)) {
-        both(windowed->kv_base, windowed->kv_swa);
-    } else if (auto* sparse = exactly<llama_kv_cache_dsa>(memory)) {
-        both(sparse->kv_mla, sparse->kv_lid);
-    } else if (auto* sparse_windowed = exactly<llama_kv_cache_dsa_iswa>(memory)) {
-        both(sparse_windowed->kv_dsa, sparse_windowed->kv_swa);
-    } else if (auto* blocks = exactly<llama_kv_cache_msa>(memory)) {
-        both(blocks->kv_base, blocks->kv_idx);
-    } else if (auto* hybrid = exactly<llama_memory_hybrid>(memory)) {
-        both(hybrid->mem_attn, hybrid->mem_recr);
-    } else if (auto* hybrid_windowed = exactly<llama_memory_hybrid_iswa>(memory)) {
-        both(hybrid_windowed->mem_attn, hybrid_windowed->mem_recr);
-    } else if ((indexed = exactly<llama_memory_hybrid_idx>(memory))) {
-        both(indexed->mem_attn, indexed->mem_recr);
-        add(indexed->mem_idx.get());
-    } else {
-        divisible = false;
-    }
-}
-
 SequenceState::SequenceState(llama_context& context, llama_seq_id sequence, bool whole_window)
-    : parts_(new Parts{context, sequence, whole_window}) {
+    : parts_(new Parts{{context.get_memory(), whole_window}, context, sequence}) {
     context.synchronize();
     context.memory_update(false);  // a copy between sequences may be pending
-    parts_->add(context.get_memory());
 }
 
 SequenceState::~SequenceState() = default;

@@ -182,7 +182,7 @@ void Workers::take_status(Worker& worker) {
 
 PausedGraph::Shelf Workers::shelf(size_t micro_batch) {
     return {[this](const ggml_tensor* tensor) { return holder_of(tensor) != nullptr; },
-            [this, micro_batch](const ggml_tensor* tensor, size_t place, bool back) {
+            [this, micro_batch](const ggml_tensor* tensor, size_t place, uint64_t, bool back) {
                 const Json message = {{"do", back ? "restore" : "keep"}, {"place", micro_batch << 20 | place}};
                 holder_of(tensor)->link.tell(message, tensor);
             }};

@@ -81,6 +81,7 @@ LoadRequest request_of(common_params& params, const Settings& settings) {
     request.server.projector_bytes = params.mmproj.path.empty() ? 0 : projector_bytes(params);
     request.projector_on_gpu = params.mmproj_use_gpu;
     request.prompt_store = settings.prompt_store_bytes;
+    request.claims_checkpoints = true;
 
     request.choose_tier = !intent.plan.empty();
     request.choose_context = context_is_open(params) && !intent.plan.empty();

@@ -20,6 +20,8 @@ inline void to_json(Json& json, const Report& report) {
     json = {{"device", report.device},         {"slots", report.slots},         {"slot_bytes", report.slot_bytes},
             {"lent_bytes", report.lent_bytes}, {"ram_slots", report.ram_slots}, {"ram_resident", report.ram_resident},
             {"direct_io", report.direct_io},   {"engine", report.engine},       {"policy", report.policy}};
+    json["held_experts"] = report.held_experts;
+    json["idle_bytes"] = report.idle_bytes;
     for (const Figure& figure : report.counters)
         json[figure.name] = figure.is_time() ? Json(figure.value) : Json(uint64_t(figure.value));
     json["cpu_twin"] = report.comparisons;

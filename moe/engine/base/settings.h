@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "engine/base/numbers.h"
 #include "engine/base/policy_kind.h"
 #include "engine/base/text.h"
 
@@ -19,6 +20,16 @@ enum class OnePassMode { Off, On, Always };
 enum class ScheduleMode { Batch, Auto, Always };
 enum class SubstitutionRule { Next, Light };
 
+// RAM that a plan sets aside for others, and that holds experts until they claim it.
+struct IdleRam {
+    uint64_t from_the_start = 0;  // the rest is a context's, which has it all until its first batch
+    uint64_t most_in_tier = 0;    // of ram_bytes. Without any, host banks have idle slots instead
+
+    // After the owners have given that much more, or claimed it.
+    uint64_t left(int64_t given) const { return uint64_t(std::max<int64_t>(0, int64_t(from_the_start) + given)); }
+    uint64_t withheld_from_tier(int64_t given) const { return minus(most_in_tier, left(given)); }
+};
+
 struct Settings {
     static constexpr int kAutoPrefetch = -1;
     static constexpr int kMaxPrefetch = 8;
@@ -33,6 +44,7 @@ struct Settings {
     std::optional<double> cpu_share;  // unset: auto
     bool elastic = false;
     uint64_t reserve_bytes = 0;  // no variable: what the planner has left to the desktop
+    IdleRam idle;                // likewise
     std::string machine;
     bool per_layer = false;
     std::string file;

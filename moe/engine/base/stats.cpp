@@ -36,6 +36,8 @@ void Report::add_worker(const std::string& address, const Report& worker) {
     slots += worker.slots;
     slot_bytes += worker.slot_bytes;
     lent_bytes += worker.lent_bytes;
+    idle_bytes += worker.idle_bytes;
+    held_experts += worker.held_experts;
     ram_slots += worker.ram_slots;
     ram_resident += worker.ram_resident;
     direct_io &= worker.direct_io;
@@ -116,6 +118,8 @@ std::string Report::prometheus() const {
         metric("lent_bytes", "Memory of the slots and the RAM tier that the machine has for now", double(lent_bytes));
     out += metric("ram_slots", "Experts that fit in the RAM tier", ram_slots);
     out += metric("ram_resident", "Experts in the RAM tier", ram_resident);
+    out += metric("held_experts", "Experts in a slot or in the RAM tier", held_experts);
+    out += metric("idle_bytes", "Memory of the slots and the RAM tier that its owners may claim", double(idle_bytes));
     out += metric("direct_io", "1 if reads bypass the page cache", direct_io);
     out += metric("experts_per_layer", "Experts in a layer", experts_per_layer);
     out += describe_metric("resident_experts", "A layer's experts that are in slots");

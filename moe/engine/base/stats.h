@@ -46,6 +46,9 @@ public:
     Counter ram_filled{this, "ram_filled", "Experts read into the RAM tier while idle"};
     Counter uploaded_bytes{this, "uploaded_bytes", "Bytes copied from the RAM tier to slots"};
     Counter downloaded_bytes{this, "downloaded_bytes", "Bytes copied from slots to the RAM tier"};
+    Counter passed_through{this, "passed_through", "Evictions of experts that only a prompt had used"};
+    Counter carried_bytes{this, "carried_bytes", "Bytes that passes copied between a GPU and RAM, apart from experts"};
+    Counter shelved_bytes{this, "shelved_bytes", "Bytes that passes kept in a GPU's slots instead"};
     Counter cpu_computed{this, "cpu_computed", "Experts that the CPU computed for a card, whole or in part"};
     Counter cpu_bytes{this, "cpu_bytes", "Bytes of weights that the CPU computed for a card"};
     Counter promoted{this, "promoted", "Experts that earned a slot after the CPU had computed them"};
@@ -91,8 +94,8 @@ struct Comparison {
 // The stats at one moment, with the facts that give them meaning.
 struct Report {
     std::string device, engine, policy;
-    int slots = 0, ram_slots = 0, ram_resident = 0;
-    uint64_t slot_bytes = 0, lent_bytes = 0;
+    int slots = 0, ram_slots = 0, ram_resident = 0, held_experts = 0;
+    uint64_t slot_bytes = 0, lent_bytes = 0, idle_bytes = 0;
     bool direct_io = false;
     int experts_per_layer = 0;
     std::vector<int> blocks, resident;

@@ -26,7 +26,8 @@ Cache::Cache(const Shape& shape, std::unique_ptr<Policy> policy, Supply& supply,
       is_whole_(shape_.layers()),
       cpu_helps_(shape_.layers()),
       is_routed_(shape_.experts),
-      split_(cpu_share) {
+      split_(cpu_share),
+      spent_(shape_.capacity.size()) {
     for (auto* list : {&routed_, &scratch_, &admitted_, &lease_.experts, &lease_.slots}) list->reserve(shape_.experts);
     guesses_.reserve(directory_.slots());
     loading_.reserve(directory_.slots());
@@ -38,7 +39,7 @@ int Cache::route(const Visit& visit, const Impatience& impatient) {
     for (int32_t expert : routed_) is_routed_[expert] = kNot;
     routed_.clear();
     layer_ = visit.layer;
-    supply_.set_prompt(prompt_ = visit.prompt);
+    prompt_ = visit.prompt;
     routed_at_[layer_] = ++now_;
     directory_.policy().visit(visit);
     // Walked backwards and then reversed, which orders a prompt's experts by their last use.
@@ -50,6 +51,7 @@ int Cache::route(const Visit& visit, const Impatience& impatient) {
     for (int32_t expert : routed_) count(shape_.key(layer_, expert));
     drop_guesses(Which::Judged);
     retire_loads();
+    judge_passed(prompt_ ? layer_ : -1);
 
     const int capacity = pass_slots_ = directory_.capacity(shape_.bank_of_layer[layer_]);
     if (capacity == 0) return passes_ = 0;  // a simulated budget that is split too finely
@@ -66,7 +68,9 @@ void Cache::count(Key key) {
     const Reason reason = std::exchange(keys_[key].reason, Reason::None);
     const bool guessed_into_ram = std::exchange(keys_[key].guessed_into_ram, false);
     const bool fetched = reason == Reason::Guess || reason == Reason::Sweep || guessed_into_ram;
+    keys_[key].swept_into_ram = false;
     if (directory_.slot_of(key) != kNoSlot) directory_.policy().use(key);
+    if (keys_[key].stay != Stay::Settled) prompt_ ? pass_through(key) : settle(key);
     if (whole(key) && !fetched) {
         ++stats_.hits;
         return;
@@ -110,6 +114,7 @@ void Cache::lease(int pass, Parts wanted, Lock& lock, const Impatience& impatien
             if (resident) directory_.pin(key);
             lease_.slots.push_back(resident ? directory_.slot_of(key) : admit(key, true));
             lease_.experts.push_back(routed_[i]);
+            if (!resident && prompt_) pass_through(key);
             if (passes_ == 1 && is_staged(key)) keep(key);
         }
     }
@@ -153,6 +158,7 @@ void Cache::write_back() {
 
 void Cache::make_headroom() {
     while (missing_headroom() > 0) {
+        if (free_a_spent_slot(shape_.bank_of_layer[layer_])) continue;
         const auto [slot, evicted] = directory_.evict(shape_.key(layer_, routed_[0]));
         note_eviction(evicted);
         supply_.replace(slot, evicted, kNoKey, &worth_);
@@ -214,6 +220,7 @@ void Cache::make_room(int bank, int slots, Lock& lock, const Impatience& impatie
 }
 
 Directory::Admission Cache::take_slot(Key key) {
+    if (directory_.free_slots(shape_.bank_of(key)) == 0) free_a_spent_slot(shape_.bank_of(key));
     const Directory::Admission admission = directory_.admit(key);
     ++stats_.resident[shape_.layer_of(key)];
     if (admission.evicted != kNoKey) note_eviction(admission.evicted);
@@ -238,10 +245,12 @@ Slot Cache::admit_empty(Key key) {
 void Cache::vacate_slot_of(Key key) {
     supply_.replace(directory_.slot_of(key), key, kNoKey, nullptr);
     directory_.remove(key);
+    keys_[key].stay = Stay::Settled;
     --stats_.resident[shape_.layer_of(key)];
 }
 
 void Cache::note_eviction(Key key) {
+    keys_[key].stay = Stay::Settled;
     ++stats_.evictions;
     --stats_.resident[shape_.layer_of(key)];
 }

@@ -103,6 +103,11 @@ public:
     // Both return the bytes: about that many, and at most that many.
     uint64_t lend_tier(uint64_t bytes);
     uint64_t take_back_tier(uint64_t bytes);
+    uint64_t lent_of_tier();
+    // Only between batches. Takes a bank's slots [first, end) out of use, and returns once nothing is copied to or from
+    // them. Their experts go to the RAM tier. It throws if a read into one does not end.
+    void withdraw(int bank, int first, int end);
+    void put_back(int bank, int first, int end);
 
     enum class Whereabouts : uint8_t { Drive, Ram, Slot };  // the last: or on its way there
     struct Prospect {
@@ -115,6 +120,10 @@ public:
     Slot whole_layer(int layer);
     bool has_room_for_all(int layer) const { return directory_.home_of(layer) != kNoSlot; }
     HotSet residents();
+    struct Holdings {
+        int places = 0, experts = 0;  // in the RAM tier; there or in a slot
+    };
+    Holdings holdings() const;
     int loading();
     Moment now() const { return now_; }
     const Shape& shape() const { return shape_; }
@@ -133,11 +142,14 @@ private:
         Moment since;
         RamTier::Place* place = nullptr;  // or else it is the slot that is held
     };
+    // cache_passing.cpp has the meaning.
+    enum class Stay : uint8_t { Settled, Passing, Spent };
     struct KeyState {
         Reason reason = Reason::None;
+        Stay stay = Stay::Settled;
         bool held = false, from_ram = false, long_shot = false;
         bool owed = false;  // a stage has read it into the RAM tier, and no route has counted that
-        bool guessed_into_ram = false;
+        bool guessed_into_ram = false, swept_into_ram = false;
         bool loading = false;  // holds a pin, so that no other is given memory that is being written
     };
 
@@ -160,6 +172,13 @@ private:
     Slot admit(Key key, bool may_drop_from_ram);
     Slot admit_empty(Key key);
     Directory::Admission take_slot(Key key);
+    void pass_through(Key key);
+    void settle(Key key);
+    // Of all layers but that one and those of the stage.
+    void judge_passed(int running = -1);
+    void judge_passed_of(int layer);
+    bool free_a_spent_slot(int bank);
+    void sweep_into_ram(Key key, Urgency urgency);
     void vacate_slot_of(Key key);
     bool guess_into_ram(Key key, Urgency urgency, bool long_shot);
     void note_eviction(Key key);
@@ -173,15 +192,14 @@ private:
     // Those of the routed layer; those of every layer that is not staged; all.
     enum class Which { Judged, Unstaged, All };
     void drop_guesses(Which which);
-    template <class Predicate>
-    void drop_guesses_if(Predicate goes);
+    void drop_guesses_if(const std::function<bool(const Held&)>& goes);
     float worth(Key key) const;
 
     const Shape shape_;
     Supply& supply_;
     Stats& stats_;
 
-    std::mutex mutex_;
+    mutable std::mutex mutex_;
     Directory directory_;
     std::vector<KeyState> keys_;
     std::atomic<Moment> now_{0};
@@ -202,6 +220,10 @@ private:
     BusClock::Run sent_[2];        // the lease's first parts, and its last
     std::vector<Key> candidates_;  // for a slot: what the CPU has computed lately
     std::vector<Held> promoted_;
+
+    std::vector<Key> passing_;
+    std::vector<std::deque<Key>> spent_;  // by bank, oldest first. Some may no longer be
+    std::vector<float> heats_;
 
     std::vector<Held> guesses_;
     std::vector<Key> loading_, admitted_;

@@ -37,13 +37,18 @@ bool Cache::prefetch(int layer, const std::vector<int32_t>& experts, Reason reas
             reads = true;
             continue;
         }
+        if (to_tier && foresight.long_shot && is_absent(key)) {
+            sweep_into_ram(key, urgency);
+            continue;
+        }
         if (reason == Reason::Guess && cpu_helps_[layer] && is_absent(key) && supply_.in_ram(key)) continue;
         // Some slots stay unpinned, so that the next miss need not wait for a guess to be called off.
         const int spare =
             reason == Reason::Refill ? directory_.free_slots(bank) : directory_.unpinned_slots(bank) - shape_.top_k;
         if (is_absent(key) && (spare <= 0 || only_to_tier)) {
             if (!to_tier) break;
-            if (!foresight.long_shot) keys_[key].owed |= supply_.fetch_into_tier(key, urgency, worth_);
+            keys_[key].swept_into_ram = false;
+            keys_[key].owed |= supply_.fetch_into_tier(key, urgency, worth_);
             continue;
         }
         // An earlier guess that was called off may have left a part of it.
@@ -53,7 +58,9 @@ bool Cache::prefetch(int layer, const std::vector<int32_t>& experts, Reason reas
             keys_[key].reason = reason;
         } else if (is_absent(key)) {
             admit(key, reason != Reason::Refill);
+            keys_[key].swept_into_ram = false;
             if (reason != Reason::Refill) hold(key, reason);
+            if (reason == Reason::Sweep) pass_through(key);
             if (reason == Reason::Guess && std::exchange(keys_[key].guessed_into_ram, false)) {  // it is the same guess
                 keys_[key].from_ram = false;
                 ++counted_before;
@@ -93,6 +100,15 @@ bool Cache::guess_into_ram(Key key, Urgency urgency, bool long_shot) {
     return true;
 }
 
+// Only what a route names crosses the bus.
+void Cache::sweep_into_ram(Key key, Urgency urgency) {
+    RamTier::Place* const place = supply_.has_place(key) ? nullptr : supply_.hold(key, worth_, false);
+    if (!place) return;
+    for (int part = 0; part < parts_of(key); ++part) supply_.fetch(*place, part, urgency);
+    keys_[key].swept_into_ram = keys_[key].owed = true;
+    guesses_.push_back({key, now_, place});
+}
+
 bool Cache::refill(const HotExpert& hot) {
     Lock lock(mutex_);
     if (hot.heat > 0) directory_.policy().restore_heat(shape_.key(hot.layer, hot.expert), hot.heat);
@@ -110,6 +126,7 @@ void Cache::stage(int first, int end) {
     staged_first_ = shape_.key(first, 0);
     staged_end_ = shape_.key(end, 0);
     drop_guesses(Which::Unstaged);
+    judge_passed();
     for (Key key = staged_first_; key < staged_end_; ++key) keep(key);
 }
 
@@ -126,8 +143,7 @@ void Cache::hold(Key key, Reason reason) {
     guesses_.push_back({key, now_});
 }
 
-template <class Predicate>
-void Cache::drop_guesses_if(Predicate goes) {
+void Cache::drop_guesses_if(const std::function<bool(const Held&)>& goes) {
     const auto dropped = [&](const Held& held) {
         if (!goes(held)) return false;
         const Key key = held.key;
@@ -136,7 +152,9 @@ void Cache::drop_guesses_if(Predicate goes) {
             stats_.prefetch_wasted += is_wasted;
             if (is_wasted && !keys_[key].long_shot)
                 earnings_.wasted += uint64_t(kWasteInRam * supply_.progress_in_ram(key));
-            supply_.let_go(*held.place, is_wasted);
+            const bool is_unused = std::exchange(keys_[key].swept_into_ram, false);
+            keys_[key].owed &= !is_unused;
+            supply_.let_go(*held.place, is_wasted || is_unused);
             return true;
         }
         const Reason reason = std::exchange(keys_[key].reason, Reason::None);  // None if the route used it
@@ -184,6 +202,15 @@ HotSet Cache::residents() {
             experts.push_back({shape_.layer_of(key), shape_.expert_of(key), directory_.policy().heat(key)});
     }
     return experts;
+}
+
+Cache::Holdings Cache::holdings() const {
+    const Lock lock(mutex_);
+    Holdings held;
+    for (int bank = 0; bank < int(shape_.capacity.size()); ++bank) held.places += supply_.places(bank);
+    for (Key key = 0; key < shape_.keys(); ++key)
+        held.experts += directory_.slot_of(key) != kNoSlot || supply_.has_place(key);
+    return held;
 }
 
 int Cache::loading() {

@@ -2,6 +2,16 @@
 #include "engine/cache/cache.h"
 
 namespace moe {
+namespace {
+
+constexpr uint64_t kPatienceNs = 10 * kSecond;
+
+struct Reopen {
+    void operator()(bool* exclusive) const { *exclusive = false; }
+};
+using Shut = std::unique_ptr<bool, Reopen>;
+
+}  // namespace
 
 // A route then needs no more passes than it did before.
 int Cache::lendable(int bank) {
@@ -11,7 +21,7 @@ int Cache::lendable(int bank) {
 
 int Cache::lent(int bank) {
     const Lock lock(mutex_);
-    return shape_.capacity[bank] - directory_.capacity(bank);
+    return directory_.lent(bank);
 }
 
 Shape Cache::live_shape() {
@@ -50,16 +60,15 @@ int Cache::lend_host_slots(int bank, int slots) {
 void Cache::take_back_host_slots(int bank, int slots) {
     const Lock lock(mutex_);
     for (int i = 0; i < slots; ++i) {
-        supply_.restore(directory_.last_lent(bank));
+        if (!directory_.is_withdrawn(directory_.last_lent(bank))) supply_.restore(directory_.last_lent(bank));
         directory_.take_back(bank, 1);
     }
-    if (directory_.capacity(bank) == shape_.capacity[bank]) supply_.stores()[bank].host->take_back_all();
+    if (directory_.lent(bank) == 0) supply_.stores()[bank].host->take_back_all();
 }
 
 void Cache::resize_device_bank(int bank, int slots) {
     Lock lock(mutex_);
-    const auto reopen = [](bool* flag) { *flag = false; };
-    const std::unique_ptr<bool, decltype(reopen)> closed(&(exclusive_ = true), reopen);
+    const Shut shut(&(exclusive_ = true));
     const int before = directory_.capacity(bank);
     make_room(bank, before, lock, [](uint64_t waited) { return waited > kSecond; });
     std::fill(is_whole_.begin(), is_whole_.end(), false);
@@ -78,8 +87,46 @@ uint64_t Cache::lend_tier(uint64_t bytes) {
 }
 
 uint64_t Cache::take_back_tier(uint64_t bytes) {
+    Lock lock(mutex_);
+    return supply_.take_back_tier(bytes, lock);
+}
+
+uint64_t Cache::lent_of_tier() {
     const Lock lock(mutex_);
-    return supply_.take_back_tier(bytes);
+    return supply_.lent_of_tier();
+}
+
+void Cache::withdraw(int bank, int first, int end) {
+    Lock lock(mutex_);
+    const Shut shut(&(exclusive_ = true));
+    const Slot from = directory_.first_slot(bank) + first, until = from + end - first;
+    const auto is_inside = [&](Key key) { return directory_.slot_of(key) >= from && directory_.slot_of(key) < until; };
+    drop_guesses_if([&](const Held& held) { return !held.place && is_inside(held.key); });
+    for (const Key key : loading_) {
+        if (is_inside(key)) supply_.cancel(directory_.slot_of(key));
+    }
+    for (const Key key : loading_) {  // which nobody changes meanwhile
+        for (int part = 0; part < parts_of(key) && is_inside(key); ++part)
+            supply_.await(directory_.slot_of(key), part, lock, [](uint64_t waited) { return waited > kPatienceNs; });
+    }
+    retire_loads();
+    std::fill(is_whole_.begin(), is_whole_.end(), false);
+    directory_.drop_homes(bank);
+    for (Slot slot = from; slot < until; ++slot) {
+        const Key key = directory_.key_in(slot);
+        if (key == kNoKey) continue;
+        supply_.replace(slot, key, kNoKey, &worth_);
+        directory_.remove(key);
+        note_eviction(key);
+    }
+    supply_.commit();
+    if (DeviceStore* store = supply_.stores()[bank].device.get()) store->settle();
+    directory_.withdraw(bank, from, until);
+}
+
+void Cache::put_back(int bank, int first, int end) {
+    const Lock lock(mutex_);
+    directory_.put_back(bank, directory_.first_slot(bank) + first, directory_.first_slot(bank) + end);
 }
 
 }  // namespace moe

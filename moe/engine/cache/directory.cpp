@@ -14,11 +14,13 @@ Directory::Directory(const Shape& shape, std::unique_ptr<Policy> policy)
       lent_(shape.capacity.size()),
       pinned_slots_(shape.capacity.size()),
       used_slots_(shape.capacity.size()),
+      away_slots_(shape.capacity.size()),
       home_(shape.layers()) {
     std::fill(home_.begin(), home_.end(), kNoSlot);
     for (int bank = 0; bank < int(shape.capacity.size()); ++bank) {
         Slot next = slots();
         key_in_.resize(next + shape.capacity[bank], kNoKey);
+        away_.resize(slots());
         auto& free = free_.emplace_back();
         if (shape.capacity[bank] < shape.keys_in(bank)) {
             for (Slot slot = slots(); slot-- > next;) free.push_back(slot);
@@ -82,18 +84,42 @@ void Directory::drop_homes(int bank) {
 }
 
 Slot Directory::lend(int bank) {
-    lent_[bank].push_back(free_[bank].back());
+    send_away(bank, lent_[bank].emplace_back(free_[bank].back()), kLent);
     free_[bank].pop_back();
     return lent_[bank].back();
 }
 
 void Directory::keep_one(int bank) {
-    for (Slot slot = first_slot(bank) + capacity(bank); --slot > first_slot(bank);) lent_[bank].push_back(slot);
+    for (Slot slot = first_slot(bank) + capacity(bank); --slot > first_slot(bank);)
+        send_away(bank, lent_[bank].emplace_back(slot), kLent);
     free_[bank] = {first_slot(bank)};
 }
 
 void Directory::take_back(int bank, int slots) {
-    for (; slots > 0; --slots, lent_[bank].pop_back()) free_[bank].push_back(lent_[bank].back());
+    for (; slots > 0; --slots, lent_[bank].pop_back()) bring_back(bank, lent_[bank].back(), kLent);
+}
+
+void Directory::withdraw(int bank, Slot first, Slot end) {
+    drop_homes(bank);
+    for (Slot slot = first; slot < end; ++slot) send_away(bank, slot, kWithdrawn);
+    std::deque<Slot>& free = free_[bank];
+    free.erase(std::remove_if(free.begin(), free.end(), [&](Slot slot) { return away_[slot]; }), free.end());
+}
+
+// The lowest are used first, since the highest are the first to go again.
+void Directory::put_back(int bank, Slot first, Slot end) {
+    for (Slot slot = end; slot-- > first;) bring_back(bank, slot, kWithdrawn);
+}
+
+void Directory::send_away(int bank, Slot slot, Away why) {
+    away_slots_[bank] += !away_[slot];
+    away_[slot] |= why;
+}
+
+void Directory::bring_back(int bank, Slot slot, Away why) {
+    if (away_[slot] &= ~why) return;
+    --away_slots_[bank];
+    free_[bank].push_back(slot);
 }
 
 void Directory::vacate(Key key) {

@@ -21,7 +21,7 @@ public:
     Slot slot_of(Key key) const { return slot_of_[key]; }
     Key key_in(Slot slot) const { return key_in_[slot]; }
     int slots() const { return int(key_in_.size()); }
-    int capacity(int bank) const { return shape_.capacity[bank] - int(lent_[bank].size()); }
+    int capacity(int bank) const { return shape_.capacity[bank] - away_slots_[bank]; }
     int free_slots(int bank) const { return capacity(bank) - used_slots_[bank]; }
     int unpinned_slots(int bank) const { return capacity(bank) - pinned_slots_[bank]; }
 
@@ -55,10 +55,20 @@ public:
     Slot last_lent(int bank) const { return lent_[bank].back(); }
     // The last lent first.
     void take_back(int bank, int slots);
+    int lent(int bank) const { return int(lent_[bank].size()); }
+
+    // Takes the slots [first, end) out of use, or puts them back. They must be empty, and may be lent too.
+    void withdraw(int bank, Slot first, Slot end);
+    void put_back(int bank, Slot first, Slot end);
+    bool is_withdrawn(Slot slot) const { return away_[slot] & kWithdrawn; }
+    Slot first_slot(int bank) const;
 
 private:
-    Slot first_slot(int bank) const;
+    enum Away : uint8_t { kLent = 1, kWithdrawn = 2 };
+
     void vacate(Key key);
+    void send_away(int bank, Slot slot, Away why);
+    void bring_back(int bank, Slot slot, Away why);
 
     const Shape shape_;
     const std::unique_ptr<Policy> policy_;
@@ -67,7 +77,8 @@ private:
     Pins pins_;
     std::vector<std::deque<Slot>> free_;  // used from the back. One that was just evicted may still be written back
     std::vector<std::vector<Slot>> lent_;
-    std::vector<int> pinned_slots_, used_slots_;
+    std::vector<uint8_t> away_;  // by slot
+    std::vector<int> pinned_slots_, used_slots_, away_slots_;
     std::vector<std::atomic<Slot>> home_;
 };
 

@@ -9,6 +9,7 @@ namespace moe {
 namespace {
 
 constexpr int kWideningDivisor = 3;
+constexpr int kTokensWithoutPasses = 32;
 
 uint64_t slot_bytes(const Index& index, int layer, const Placement& placement) {
     uint64_t sum = 0;
@@ -115,6 +116,10 @@ void widen_small_banks(const Index& index, std::vector<Bank>& banks, bool in_byt
 
 }  // namespace
 
+int Bank::fewest_slots(const Index& index) const {
+    return std::min(sure_slots(), idle_slots ? kTokensWithoutPasses * index.top_k : index.experts);
+}
+
 int Layout::slots() const {
     return banks.empty() ? 0 : banks.back().first_slot + banks.back().slots;
 }
@@ -122,6 +127,12 @@ int Layout::slots() const {
 uint64_t Layout::bytes() const {
     uint64_t sum = 0;
     for (const Bank& bank : banks) sum += bank.slots * bank.slot_bytes;
+    return sum;
+}
+
+uint64_t Layout::sure_bytes() const {
+    uint64_t sum = 0;
+    for (const Bank& bank : banks) sum += bank.sure_slots() * bank.slot_bytes;
     return sum;
 }
 
@@ -164,6 +175,13 @@ Layout lay_out(const Index& index, const std::vector<Placement>& placements, Bud
         fill(index, layout.banks, room - least, in_bytes);
     }
     widen_small_banks(index, layout.banks, in_bytes || by_device);
+    for (Bank& bank : layout.banks) {
+        // Room for all would give each expert a fixed slot.
+        const int experts = experts_in(index, bank.layers);
+        const int most = std::min(experts - 1, most_slots(index.layers[bank.layers[0]], bank.placement));
+        bank.slots += bank.idle_slots =
+            std::max(0, std::min(int(bank.placement.idle_share * experts), most - bank.slots));
+    }
 
     layout.bank_of_layer.resize(index.layers.size());
     int next_slot = 0;

@@ -18,6 +18,7 @@ struct Placement {
     // From the device's back end.
     uint64_t max_tensor_bytes = UINT64_MAX, max_tensor_weights = UINT64_MAX;
     uint64_t binding_alignment = 1;  // of a weight's start
+    double idle_share = 0;           // of its experts besides, in memory that others may claim
 };
 
 struct Bank {
@@ -26,6 +27,11 @@ struct Bank {
     int first_slot = 0;
     int slots = 0;
     uint64_t slot_bytes = 0;
+    int idle_slots = 0;  // the last of its slots, which have memory only while its owners leave it idle
+
+    int sure_slots() const { return slots - idle_slots; }
+    // That it has at any time, even while a pass keeps things in others. A back end may count on these.
+    int fewest_slots(const Index& index) const;
 };
 
 struct Layout {
@@ -34,6 +40,7 @@ struct Layout {
 
     int slots() const;
     uint64_t bytes() const;
+    uint64_t sure_bytes() const;
     const Bank& bank(int layer) const { return banks[bank_of_layer[layer]]; }
     Shape shape(const Index& index) const;
 };

@@ -5,7 +5,6 @@
 namespace moe {
 namespace {
 
-constexpr uint64_t kPieceBytes = 256 * MiB;
 constexpr int kFewestPieces = 4;
 constexpr int kCandidates = 64;     // the coldest of these is nearly as cold as the coldest of all
 constexpr int kStride = 1'000'003;  // a prime, so the hand reaches every place. Neighbours are often of one layer
@@ -22,20 +21,21 @@ void land(const Read& read, uint64_t at, const uint8_t* data, size_t size) {
 // What the slots cannot hold comes first, and duplicates share the rest.
 std::vector<int> count_places(const Index& index, const Layout& layout, uint64_t bytes) {
     const auto outside = [&](const Bank& bank) {
-        int experts = -bank.slots;
+        int experts = -bank.sure_slots();
         for (int layer : bank.layers) experts += index.layers[layer].experts;
         return bank.placement.host ? 0 : experts;
     };
     double all_outside = 0, all_inside = 0;
     for (const Bank& bank : layout.banks) {
         all_outside += double(outside(bank)) * bank.slot_bytes;
-        all_inside += outside(bank) ? double(bank.slots) * bank.slot_bytes : 0;
+        all_inside += outside(bank) ? double(bank.sure_slots()) * bank.slot_bytes : 0;
     }
     std::vector<int> places;
     for (const Bank& bank : layout.banks) {
-        places.push_back(!outside(bank) ? 0
-                                        : int(outside(bank) * std::min(1.0, bytes / all_outside) +
-                                              bank.slots * std::clamp((bytes - all_outside) / all_inside, 0.0, 1.0)));
+        places.push_back(!outside(bank)
+                             ? 0
+                             : int(outside(bank) * std::min(1.0, bytes / all_outside) +
+                                   bank.sure_slots() * std::clamp((bytes - all_outside) / all_inside, 0.0, 1.0)));
     }
     return places;
 }
@@ -54,7 +54,7 @@ RamTier::RamTier(const Index& index, const Layout& layout, const Stores& stores,
         pool.duplex = stores[bank].duplex;
         pool.like = &index.layers[layout.banks[bank].layers[0]];
         pool.first = places();
-        pool.slots = shape_.capacity[bank];
+        pool.slots = layout.banks[bank].sure_slots();
         pool.outside = shape_.keys_in(int(bank)) - pool.slots;
         const uint64_t each = pool.like->expert_bytes();
         const int per_piece = int(std::clamp<uint64_t>(kPieceBytes / each, 1, count / kFewestPieces + 1));
@@ -69,7 +69,6 @@ RamTier::RamTier(const Index& index, const Layout& layout, const Stores& stores,
             }
         }
     }
-    take_back(UINT64_MAX);
 }
 
 int RamTier::count(const Place& place, Read::State state) const {
@@ -92,16 +91,16 @@ RamTier::Place* RamTier::take_spare(Key key) {
 }
 
 // On a duplex bus write-backs are free, so only those stay whose uploads may still be under way: a read into such a
-// place would stall the drive. A prompt uploads a whole layer at once.
-int RamTier::duplicates_to_keep(int bank, bool in_use) const {
+// place would stall the drive.
+int RamTier::duplicates_to_keep(int bank) const {
     const Pool& pool = pools_[bank];
     const int usual = can_hold_the_rest(bank) ? 0 : std::min(pool.slots, pool.count / kPlacesForADuplicate);
-    return pool.duplex && !(prompt_ && in_use) ? std::min(usual, 2 * shape_.top_k) : usual;
+    return pool.duplex ? std::min(usual, 2 * shape_.top_k) : usual;
 }
 
 RamTier::Place* RamTier::take(Key key, const Worth* worth, bool in_use) {
     const Pool& pool = pool_of(key);
-    const int kept = duplicates_to_keep(shape_.bank_of(key), in_use);
+    const int kept = duplicates_to_keep(shape_.bank_of(key));
     if (!worth || !pool.free.empty() || pool.duplicates.size() > kept) return take_spare(key);
     const float own = (*worth)(key);
     Place* const place = take_from_lesser(key, in_use ? std::max(own, kAboveAnyHeat - 1) : own, *worth);

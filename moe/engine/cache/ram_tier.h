@@ -23,6 +23,8 @@ std::vector<int> count_places(const Index& index, const Layout& layout, uint64_t
 
 class RamTier {
 public:
+    static constexpr uint64_t kPieceBytes = 256 * MiB;  // at most, unless an expert is larger
+
     struct Place;
     struct PartRead : Read {
         Place* place = nullptr;
@@ -38,6 +40,7 @@ public:
         PartRead parts[kMaxParts];
     };
 
+    // It starts with all its memory lent.
     RamTier(const Index& index, const Layout& layout, const Stores& stores, uint64_t bytes);
 
     int places() const { return int(places_.size()); }
@@ -57,8 +60,6 @@ public:
     bool in_slot(Key key) const { return in_slot_[key]; }
     void set_in_slot(Key key, bool in_slot);
 
-    void set_prompt(bool prompt) { prompt_ = prompt; }
-
     // Each gives a pinned, empty place to an expert that has none, or returns null.
     // This one takes a free place, or else a duplicate's.
     Place* take_spare(Key key);
@@ -71,7 +72,10 @@ public:
 
     // ram_tier_lending.cpp. Memory that is still pinned is freed by a later call of the first.
     uint64_t lend(uint64_t bytes, const Policy& policy);
-    uint64_t take_back(uint64_t bytes);
+    // Pinning takes long, so it lets go of the lock meanwhile, if it is given one. Only one thread may lend or take
+    // back.
+    uint64_t take_back(uint64_t bytes, std::unique_lock<std::mutex>* lock = nullptr);
+    uint64_t lent_bytes() const;
 
 private:
     struct Piece {
@@ -94,7 +98,7 @@ private:
     };
 
     Pool& pool_of(Key key) { return pools_[shape_.bank_of(key)]; }
-    int duplicates_to_keep(int bank, bool in_use) const;
+    int duplicates_to_keep(int bank) const;
     Place* take_from_lesser(Key key, float own, const Worth& worth);
     Place* give(Place& place, Key key);
     void clear(Place& place);
@@ -110,7 +114,6 @@ private:
     KeyLinks links_;
     std::deque<Pool> pools_;
     int occupied_ = 0;
-    bool prompt_ = false;
 };
 
 }  // namespace moe

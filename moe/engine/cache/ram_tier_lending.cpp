@@ -5,14 +5,25 @@
 
 namespace moe {
 
-uint64_t RamTier::take_back(uint64_t bytes) {
+uint64_t RamTier::lent_bytes() const {
+    uint64_t bytes = 0;
+    for (const Pool& pool : pools_) {
+        for (const Piece& piece : pool.pieces) bytes += piece.lent ? piece.bytes : 0;
+    }
+    return bytes;
+}
+
+uint64_t RamTier::take_back(uint64_t bytes, std::unique_lock<std::mutex>* lock) {
     uint64_t done = 0;
     for (bool grew = true; std::exchange(grew, false);) {
         for (Pool& pool : pools_) {
             const auto piece =
                 std::find_if(pool.pieces.begin(), pool.pieces.end(), [](auto& each) { return each.lent; });
             if (piece == pool.pieces.end() || piece->memory || piece->bytes > bytes - done) continue;
-            uint8_t* memory = piece->memory = pool.bus->allocate(piece->bytes);
+            if (lock) lock->unlock();
+            uint8_t* memory = pool.bus->allocate(piece->bytes);
+            if (lock) lock->lock();
+            piece->memory = memory;
             for (int i = 0; i < piece->count; ++i) {
                 Place& place = *pool.free.emplace_back(&places_[pool.first + pool.count++]);
                 place.lent = false;

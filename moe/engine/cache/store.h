@@ -22,6 +22,8 @@ public:
     void release(int slot);
     void restore(int slot) const { pages_->restore(slot * slot_bytes_, slot_bytes_); }
     void take_back_all();
+    // From now on only that many of the first slots have memory. More may throw an Error.
+    void back(int slots);
 
     // Has this part of every expert rewritten in place, once for each time that it is read.
     void on_arrival(int part, std::function<void(uint8_t*)> rewrite) { rewrites_[part] = std::move(rewrite); }
@@ -33,7 +35,7 @@ private:
     std::function<void(uint8_t*)> rewrites_[kMaxParts];
     const std::shared_ptr<Pages> pages_;
     std::mutex mutex_;
-    uint64_t populated_ = 0;
+    uint64_t populated_ = 0, backed_;
     bool has_holes_ = false, had_holes_ = false;
 };
 
@@ -52,6 +54,11 @@ public:
     // Only between batches. It waits for all earlier writes and moves, and loses the contents. The new memory is
     // allocated before the old is freed, so if it throws, the size is as before.
     virtual void resize(int slots) = 0;
+    // For a bank with idle slots, which starts without them. From now on only that many of the first slots have memory,
+    // and they keep their contents. Only more can throw.
+    virtual void back(int slots) = 0;
+    // Waits for all earlier writes and moves.
+    virtual void settle() = 0;
 };
 
 // Copies between a device store and RAM, in the background. One call's moves are done before the next call's begin.

@@ -38,6 +38,8 @@ Supply::Supply(Environment& environment, const Index& index, const Layout& layou
     }
     if (settings.ram_bytes.value_or(0)) {
         tier_ = std::make_unique<RamTier>(index, layout, stores_, *settings.ram_bytes);
+        tier_->take_back(settings.idle.most_in_tier ? minus(tier_->lent_bytes(), settings.idle.withheld_from_tier(0))
+                                                    : UINT64_MAX);
         traffic_.resize(stores_.size());
     }
     reader_ = Reader::open(environment, index.shards, std::move(options), stats, std::move(log));

@@ -31,9 +31,8 @@ public:
     // Whether an eviction from this bank may cost a download.
     bool writes_back(int bank) const;
 
-    void set_prompt(bool prompt) {
-        if (tier_) tier_->set_prompt(prompt);
-    }
+    // The place of an expert in a slot is the first to be reused, unless it only passes through.
+    void set_passing(Key key, bool passing) { tier_->set_in_slot(key, !passing); }
 
     // Gives a slot that no read is using to another expert. Either may be kNoKey. With `worth`, the one that leaves
     // may push a lesser one out of the RAM tier. Call commit() before fetch().
@@ -81,7 +80,8 @@ public:
     void release(Slot slot) { stores_[slots_[slot].bank].host->release(slots_[slot].local); }
     void restore(Slot slot) { stores_[slots_[slot].bank].host->restore(slots_[slot].local); }
     uint64_t lend_tier(uint64_t bytes, const Policy& policy);
-    uint64_t take_back_tier(uint64_t bytes) { return tier_ ? tier_->take_back(bytes) : 0; }
+    uint64_t take_back_tier(uint64_t bytes, Lock& lock) { return tier_ ? tier_->take_back(bytes, &lock) : 0; }
+    uint64_t lent_of_tier() const { return tier_ ? tier_->lent_bytes() : 0; }
 
     // These need no lock.
     bool arrived(Slot slot, int part) const { return read_of(slot, part).state == Read::State::Ready; }
@@ -90,7 +90,7 @@ public:
     uint64_t backlog(Priority priority) const { return reader_->backlog(priority); }
     const char* engine() const { return reader_->engine(); }
     const Stores& stores() const { return stores_; }
-    int ram_slots() const { return tier_ ? tier_->places() : 0; }
+    bool has_tier() const { return tier_ && tier_->places(); }
 
 private:
     struct SlotState {

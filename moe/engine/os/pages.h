@@ -20,7 +20,7 @@ public:
     void populate(uint64_t offset, uint64_t bytes) const;
     // Joins small pages into huge ones, where the kernel can.
     void collapse(uint64_t offset, uint64_t bytes) const;
-    // Until it is undone, ranges can be released, and stay so.
+    // Until it is undone, even ranges within a huge page stay released.
     void allow_holes(bool allow) const;
     // Nothing may touch the range until it is restored.
     void release(uint64_t offset, uint64_t bytes) const;
@@ -31,7 +31,7 @@ private:
     uint64_t size_;
     void* mapping_;
     uint8_t* data_;
-    mutable bool may_lock_ = false;  // for a system that must be asked for room first
+    mutable bool may_lock_ = false;  // lock() has succeeded
 };
 
 void prefer_huge_pages(void* data, uint64_t bytes);

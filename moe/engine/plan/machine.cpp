@@ -23,7 +23,7 @@ Machine gaming_pc(bool amd, uint64_t card_gib, uint64_t ram_gib) {
     Gpu gpu{amd ? "Radeon" : "GeForce", card_gib * GiB - 512 * MiB};
     gpu.rates = {37.5e9 * size, (amd ? 1.6e12 : 2.1e12) * size, 0, 0, 20e9};
     gpu.watchdog = amd;
-    gpu.has_twin = !amd;
+    gpu.has_twin = gpu.has_sparse_memory = !amd;
     if (amd) gpu.pinnable_bytes = minus(ram_gib * GiB / 2, 3 * GiB);
     return with_ram(ram_gib, 8, 50e9, 3.5e9, {gpu});
 }

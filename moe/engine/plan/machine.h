@@ -56,6 +56,7 @@ struct Gpu {
     std::optional<Capacity> worker = {};                // it is another machine, with its own RAM and drive
     uint64_t margin_bytes = margin_leaving(256 * MiB);  // for the desktop
     bool has_twin = false;                              // the CPU can compute its experts, with its bits
+    bool has_sparse_memory = false;                     // so its slots can have the cells that a context has not used
 };
 
 struct Machine {

@@ -13,8 +13,9 @@ constexpr int kHostPool = 0;
 // Claude Code fails with 33,500 tokens, and needs room beyond its first prompt to be of use.
 constexpr uint32_t kAgentContext = 65536, kShortContext = 32768, kShortestContext = 4096;
 constexpr uint32_t kUsualMicroBatch = 512, kSmallestBatch = 2048;
-constexpr uint64_t kCacheDivisor = 16;  // the prompt cache and the checkpoints may each take this part of RAM
-constexpr int kFewestCheckpoints = 2;   // upstream makes two near the end of a prompt
+constexpr uint64_t kCacheDivisor = 16;       // the prompt cache and the checkpoints may each take this part of RAM
+constexpr int kFewestCheckpoints = 2;        // upstream makes two near the end of a prompt
+constexpr uint64_t kKeptAlways = 128 * MiB;  // of a pass's RAM: a turn's needs no claim, and stays for the next
 
 // One way to load a model.
 struct Trial {
@@ -39,6 +40,7 @@ struct Footprint {
         uint64_t companions = 0;  // a draft model, an MTP context and a projector
         uint64_t looked_up = 0;   // the part of `dense` of which a token reads one row
         double attention = 0;     // operations for each token and each that it looks back at
+        uint64_t growing = 0;     // the part of `kv` that needs memory only as far as the context is used
 
         uint64_t total() const { return dense + kv + compute + companions; }
     };
@@ -56,6 +58,7 @@ struct Footprint {
     uint32_t context = 0, sequence_context = 0, sequences = 1;
     uint64_t checkpoint_bytes = 0;  // one, of one sequence
     uint64_t kept_per_token = 0;    // between the stages of one pass; 0 if it has none
+    uint64_t live_per_token = 0;    // the part of that which moves at each cut
     uint64_t program_bytes = 0;
 };
 using Measure = std::function<Footprint(const Trial&)>;
@@ -73,6 +76,7 @@ struct Wishes {
     uint64_t prompt_cache_bytes = 0;  // at most, unless it is chosen
     int checkpoints = 0;              // the same, for each sequence
     bool prompt_cache_chosen = false, checkpoints_chosen = false, prompt_store = false;
+    bool lends = false, lends_checkpoints = false;  // idle memory to the experts
 };
 
 struct Plan {
@@ -80,8 +84,9 @@ struct Plan {
     struct Pool {
         double room = 0;  // that may be used
         uint64_t expert_bytes = 0;
-        double share = 0;  // of those, in slots
-        double used = 0;   // by everything
+        double share = 0;       // of those, in slots
+        double used = 0;        // by everything
+        double idle_share = 0;  // of the experts besides, in memory that the rest may claim
 
         uint64_t slot_bytes() const { return uint64_t(share * expert_bytes); }
     };
@@ -93,7 +98,9 @@ struct Plan {
     std::vector<Pool> pools;
     bool resident = false;
     uint64_t kept_bytes = 0, tier_bytes = 0, pinnable_bytes = 0;
-    uint64_t spare_ram = 0;  // what a RAM tier could usefully take
+    uint64_t idle_ram = 0;         // of the pass and the checkpoints
+    uint64_t idle_tier_bytes = 0;  // besides tier_bytes, out of that and the KV cache in RAM
+    uint64_t spare_ram = 0;        // what a RAM tier could usefully take
     uint64_t prompt_cache_bytes = 0, store_bytes = 0, checkpoint_bytes = 0;
     int checkpoints = 0;
     Demand demand;
@@ -110,8 +117,6 @@ Plan make_plan(const Machine& machine, const Wishes& wishes, const Measure& meas
 Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& trial, Footprint footprint,
                   uint32_t batch);
 Demand demand_of(const Machine& machine, const Plan& plan);
-// Whether its slots hold two layers' experts.
-bool holds_a_stage(const Plan& plan, int pool);
 
 // Of this machine itself, or null.
 const Gpu* first_gpu(const Machine& machine);

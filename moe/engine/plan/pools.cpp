@@ -50,6 +50,22 @@ bool holds_two_like(const Plan::Pool& pool, const Footprint::Layer& layer) {
     return pool.slot_bytes() >= std::min(2 * layer.bytes, pool.expert_bytes);
 }
 
+// Each owner has its whole part of the budget, and the experts have what it does not use yet.
+void lend_idle_memory(const Machine& machine, const Wishes& wishes, double outside_tier, Plan& plan) {
+    const auto lend = [](Plan::Pool& pool, double bytes) {
+        if (pool.expert_bytes) pool.idle_share = std::min(1 - pool.share, bytes / pool.expert_bytes);
+    };
+    plan.idle_ram = minus(plan.kept_bytes, kKeptAlways) + (wishes.lends_checkpoints ? plan.checkpoint_bytes : 0);
+    const double ram = plan.idle_ram + plan.footprint.pools[kHostPool].growing;
+    if (plan.tier_bytes && plan.tier_bytes < wishes.most_tier_bytes)
+        plan.idle_tier_bytes =
+            round_down(uint64_t(std::min({ram, outside_tier, double(wishes.most_tier_bytes - plan.tier_bytes)})), MiB);
+    if (!plan.idle_tier_bytes) lend(plan.pools[kHostPool], ram);
+    // A second GPU could not reach that memory.
+    if (machine.gpus.size() == 1 && machine.gpus[0].has_sparse_memory && !machine.gpus[0].integrated)
+        lend(plan.pools[1], plan.footprint.pools[1].growing);
+}
+
 Plan::Fit judge(const Plan& plan) {
     Plan::Fit fit = Plan::Fit::Yes;
     for (const Plan::Pool& pool : plan.pools) fit = pool.used > pool.room + 1 ? Plan::Fit::No : fit;
@@ -82,12 +98,6 @@ int Plan::slots() const {
     double count = 1e-6;
     for (const Footprint::Layer& layer : footprint.layers) count += layer.experts * pools[layer.pool].share;
     return fit == Fit::No ? 0 : int(count);
-}
-
-bool holds_a_stage(const Plan& plan, int pool) {
-    return std::none_of(plan.footprint.layers.begin(), plan.footprint.layers.end(), [&](const Footprint::Layer& layer) {
-        return layer.pool == pool && !holds_two_like(plan.pools[pool], layer);
-    });
 }
 
 const Gpu* first_gpu(const Machine& machine) {
@@ -167,6 +177,7 @@ Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& tri
         plan.pinnable_bytes = std::min(plan.pinnable_bytes, minus(machine.gpus[i - 1].pinnable_bytes,
                                                                   pinned.dense + pinned.compute + plan.kept_bytes));
     }
+    if (wishes.lends && !plan.resident) lend_idle_memory(machine, wishes, on_gpus - plan.tier_bytes, plan);
     plan.fit = judge(plan);
     plan.demand = demand_of(machine, plan);
     const Habits usual = Habits::of(Habits::Like::Usual, plan.demand.active);

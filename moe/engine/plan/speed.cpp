@@ -21,12 +21,19 @@ double missing(double used, double held) {
     return used * (1 - held) * (1 - 0.6 * (1 - used) * held);
 }
 
+// Of all the experts, for each further micro-batch. One that the slots cannot hold keeps little of what they had.
+double uploaded_again(double used_by_one, double used, double room) {
+    const double beyond_stage = used * missing(used_by_one / used, std::min(1.0, room / used));
+    return std::max(beyond_stage, std::clamp(2 * (used_by_one - room), 0.0, used_by_one));
+}
+
 double prompt_seconds(const Demand& demand, double drive_rate, const Habits& habits, double tokens, double before) {
     const double micro_batches = std::ceil(tokens / demand.micro_batch),
                  passes = std::ceil(tokens / demand.pass_tokens);
     const double used_by_one = habits.used(tokens / micro_batches), used = habits.used(tokens / passes);
     double compute = tokens * (demand.prompt_s + demand.prompt_context_s * (before + tokens / 2)) +
-                     micro_batches * demand.micro_batch_s;
+                     micro_batches * demand.micro_batch_s +
+                     std::max(0.0, tokens - passes * demand.shelved_tokens) * demand.carried_s;
     double reads = 0, elsewhere = 0, uploads = 0, exposed = kExposedBeside;
     for (const Demand::Part& part : demand.parts) {
         if (part.batch_rate) compute += micro_batches * used_by_one * part.bytes / part.batch_rate;
@@ -36,7 +43,8 @@ double prompt_seconds(const Demand& demand, double drive_rate, const Habits& hab
         if (!part.overlaps && passes == micro_batches) exposed = kExposedBefore;
         if (!part.upload_rate) continue;
         uploads += part.bytes * passes * missing(used, part.in_slots) / part.upload_rate;
-        if (part.uploads_again) compute += part.bytes * (micro_batches - passes) * used_by_one / part.upload_rate;
+        compute += part.bytes * (micro_batches - passes) * uploaded_again(used_by_one, used, part.stage_room) /
+                   part.upload_rate;
     }
     const double fetching = std::max({reads, elsewhere, uploads});
     return std::max(compute, fetching) + exposed * std::min(compute, fetching);
@@ -58,6 +66,10 @@ double token_seconds(const Demand& demand, double drive_rate, const Habits& habi
 }
 
 }  // namespace
+
+double conversation_tokens(double context) {
+    return std::min(context, kPromptTokens + kTurns * kTurnTokens + kDecodeTokens);
+}
 
 double Habits::used_share(double picks, double spread) {
     return std::min(picks, 1 / (1 + std::pow(spread / picks, kSteepness)));

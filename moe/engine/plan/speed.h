@@ -18,7 +18,7 @@ struct Demand {
         double for_cpu = 0;                // the share of them whose types it can compute
         double batch_rate = 0;             // at which a micro-batch gets through those that it uses. 0: at once
         bool overlaps = true;              // a layer's reads, with its own compute
-        bool uploads_again = false;        // for each micro-batch, since the slots cannot hold a stage
+        double stage_room = 1;             // the share of a layer's experts that the slots hold beside the next layer's
     };
 
     std::vector<Part> parts;
@@ -27,6 +27,9 @@ struct Demand {
     double token_s = 0, token_context_s = 0;    // to decode one; and more for each token before it
     double prompt_s = 0, prompt_context_s = 0;  // likewise in a prompt
     double micro_batch_s = 0;
+    // What a pass has live: the seconds in which a token's crosses the bus at all the cuts, and the tokens whose need
+    // not.
+    double carried_s = 0, shelved_tokens = 0;
 };
 
 // How a model routes.
@@ -41,6 +44,9 @@ struct Habits {
     static double used_share(double picks, double spread);
     static double spread_of(double picks, double used);
 };
+
+// The cells that the conversation below has in use, in a context of that many.
+double conversation_tokens(double context);
 
 // A coding agent's conversation, from a cold start: the benchmark's, or as much of its prompt as the context holds.
 struct Speed {

@@ -113,7 +113,8 @@ void Sweep::after(const Visit& visit) {
         return;
     // An upload cannot be called off, and a short prompt leaves many experts unused. It gets only the likeliest, about
     // as many as the bus moves while a layer computes.
-    want_likely(target, recent_chance(visit.layer), picks >= 32 * index_.experts ? index_.experts : routed / 5);
+    want_likely(target, recent_chance(visit.layer),
+                routed * (1 + kWaste / 2) >= index_.layers[visit.layer].experts ? index_.experts : routed / 5);
     const int window = shape.capacity[shape.bank_of_layer[target]] / (cache_.has_room_for_all(target) ? 1 : 4);
     wanted_.resize(std::min<size_t>(wanted_.size(), window));
     read(target, 1);

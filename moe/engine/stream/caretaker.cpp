@@ -33,7 +33,7 @@ Caretaker::Caretaker(Environment& environment, const Index& index, bool warm, Ca
     }
     std::reverse(to_refill_.begin(), to_refill_.end());
     worker_ = environment.start_worker("moe-care", [this] { return step(); });
-    if (cache.supply().ram_slots())
+    if (cache.supply().has_tier())
         writer_ = environment.start_worker("moe-write-back", [this] { return write_some(); });
 }
 

@@ -24,12 +24,21 @@ Lender::Lender(Environment& environment, const Layout& layout, Cache& cache, std
       turn_(turn),
       reserve_(reserve),
       stats_(stats),
-      log_(std::move(log)) {
+      log_(std::move(log)),
+      withheld_(cache.lent_of_tier()) {
     worker_ = environment.start_worker("moe-lend", [this] { return step(false); });
 }
 
 void Lender::between_batches() {
     if (wants_turn_) step(true);
+}
+
+void Lender::withhold(uint64_t bytes) {
+    while (stepping_.exchange(true)) environment_.sleep_until(environment_.now_ns() + kMillisecond);
+    const auto done = [](std::atomic<bool>* stepping) { *stepping = false; };
+    const std::unique_ptr<std::atomic<bool>, decltype(done)> stepped(&stepping_, done);
+    if (bytes > std::exchange(withheld_, bytes)) withheld_at_ = environment_.now_ns();
+    cache_.lend_tier(minus(withheld_ + tier_bytes_, cache_.lent_of_tier()));
 }
 
 uint64_t Lender::step(bool has_turn) {
@@ -52,7 +61,8 @@ void Lender::balance() {
     const uint64_t available = environment_.memory().takeable(), now = environment_.now_ns();
     const uint64_t fall = minus(std::exchange(last_available_, available), available);
     const uint64_t spare = minus(available, uint64_t(kHighMark * reserve_));
-    if (stats_.lent_bytes) cache_.lend_tier(0);  // what reads were still using
+    if (stats_.lent_bytes || withheld_) cache_.lend_tier(0);  // what reads were still using
+    if (!stats_.lent_bytes && now - withheld_at_ >= kCalmNs) fit_tier(std::min(spare, RamTier::kPieceBytes));
     if (spare < std::min<uint64_t>(stats_.lent_bytes, reserve_ / 4) || !stats_.lent_bytes) calm_since_ = now;
 
     if (available < kLowMark * reserve_) {
@@ -61,6 +71,13 @@ void Lender::balance() {
         take_back(spare);
         if (lent_bytes() < stats_.lent_bytes || !wants_turn_) calm_since_ = now;
     }
+}
+
+void Lender::fit_tier(uint64_t spare) {
+    const uint64_t due = minus(cache_.lent_of_tier(), withheld_);
+    const uint64_t taken = due ? cache_.take_back_tier(std::min(spare, due)) : 0;
+    // Less than a piece may be left over, which is then no longer the machine's.
+    tier_bytes_ = spare >= due && withheld_ ? 0 : minus(tier_bytes_, taken);
 }
 
 uint64_t Lender::lent_bytes() const {
@@ -128,7 +145,7 @@ void Lender::take_back(uint64_t bytes) {
         if (host) cache_.take_back_host_slots(bank, slots);
         if (host || resize(bank, slots)) done += slots * layout_.banks[bank].slot_bytes;
     }
-    if (done == sum(lent)) tier_bytes_ = minus(tier_bytes_, cache_.take_back_tier(minus(bytes, done)));
+    if (done == sum(lent)) fit_tier(minus(bytes, done));
 }
 
 }  // namespace moe

@@ -13,10 +13,13 @@ public:
 
     // Call with the turn held.
     void between_batches();
+    // The tier is to lack that much besides. More goes at once, and less comes back a piece at a time.
+    void withhold(uint64_t bytes);
 
 private:
     uint64_t step(bool has_turn);
     void balance();
+    void fit_tier(uint64_t spare);
     void lend(uint64_t bytes);
     void take_back(uint64_t bytes);
     uint64_t lent_bytes() const;
@@ -35,7 +38,8 @@ private:
     const Log log_;
 
     uint64_t last_available_ = 0, calm_since_ = 0;
-    uint64_t tier_bytes_ = 0;  // that are lent
+    uint64_t tier_bytes_ = 0;  // that are lent to the machine
+    uint64_t withheld_ = 0, withheld_at_ = 0;
     bool complained_ = false, has_turn_ = false;
     std::atomic<bool> stepping_{false}, wants_turn_{false};
     std::unique_ptr<Worker> worker_;

@@ -35,11 +35,13 @@ Streamer::Streamer(Environment& environment, Settings settings, Index index, Lay
       }),
       slot_of_expert_(index_.experts, kNoSlot),
       at_hand_(index_.experts),
-      stalls_(index_.layers.size()),
-      caretaker_(environment, index_, settings_.warm, cache_, log) {
-    if (!settings_.elastic) return;
-    const uint64_t reserve = settings_.reserve_bytes ? settings_.reserve_bytes : environment.memory().reserve();
-    lender_.emplace(environment, layout_, cache_, turn_, reserve, stats_, log);
+      stalls_(index_.layers.size()) {
+    if (settings_.elastic) {
+        const uint64_t reserve = settings_.reserve_bytes ? settings_.reserve_bytes : environment.memory().reserve();
+        lender_.emplace(environment, layout_, cache_, turn_, reserve, stats_, log);
+    }
+    idle_memory_.emplace(layout_, settings_.idle, cache_, lender_ ? &*lender_ : nullptr, turn_, log);
+    caretaker_.emplace(environment, index_, settings_.warm, cache_, log);
 }
 
 Prefetcher::Observer Streamer::tracing_observer() {
@@ -99,7 +101,7 @@ std::string Streamer::end_batch() {
         if (batch_.stage) stats_.one_pass_tokens += batch_.stage->tokens;
         if (!visit_.prompt && !index_.layers.empty()) prefetcher_.end_decode_batch(elapsed);
         if (trace_) trace_->end_batch();
-        caretaker_.after_batch();
+        caretaker_->after_batch();
     }
     if (lender_) lender_->between_batches();
     return std::exchange(error_, "");
@@ -193,7 +195,7 @@ void Streamer::look_ahead() {
     if (std::exchange(looked_ahead_, true)) return;
     const Stopwatch stopwatch(environment_, stats_.remap_ns);
     attempt([&] {
-        if (cache_.catch_up()) caretaker_.write_back();
+        if (cache_.catch_up()) caretaker_->write_back();
         if (sweeps() && settings_.overlap && !batch_.stage) sweep_.after(visit_);
     });
 }
@@ -276,7 +278,7 @@ bool Streamer::wait_for(const std::function<void(const Impatience&)>& reads) {
 
 // The pause lets whoever polls for health see it before the drive gets busy.
 void Streamer::ready() {
-    caretaker_.allow_reads(kSecond);
+    caretaker_->allow_reads(kSecond);
 }
 
 std::string Streamer::trace_error() {
@@ -285,18 +287,27 @@ std::string Streamer::trace_error() {
 }
 
 Report Streamer::report() const {
-    return describe(index_, layout_, settings_, supply_, stats_);
+    Report report = describe(index_, layout_, settings_, cache_, stats_);
+    report.idle_bytes = idle_memory_->bytes();
+    for (int bank = 0; bank < int(layout_.banks.size()); ++bank) {
+        const int claimed = layout_.banks[bank].slots - idle_memory_->slots(bank);
+        report.slots -= claimed;
+        report.slot_bytes -= claimed * layout_.banks[bank].slot_bytes;
+    }
+    return report;
 }
 
-Report describe(const Index& index, const Layout& layout, const Settings& settings, const Supply& supply,
+Report describe(const Index& index, const Layout& layout, const Settings& settings, const Cache& cache,
                 const Stats& stats) {
     Report report;
-    report.engine = supply.engine();
+    report.engine = cache.supply().engine();
     report.policy = settings.policy.name;
     report.slots = layout.slots();
     report.slot_bytes = layout.bytes();
     report.lent_bytes = stats.lent_bytes;
-    report.ram_slots = supply.ram_slots();
+    const Cache::Holdings holdings = cache.holdings();
+    report.ram_slots = holdings.places;
+    report.held_experts = holdings.experts;
     report.ram_resident = stats.ram_resident;
     report.direct_io = index.direct();
     report.experts_per_layer = index.experts;

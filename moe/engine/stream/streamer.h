@@ -11,7 +11,7 @@
 #include "engine/predict/sweep.h"
 #include "engine/stream/caretaker.h"
 #include "engine/stream/crew.h"
-#include "engine/stream/lender.h"
+#include "engine/stream/idle_memory.h"
 #include "engine/stream/stages.h"
 #include "engine/stream/trace_writer.h"
 
@@ -92,12 +92,17 @@ public:
     // The server is healthy, so the drive may be kept busy.
     void ready();
     // No batch will follow, so the hot set is saved now.
-    void retire() { caretaker_.stop(); }
+    void retire() { caretaker_->stop(); }
 
     const Settings& settings() const { return settings_; }
     const Index& index() const { return index_; }
     Predictor& predictor() { return prefetcher_.predictor(); }
     Shape live_shape() { return cache_.live_shape(); }
+    IdleMemory& idle_memory() { return *idle_memory_; }
+    // Not within a batch. Empties the first slots of that device's banks, for a pass to keep up to so many bytes in.
+    // Each bank keeps room for a layer. Returns how many, by bank.
+    std::vector<int> borrow_slots(int device, uint64_t bytes);
+    void return_slots(const std::vector<int>& borrowed);
     Stats& stats() { return stats_; }
     // Everything but the device, which only the caller knows.
     Report report() const;
@@ -166,11 +171,13 @@ private:
     std::mutex error_mutex_;
     std::string error_;
 
-    Caretaker caretaker_;
     std::optional<Lender> lender_;
+    std::optional<IdleMemory> idle_memory_;
+    bool has_borrowed_ = false;
+    std::optional<Caretaker> caretaker_;  // last, since it fills the slots that the others have left
 };
 
-Report describe(const Index& index, const Layout& layout, const Settings& settings, const Supply& supply,
+Report describe(const Index& index, const Layout& layout, const Settings& settings, const Cache& cache,
                 const Stats& stats);
 
 }  // namespace moe

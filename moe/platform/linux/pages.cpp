@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "engine/base/text.h"
 
@@ -13,6 +14,11 @@ namespace {
 
 constexpr uint64_t kHugePage = 2 * MiB;
 constexpr int kPopulateWrite = 23, kCollapse = 25;  // MADV_ values that older C libraries do not name
+
+// The sanitizers' munlock() does nothing.
+void unlock(void* data, uint64_t bytes) {
+    syscall(SYS_munlock, data, bytes);
+}
 
 }  // namespace
 
@@ -39,22 +45,26 @@ Pages::~Pages() {
 }
 
 bool Pages::lock() const {
-    return mlock2(data_, size_, MLOCK_ONFAULT) == 0;
+    return may_lock_ = mlock2(data_, size_, MLOCK_ONFAULT) == 0;
 }
 
 // The kernel would fill a hole in a huge page again.
 void Pages::allow_holes(bool allow) const {
-    if (allow) syscall(SYS_munlock, data_, size_);  // the sanitizers' munlock() does nothing
+    if (allow && std::exchange(may_lock_, false)) unlock(data_, size_);
     allow ? void(madvise(data_, size_, MADV_NOHUGEPAGE)) : prefer_huge_pages(data_, size_);
 }
 
 void Pages::release(uint64_t offset, uint64_t bytes) const {
     const uint64_t page = getpagesize(), first = round_up(offset, page);
-    madvise(data_ + first, minus(round_down(offset + bytes, page), first), MADV_DONTNEED);
+    const uint64_t whole = minus(round_down(offset + bytes, page), first);
+    if (may_lock_) unlock(data_ + first, whole);
+    madvise(data_ + first, whole, MADV_DONTNEED);
 }
 
 // The pages return as they are written.
-void Pages::restore(uint64_t, uint64_t) const {}
+void Pages::restore(uint64_t offset, uint64_t bytes) const {
+    if (may_lock_) mlock2(data_ + offset, bytes, MLOCK_ONFAULT);
+}
 
 void Pages::populate(uint64_t offset, uint64_t bytes) const {
     madvise(data_ + offset, std::min(bytes, minus(size_, offset)), kPopulateWrite);

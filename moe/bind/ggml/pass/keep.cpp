@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "bind/ggml/devices.h"
+#include "engine/plan/plan.h"
 
 namespace moe {
 namespace {
@@ -12,8 +13,9 @@ constexpr uint64_t kPieces = 16;
 
 }  // namespace
 
-void Keep::begin(ggml_backend_sched_t scheduler, uint64_t most_bytes) {
+void Keep::begin(ggml_backend_sched_t scheduler, uint64_t most_bytes, Stats& stats) {
     scheduler_ = scheduler;
+    stats_ = &stats;
     piece_bytes_ = std::min(most_bytes / kPieces, 64 * MiB);
     for (Piece& piece : pieces_) piece.taken = 0;
     if (type_) return;
@@ -23,7 +25,10 @@ void Keep::begin(ggml_backend_sched_t scheduler, uint64_t most_bytes) {
 }
 
 void Keep::end() {
-    if (!is_pinned()) pieces_.clear();
+    const auto is_large = [](const Piece& piece) {
+        return ggml_backend_buffer_get_size(piece.buffer.get()) > kKeptAlways;
+    };
+    pieces_.resize(is_pinned() && !pieces_.empty() && !is_large(pieces_[0]));
 }
 
 uint8_t* Keep::take(size_t bytes) {
@@ -52,13 +57,28 @@ ggml_backend_t Keep::backend_of(const ggml_tensor* tensor) const {
     return nullptr;
 }
 
+void Keep::count(const ggml_tensor* tensor, uint64_t bytes) const {
+    if (!ggml_backend_buffer_is_host(tensor->buffer)) stats_->carried_bytes += bytes;
+}
+
 void Keep::set(ggml_tensor* tensor, const uint8_t* bytes) const {
+    count(tensor, ggml_nbytes(tensor));
     ggml_backend_t backend = is_pinned() ? backend_of(tensor) : nullptr;
     backend ? ggml_backend_tensor_set_async(backend, tensor, bytes, 0, ggml_nbytes(tensor))
             : ggml_backend_tensor_set(tensor, bytes, 0, ggml_nbytes(tensor));
 }
 
+void Keep::get_rows(const ggml_tensor* tensor, uint8_t* bytes) const {
+    const size_t width = ggml_row_size(tensor->type, tensor->ne[0]), rows = tensor->ne[1];
+    count(tensor, width * rows);
+    if (ggml_backend_t backend = is_pinned() ? backend_of(tensor) : nullptr)
+        return ggml_backend_tensor_get_2d_async(backend, tensor, bytes, 0, width, rows, tensor->nb[1], width);
+    ggml_backend_sched_synchronize(scheduler_);
+    ggml_backend_tensor_get_2d(tensor, bytes, 0, width, rows, tensor->nb[1], width);
+}
+
 void Keep::get(const ggml_tensor* tensor, uint8_t* bytes) const {
+    count(tensor, ggml_nbytes(tensor));
     if (ggml_backend_t backend = is_pinned() ? backend_of(tensor) : nullptr)
         return ggml_backend_tensor_get_async(backend, tensor, bytes, 0, ggml_nbytes(tensor));
     ggml_backend_sched_synchronize(scheduler_);

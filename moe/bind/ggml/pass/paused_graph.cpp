@@ -10,11 +10,9 @@ namespace {
 
 using Tensors = std::vector<ggml_tensor*>;
 
-constexpr size_t kOnTheShelf = SIZE_MAX;
-
-uint64_t bytes_of(const Tensors& tensors, const PausedGraph::Shelf& shelf = {}) {
+uint64_t bytes_of(const Tensors& tensors, const std::function<bool(const ggml_tensor*)>& counts = {}) {
     uint64_t bytes = 0;
-    for (const ggml_tensor* tensor : tensors) bytes += shelf.takes && shelf.takes(tensor) ? 0 : ggml_nbytes(tensor);
+    for (const ggml_tensor* tensor : tensors) bytes += !counts || counts(tensor) ? ggml_nbytes(tensor) : 0;
     return bytes;
 }
 
@@ -91,9 +89,9 @@ bool PausedGraph::is_kept(const Buffers& buffers) const {
     return snapshot_ && has_inputs_ && std::includes(buffers.begin(), buffers.end(), buffers_.begin(), buffers_.end());
 }
 
-uint64_t PausedGraph::live_bytes(const Shelf& shelf) const {
+uint64_t PausedGraph::live_bytes(const std::function<bool(const ggml_tensor*)>& counts) const {
     uint64_t most = 0;
-    for (const auto& [block, cut] : outline_.cuts()) most = std::max(most, bytes_of(outline_.live_at(cut), shelf));
+    for (const auto& [block, cut] : outline_.cuts()) most = std::max(most, bytes_of(outline_.live_at(cut), counts));
     return most;
 }
 
@@ -121,40 +119,45 @@ void PausedGraph::restore_inputs(Outline::Cut from, Outline::Cut to) {
     }
 }
 
-void PausedGraph::move(Outline::Cut cut, const Shelf& shelf, bool back) {
-    const Tensors live = outline_.live_at(cut);
+void PausedGraph::move(const Tensors& live, const Shelf& shelf, bool back) {
+    const auto stays_here = [&](const ggml_tensor* tensor) { return !shelf.takes || !shelf.takes(tensor); };
     live_bytes_ = bytes_of(live);
-    if (bytes_of(live, shelf) > room_) kept_ = keep_->take(room_ = live_bytes(shelf));
-    kept_at_.assign(live.size(), kOnTheShelf);
-    for (size_t i = 0, at = 0; i < live.size(); ++i) {
-        if (shelf.takes && shelf.takes(live[i])) {
-            shelf.move(live[i], i, back);
-            continue;
-        }
-        kept_at_[i] = std::exchange(at, at + ggml_nbytes(live[i]));
-        back ? keep_->set(live[i], kept_ + kept_at_[i]) : keep_->get(live[i], kept_ + kept_at_[i]);
+    if (bytes_of(live, stays_here) > room_) kept_ = keep_->take(room_ = live_bytes(stays_here));
+    for (size_t i = 0, here = 0, there = 0; i < live.size(); ++i) {
+        size_t& end = stays_here(live[i]) ? here : there;
+        const size_t at = std::exchange(end, end + ggml_nbytes(live[i]));
+        if (!stays_here(live[i]))
+            shelf.move(live[i], i, at, back);
+        else
+            back ? keep_->set(live[i], kept_ + at) : keep_->get(live[i], kept_ + at);
     }
 }
 
+void PausedGraph::fetch_route(Outline::Cut cut, const Tensors& live) {
+    const ggml_tensor* const ids = outline_.ids_at(cut);
+    if (!(has_route_ = std::count(live.begin(), live.end(), root_of(ids)) && !ggml_is_empty(ids))) return;
+    const size_t bytes = ggml_nelements(ids) * sizeof(int32_t);
+    if (bytes > route_room_) route_ = keep_->take(route_room_ = bytes);
+    keep_->get_rows(ids, route_);
+}
+
 ggml_status PausedGraph::run(Outline::Cut from, Outline::Cut to, std::function<ggml_status()> compute,
-                             const Shelf& shelf) {
-    if (bytes_of(outline_.live_at(from)) != live_bytes_ || (has_inputs_ && inputs_.size() != outline_.inputs().size()))
+                             const Shelf& shelf, bool wants_route) {
+    const Tensors before = outline_.live_at(from), after = outline_.live_at(to);
+    if (bytes_of(before) != live_bytes_ || (has_inputs_ && inputs_.size() != outline_.inputs().size()))
         throw Error("a micro-batch's graph changed: set ONEBIT_MOE_ONE_PASS=0");
     ggml_backend_sched_synchronize(scheduler_);  // the last graph's outputs may still be on their way out
     restore_inputs(from, to);
-    move(from, shelf, true);
+    move(before, shelf, true);
     ggml_backend_sched_synchronize(scheduler_);
     const auto call = [](void* function) { return (*static_cast<std::function<ggml_status()>*>(function))(); };
     const ggml_status status = ggml_backend_sched_with_range(scheduler_, from.node, to.node, call, &compute);
-    move(to, shelf, false);
+    if (shelf.takes) ggml_backend_sched_synchronize(scheduler_);  // not every back end orders its copies within a GPU
+    move(after, shelf, false);
+    has_route_ = false;
+    if (wants_route && to.node) fetch_route(to, after);
     ggml_backend_sched_synchronize(scheduler_);
     return status;
-}
-
-const uint8_t* PausedGraph::kept(Outline::Cut cut, const ggml_tensor* tensor) const {
-    const Tensors live = outline_.live_at(cut);
-    const size_t i = std::find(live.begin(), live.end(), root_of(tensor)) - live.begin();
-    return i == live.size() || kept_at_[i] == kOnTheShelf ? nullptr : kept_ + kept_at_[i] + tensor->view_offs;
 }
 
 }  // namespace moe

@@ -13,10 +13,11 @@ namespace moe {
 
 class PausedGraph {
 public:
-    // Where tensors can wait without coming to this machine. It may be empty.
+    // Where tensors can wait without coming to this machine's RAM. It may be empty.
     struct Shelf {
         std::function<bool(const ggml_tensor*)> takes;
-        std::function<void(const ggml_tensor*, size_t place, bool back)> move;
+        // By its place among those that are live, and the bytes of the earlier ones that it takes.
+        std::function<void(const ggml_tensor*, size_t place, uint64_t offset, bool back)> move;
     };
     // Compute buffers. One may have been freed, so its address alone does not tell.
     using Buffers = std::set<std::tuple<const void*, const void* /* type */, const void* /* base */, size_t>>;
@@ -33,15 +34,16 @@ public:
     bool is_kept(const Buffers& buffers) const;
     const Buffers& buffers() const { return buffers_; }
     const Outline& outline() const { return outline_; }
-    // The most that is live at any cut.
-    uint64_t live_bytes(const Shelf& shelf = {}) const;
+    // The most that is live at any cut, of the tensors that count.
+    uint64_t live_bytes(const std::function<bool(const ggml_tensor*)>& counts = {}) const;
 
     // While the result lives, the scheduler has this graph.
     [[nodiscard]] std::shared_ptr<void> bring_back();
     // Goes on from the cut where it stopped to the next. `compute` starts the graph, and this waits for it.
-    ggml_status run(Outline::Cut from, Outline::Cut to, std::function<ggml_status()> compute, const Shelf& shelf);
-    // The bytes of a tensor that is live at the cut where it stopped, or null.
-    const uint8_t* kept(Outline::Cut cut, const ggml_tensor* tensor) const;
+    ggml_status run(Outline::Cut from, Outline::Cut to, std::function<ggml_status()> compute, const Shelf& shelf,
+                    bool wants_route);
+    // Just after that: the ids of the cut's matmul, row after row, or null if they are yet to be computed.
+    const uint8_t* route() const { return has_route_ ? route_ : nullptr; }
 
 private:
     struct Address {
@@ -51,7 +53,8 @@ private:
 
     bool keep_addresses();
     void restore_inputs(Outline::Cut from, Outline::Cut to);
-    void move(Outline::Cut cut, const Shelf& shelf, bool back);
+    void move(const std::vector<ggml_tensor*>& live, const Shelf& shelf, bool back);
+    void fetch_route(Outline::Cut cut, const std::vector<ggml_tensor*>& live);
 
     ggml_backend_sched_t scheduler_;
     Keep* keep_;
@@ -61,9 +64,9 @@ private:
     Outline outline_;                // of the snapshot, if there is one
     std::vector<KeptInput> inputs_;  // the outline's
     bool has_inputs_ = false;
-    uint8_t* kept_ = nullptr;
-    std::vector<size_t> kept_at_;  // by live tensor
-    uint64_t room_ = 0, live_bytes_ = 0;
+    bool has_route_ = false;
+    uint8_t *kept_ = nullptr, *route_ = nullptr;
+    uint64_t room_ = 0, route_room_ = 0, live_bytes_ = 0;
 };
 
 }  // namespace moe

@@ -52,7 +52,8 @@ OnePass::OnePass(llama_context& context, llama_memory_context_i& memory, hook::P
       stream_(*context.get_model().moe_stream),
       keep_(ContextStream::of(context).keep),
       process_(std::move(process)),
-      mark_(memory) {
+      mark_(memory),
+      ram_(stream_.streamer()->idle_memory(), IdleMemory::kRam) {
     ContextStream::of(context_).pass = this;
     if ((gave_up_ = !mark_.micro_batches())) note_rereading(stream_, "this architecture's memory cannot be rewound");
 }
@@ -83,7 +84,9 @@ void OnePass::run_ahead() {
 
     live_room_ = context_.n_batch() * live_bytes_per_token(context_.get_model()) + kSlack;
     input_room_ = context_.n_batch() * input_bytes_per_token(context_) + kSlack;
-    keep_.begin(context_.get_sched(), live_room_ + input_room_);
+    keep_.begin(context_.get_sched(), live_room_ + input_room_, stream_.streamer()->stats());
+    shelves_.assign(count, {});
+    in_slots_.reset();
     graphs_.assign(count, PausedGraph(context_.get_sched(), keep_));
     first_ = position_;
     rewind_ = mark_.save();
@@ -162,10 +165,26 @@ void OnePass::plan() {
     blindly_dense_ = stream_.workers && surely_dense(shape, tokens_from(first_));
     stages_.reset();
     if (!stops.empty()) stages_ = std::make_unique<Stages>(shape, stops, int(graphs_.size()), cuts);
+    if (stages_ && stages_->possible() && !stages_->is_last()) {
+        find_room();
+        stages_ = std::make_unique<Stages>(stream_.live_shape(), stops, int(graphs_.size()), cuts);
+    }
     if (!stages_ || !stages_->cramped_layers()) return;
     const std::string reason = "the slots cannot hold a layer's experts, or those of layers that share their state";
     note_rereading(stream_,
                    stages_->possible() ? format("in %d layers, ", stages_->cramped_layers()) + reason : reason);
+}
+
+// What is live on the first GPU stays there, as far as its slots can spare the room. The cache gives up RAM for the
+// rest.
+void OnePass::find_room() {
+    ggml_backend_t backend = ggml_backend_sched_get_backend(context_.get_sched(), 0);
+    const uint64_t tokens = tokens_from(first_), each = micro_batch(first_).n_tokens;
+    const uint64_t there = graph().live_bytes([&](const ggml_tensor* t) { return SlotShelf::suits(backend, t); });
+    if (!stream_.workers)
+        in_slots_.emplace(*stream_.weights, backend, std::min(live_room_, there * tokens / each + kSlack));
+    const uint64_t in_ram = minus(tokens * kept_bytes_per_token(context_), in_slots_ ? in_slots_->room() : 0);
+    ram_.claim(minus(in_ram + kKeptAlways / 2, kKeptAlways));
 }
 
 bool OnePass::can_join() {
@@ -176,6 +195,8 @@ bool OnePass::can_join() {
         return false;
     }
     const uint64_t bytes = graph().live_bytes();
+    const size_t number = position_ - first_;
+    shelves_[number] = stream_.workers ? stream_.workers->shelf(number) : in_slots_->take(graph());
     if (bytes > live_room_)
         stream_.log_once("a prompt takes a further pass: this architecture keeps too much between layers");
     return bytes <= std::exchange(live_room_, minus(live_room_, bytes));
@@ -216,8 +237,7 @@ ggml_status OnePass::compute(const std::function<ggml_status()>& start,
     const Stage& stage = stages_->current();
     const Outline::Cut from = stages_->is_first() ? Outline::Cut() : cut_before(stage.first);
     const Outline::Cut to = stages_->is_last() ? graph().outline().end() : cut_before(stage.end);
-    const ggml_status status = graph().run(
-        from, to, start, stream_.workers ? stream_.workers->shelf(position_ - first_) : PausedGraph::Shelf());
+    const ggml_status status = graph().run(from, to, start, shelves_[position_ - first_], !stream_.workers);
     if (status == GGML_STATUS_SUCCESS && to.node && !stream_.workers) foresee(to);
     passed(from.node, to.node);
     return status;
@@ -225,10 +245,10 @@ ggml_status OnePass::compute(const std::function<ggml_status()>& start,
 
 void OnePass::foresee(Outline::Cut cut) {
     const ggml_tensor* ids = graph().outline().ids_at(cut);
-    const uint8_t* bytes = graph().kept(cut, ids);
+    const uint8_t* bytes = graph().route();
     Streamer& streamer = *stream_.streamer();
     if (bytes || ggml_is_empty(ids))
-        streamer.foresee(stages_->current().end, bytes, ids->nb[1], int(ids->ne[0]), int(ids->ne[1]));
+        streamer.foresee(stages_->current().end, bytes, ids->ne[0] * sizeof(int32_t), int(ids->ne[0]), int(ids->ne[1]));
     is_dense_ = streamer.is_dense();
 }
 

@@ -4,7 +4,7 @@
 // Upstream builds its graph, which is kept with its inputs and run a range at a time.
 #pragma once
 
-#include "bind/ggml/pass/paused_graph.h"
+#include "bind/ggml/pass/slot_shelf.h"
 #include "bind/llama/hooks.h"
 #include "bind/llama/model_stream.h"
 #include "bind/llama/pass/memory_mark.h"
@@ -51,6 +51,7 @@ private:
     void run_round();
     ggml_status run_kept(const llama_ubatch& batch);
     void plan();
+    void find_room();
     bool can_join();
     Outline::Cut cut_before(int layer);
     void foresee(Outline::Cut cut);
@@ -64,8 +65,11 @@ private:
     MemoryMark mark_;
     MemoryMark::Restore rewind_;
     std::unique_ptr<Stages> stages_;
-    std::vector<PausedGraph> graphs_;  // of the micro-batches from first_ on
-    PausedGraph::Buffers buffers_;     // of the graph that was built last
+    std::vector<PausedGraph> graphs_;          // of the micro-batches from first_ on
+    std::vector<PausedGraph::Shelf> shelves_;  // likewise
+    std::optional<SlotShelf> in_slots_;
+    IdleMemory::Account ram_;
+    PausedGraph::Buffers buffers_;  // of the graph that was built last
     size_t first_ = 0, position_ = 0;
     uint64_t live_room_ = 0, input_room_ = 0;
     bool ahead_ = false, first_round_ = true, has_begun_ = false, gave_up_ = false;

@@ -24,6 +24,8 @@ Machine machine_for(const LoadRequest& request, const Settings& settings, std::v
     const Machine own = describe_machine(devices, std::max(1, request.target.context.n_threads_batch));
     Machine machine = settings.machine.empty() ? own : read_machine(settings.machine);
     for (Gpu& gpu : machine.gpus) gpu.has_twin &= settings.cpu_share != 0 && settings.overlap;
+    for (size_t i = 0; i < std::min(machine.gpus.size(), own.gpus.size()) && !request.pretend; ++i)
+        machine.gpus[i].has_sparse_memory &= own.gpus[i].has_sparse_memory;
     machine.gpus.resize(std::min(machine.gpus.size(), own.gpus.size()));
     machine.gpus.insert(machine.gpus.end(), own.gpus.begin() + machine.gpus.size(), own.gpus.end());
     for (size_t i = 0; i < std::min(machine.gpus.size(), request.margins.size()); ++i) {
@@ -103,12 +105,19 @@ Wishes wishes_of(const LoadRequest& request, const Settings& settings, const lla
     wishes.checkpoints_chosen = server.checkpoints_chosen;
     wishes.prompt_store = request.prompt_store;
     wishes.earlier = request.earlier;
+    wishes.lends = automatic && settings.elastic && !hook::has_workers(model);
+    wishes.lends_checkpoints = request.claims_checkpoints;
     return wishes;
 }
 
 PlannedLoad for_loader(const Plan& plan, const Machine& machine, DryModel& dry) {
     PlannedLoad planned{plan.resident, plan.tier_bytes, plan.pinnable_bytes, machine.reserve_bytes};
-    for (size_t i = 0; i < plan.pools.size(); ++i) planned.shares[dry.devices()[i]] = plan.pools[i].share;
+    for (size_t i = 0; i < plan.pools.size(); ++i) {
+        planned.shares[dry.devices()[i]] = plan.pools[i].share;
+        planned.idle_shares[dry.devices()[i]] = plan.pools[i].idle_share;
+    }
+    planned.idle = {plan.idle_ram, plan.idle_tier_bytes};
+    planned.checkpoint_bytes = plan.footprint.checkpoint_bytes;
     const std::vector<Layer>& layers = dry.model().moe_stream->weights->index().layers;
     for (size_t i = 0; i < layers.size(); ++i) {
         if (plan.footprint.layers[i].pool == kHostPool) planned.cpu_blocks.insert(layers[i].block);

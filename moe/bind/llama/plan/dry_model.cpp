@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "bind/ggml/twins.h"
+#include "bind/llama/growing_cells.h"
 #include "bind/llama/pass/one_pass.h"
 #include "llama-ext.h"
 #include "llama-model.h"
@@ -102,6 +103,8 @@ Footprint DryModel::measure(const Trial& trial) {
         Footprint::Pool& pool = footprint.pools[pool_of(type)];
         pool = {pool.dense + sizes.model, pool.kv + sizes.context, pool.compute + sizes.compute};
     }
+    for (const auto& [type, bytes] : growing_bytes(context->get_memory()))
+        footprint.pools[pool_of(type)].growing += bytes;
     footprint.pools[request_.projector_on_gpu ? first_gpu() : kHostPool].companions = request_.server.projector_bytes;
     add_draft(model, *context, footprint);
     add_work(model, footprint);
@@ -129,8 +132,10 @@ Footprint DryModel::measure(const Trial& trial) {
         for (const Layer& layer : weights.index().layers)
             footprint.program_bytes +=
                 settings_.prefetch ? Predictor::bytes_for(model.hparams.n_embd, layer.experts) : 0;
-        if (settings_.one_pass != OnePassMode::Off && SequenceState(*context, 0, false).divisible())
+        if (settings_.one_pass != OnePassMode::Off && SequenceState(*context, 0, false).divisible()) {
             footprint.kept_per_token = kept_bytes_per_token(*context);
+            footprint.live_per_token = live_bytes_per_token(model);
+        }
     }
     return measured_[key] = footprint;
 }

@@ -94,6 +94,7 @@ Machine describe_machine(const std::vector<ggml_backend_dev_t>& gpus, int thread
             machine.gpus.emplace_back(Gpu{ggml_backend_dev_description(device), traits.free_bytes, traits.unified,
                                           traits.carve_out_bytes, traits.watchdog, traits.pinnable_bytes});
         gpu.has_twin = twin_of(device);
+        gpu.has_sparse_memory = sparse_calls(device);
         if (gpu.integrated) gpu.rates = built_in_machines().at("strix-halo-128").gpus[0].rates;
         if (traits.software) continue;
         // Rates may have been stored under the number.

@@ -31,6 +31,7 @@ void gpu_fields(Described& gpu, Each each) {
     each("amdgpu", gpu.watchdog);
     each("pinnable_bytes", gpu.pinnable_bytes);
     each("cpu_twin", gpu.has_twin);
+    each("sparse_memory", gpu.has_sparse_memory);
 }
 
 // Those that are 0 follow from the others.
@@ -103,12 +104,13 @@ Machine read_machine(const std::string& name) {
 Json describe(const Plan& plan, const Machine& machine, const std::vector<std::string>& devices) {
     const Footprint& footprint = plan.footprint;
     Footprint::Pool all;
-    uint64_t slot_bytes = 0;
+    uint64_t slot_bytes = 0, idle_bytes = plan.idle_tier_bytes;
     Json pools = Json::array();
     for (size_t i = 0; i < plan.pools.size(); ++i) {
         const Footprint::Pool& each = footprint.pools[i];
         all = {all.dense + each.dense, all.kv + each.kv, all.compute + each.compute, all.companions + each.companions};
         slot_bytes += plan.slots() ? plan.pools[i].slot_bytes() : 0;
+        idle_bytes += uint64_t(plan.pools[i].idle_share * plan.pools[i].expert_bytes);
         pools.push_back({{"device", devices[i]},
                          {"room_bytes", int64_t(plan.pools[i].room)},
                          {"used_bytes", int64_t(plan.pools[i].used)},
@@ -144,6 +146,7 @@ Json describe(const Plan& plan, const Machine& machine, const std::vector<std::s
             {"memory_bytes", total},
             {"spare_ram_bytes", plan.spare_ram},
             {"tier_bytes", plan.tier_bytes},
+            {"idle_bytes", plan.slots() ? idle_bytes : 0},
             {"pinned_tier_bytes", std::min(plan.tier_bytes, plan.pinnable_bytes)},
             {"checkpoints", plan.checkpoints},
             {"cost", plan.seconds},
@@ -178,6 +181,9 @@ std::vector<std::string> explain(const Json& plan) {
             : "auto: that leaves " + slots + " for " + plan.at("slots").dump() + " of " + plan.at("experts").dump() +
                   " experts" +
                   (plan.at("tier_bytes") == 0 ? "" : ", over a RAM tier of " + size(plan.at("tier_bytes")))};
+    if (plan.at("idle_bytes") != 0)
+        lines.push_back("auto: up to " + size(plan.at("idle_bytes")) +
+                        " more hold experts until the context, a long prompt or checkpoints need them");
     if (!plan.at("gpu_layers").is_null())
         lines.push_back("auto: the GPU has room for " + plan.at("gpu_layers").dump() + " layers");
     if (const double cost = plan.at("context_cost"); cost >= kWorthMentioning)

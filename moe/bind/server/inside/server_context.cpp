@@ -29,6 +29,15 @@ std::optional<StoreOptions> store_options(uint64_t bytes) {
     return StoreOptions{system_environment().cache_folder() + "/prompts", bytes, log};
 }
 
+// With the one that is about to be taken, and one that it replaces.
+void make_room_for_checkpoints(server_context_impl& server) {
+    const std::shared_ptr<Intent>& intent = server.params_base.moe;
+    if (!intent || !intent->target || !intent->target->planned) return;
+    uint64_t count = 2;
+    for (const server_slot& slot : server.slots) count += slot.prompt.checkpoints.size();
+    claim_for_checkpoints(*server.ctx_tgt, count * intent->target->planned->checkpoint_bytes);
+}
+
 }  // namespace
 
 struct ServerHooks::Parts {
@@ -178,6 +187,7 @@ void ServerHooks::purging(server_slot& slot) {
 void ServerHooks::before_batch() {
     if (!parts_) return;
     parts_->conversations.before_batch();
+    make_room_for_checkpoints(server_);
     parts_->current().begin(parts_->conversations.step().joins);
 }
 
@@ -202,6 +212,7 @@ bool ServerHooks::extending() const {
 
 bool ServerHooks::take_checkpoint(server_slot& slot, const std::shared_ptr<common_prompt_checkpoint>& checkpoint) {
     const int tokens = int(checkpoint->n_tokens);
+    make_room_for_checkpoints(server_);
     if (slot.task->params.message_spans.is_user_start(tokens))
         parts_->conversations.checkpoint_at_user(parts_->seats.of(slot), {tokens, checkpoint});
     return parts_->current().take(slot, checkpoint);

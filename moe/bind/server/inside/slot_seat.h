@@ -106,6 +106,7 @@ public:
     int tokens() const override { return prompt().n_tokens(); }
     int cells() const override { return tokens() + filled_; }
     Marks marks() const override { return marks_of(prompt().tokens); }
+    bool answers_steadily() const override { return state() == SLOT_STATE_GENERATING && slot_.spec_draft.empty(); }
     int shared() const override { return int(prompt().tokens.get_common_prefix(task().tokens)); }
 
     int shared_with(const Seat& asker) const override {

@@ -1,10 +1,26 @@
+// The memory that a context takes, or lets the experts have.
 #include "bind/ggml/devices.h"
 #include "bind/llama/calls.h"
+#include "bind/llama/growing_cells.h"
+#include "bind/llama/hooks.h"
 #include "bind/llama/model_stream.h"
 #include "llama-context.h"
 #include "llama-model.h"
 
 namespace moe {
+
+void hook::memory_created(llama_context& context) {
+    const std::shared_ptr<ModelStream>& stream = context.get_model().moe_stream;
+    if (!stream || !stream->streamer()) return;
+    ContextStream& own = ContextStream::of(context);
+    own.model = stream;
+    own.cells = std::make_unique<GrowingCells>(context.get_memory(), *stream->weights);
+    own.checkpoints = std::make_unique<IdleMemory::Account>(stream->streamer()->idle_memory(), IdleMemory::kRam);
+}
+
+void claim_for_checkpoints(llama_context& context, uint64_t bytes) {
+    if (const auto& account = ContextStream::of(context).checkpoints) account->claim(bytes);
+}
 
 void hold_scratch(const llama_context& context) {
     const llama_hparams& shape = context.get_model().hparams;

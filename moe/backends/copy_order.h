@@ -7,7 +7,7 @@
 
 #include "include/copy_queue.h"
 
-namespace moe::cuda {
+namespace moe {
 
 class CopyOrder {
 public:
@@ -20,8 +20,12 @@ public:
         bool after_the_other;  // it shares memory with a call in the other lane, and must wait for all of those
     };
 
-    // One thread at a time.
-    Turn add(const ggml_copy* copies, size_t count, bool to_device, Finished finished) {
+    static uintptr_t own_address(const ggml_tensor* tensor) { return uintptr_t(tensor->data); }
+
+    // One thread at a time. `address_of` a tensor must differ from every other's, and from the host's.
+    template <class Address = decltype(&own_address)>
+    Turn add(const ggml_copy* copies, size_t count, bool to_device, Finished finished,
+             Address address_of = own_address) {
         const int lane = to_device;
         Lane &own = lanes_[lane], &other = lanes_[!lane];
         for (int i = 0; i < 2; ++i) {
@@ -29,7 +33,7 @@ public:
         }
         bool shares = false;
         for (const ggml_copy* copy = copies; copy != copies + count; ++copy) {
-            for (const uintptr_t start : {uintptr_t(copy->tensor->data) + copy->offset, uintptr_t(copy->host)}) {
+            for (const uintptr_t start : {address_of(copy->tensor) + copy->offset, uintptr_t(copy->host)}) {
                 shares = shares || other.uses(start, start + copy->bytes);
                 own.use(start, start + copy->bytes);
             }
@@ -86,4 +90,4 @@ private:
     std::atomic<uint64_t> known_done_{0}, calls_until_[kRemembered] = {};
 };
 
-}  // namespace moe::cuda
+}  // namespace moe

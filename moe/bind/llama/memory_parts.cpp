@@ -1,0 +1,48 @@
+// Compiled with -fno-access-control.
+#include "bind/llama/memory_parts.h"
+
+#include "bind/llama/exactly.h"
+#include "llama-kv-cache-dsa-iswa.h"
+#include "llama-kv-cache-dsa.h"
+#include "llama-kv-cache-iswa.h"
+#include "llama-kv-cache-msa.h"
+#include "llama-kv-cache.h"
+#include "llama-memory-hybrid-idx.h"
+#include "llama-memory-hybrid-iswa.h"
+#include "llama-memory-hybrid.h"
+#include "llama-memory-recurrent.h"
+
+namespace moe {
+
+void MemoryParts::add(llama_memory_i* memory) {
+    const auto both = [this](const auto& first, const auto& second) {
+        add(first.get());
+        add(second.get());
+    };
+    if (!memory) return;
+    if (auto* cache = exactly<llama_kv_cache>(memory)) {
+        if (!cache->other)
+            (cache->swa_type == LLAMA_SWA_TYPE_NONE || whole_window_ ? appended : windows).push_back(cache);
+    } else if (auto* state = exactly<llama_memory_recurrent>(memory)) {
+        recurrent = state;
+    } else if (auto* windowed = exactly<llama_kv_cache_iswa>(memory)) {
+        both(windowed->kv_base, windowed->kv_swa);
+    } else if (auto* sparse = exactly<llama_kv_cache_dsa>(memory)) {
+        both(sparse->kv_mla, sparse->kv_lid);
+    } else if (auto* sparse_windowed = exactly<llama_kv_cache_dsa_iswa>(memory)) {
+        both(sparse_windowed->kv_dsa, sparse_windowed->kv_swa);
+    } else if (auto* blocks = exactly<llama_kv_cache_msa>(memory)) {
+        both(blocks->kv_base, blocks->kv_idx);
+    } else if (auto* hybrid = exactly<llama_memory_hybrid>(memory)) {
+        both(hybrid->mem_attn, hybrid->mem_recr);
+    } else if (auto* hybrid_windowed = exactly<llama_memory_hybrid_iswa>(memory)) {
+        both(hybrid_windowed->mem_attn, hybrid_windowed->mem_recr);
+    } else if ((indexed = exactly<llama_memory_hybrid_idx>(memory))) {
+        both(indexed->mem_attn, indexed->mem_recr);
+        add(indexed->mem_idx.get());
+    } else {
+        divisible = false;
+    }
+}
+
+}  // namespace moe
