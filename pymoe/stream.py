@@ -130,6 +130,11 @@ class Stats:
     cpu_computed: int = 0
     cpu_bytes: int = 0
     cpu_ms: float = 0
+    held_experts: int = 0
+    idle_bytes: int = 0
+    passed_through: int = 0
+    carried_bytes: int = 0
+    shelved_bytes: int = 0
     cpu_wait_ms: float = 0
     promoted: int = 0
     cpu_twin: list[dict[str, Any]] = field(default_factory=list, hash=False)

@@ -236,9 +236,10 @@ Slot Cache::admit(Key key, bool may_drop_from_ram) {
 
 // The one that leaves is written back before any upload can reach its slot.
 Slot Cache::admit_empty(Key key) {
+    const bool evicts = directory_.free_slots(shape_.bank_of(key)) == 0;
     const auto [slot, evicted] = take_slot(key);
     supply_.replace_with_empty(slot, evicted, key, &worth_);
-    if (evicted != kNoKey) supply_.commit();
+    if (evicts) supply_.commit();
     return slot;
 }
 

@@ -31,8 +31,9 @@ public:
     // Whether an eviction from this bank may cost a download.
     bool writes_back(int bank) const;
 
-    // The place of an expert in a slot is the first to be reused, unless it only passes through.
-    void set_passing(Key key, bool passing) { tier_->set_in_slot(key, !passing); }
+    // The place of an expert in a slot is the first to be reused, unless it only passes through. A write-back is still
+    // better than a read, so that exception ends where the drive is not needed otherwise.
+    void set_passing(Key key, bool passing) { tier_->set_in_slot(key, !passing || holds_all(shape_.bank_of(key))); }
 
     // Gives a slot that no read is using to another expert. Either may be kNoKey. With `worth`, the one that leaves
     // may push a lesser one out of the RAM tier. Call commit() before fetch().
