@@ -105,6 +105,7 @@ class Plan(Record):
     prompt_compute_s: float
     split: str  # which machine has which layers, if there are workers
     idle_bytes: int = field(default=0, kw_only=True)  # of `memory`, which hold experts until they are needed
+    idle_tier_bytes: int = field(default=0, kw_only=True)  # the part of those that is added to `tier_bytes`
     context_cost: float = field(default=1, kw_only=True)  # `cost`, over that with a context of 32,768
     drive_rate: float = field(default=0, kw_only=True)  # bytes a second, of all the drives together
     demand: dict[str, Any] = field(default_factory=dict, kw_only=True)  # what `estimate` works from

@@ -69,6 +69,31 @@ def test_two_sequences_and_the_tokens_after(tiny, device, settings):
     assert (model.stats.offloaded_prompts > 0) == ("device" in settings)
 
 
+@pytest.mark.parametrize("device", GPUS)
+@pytest.mark.parametrize(("spare", "stays"), [(0, 0), (2, 0.3), (8, 1)])
+def test_what_is_live_stays_in_the_slots_that_a_gpu_can_spare(tmp_path, device, spare, stays):
+    """With two in each bank, the rest goes by way of the trays. The second prompt meets what the first has left."""
+    synthetic.write(path := tmp_path / "m.gguf", TINY | {"experts": 32, "used": 2})
+    sizes, prompts = {"context": 512, "batch": 512, "micro_batch": 16}, [tokens_for(320), tokens_for(40, seed=1)]
+    with pymoe.Model(path, None, device, **sizes) as resident:
+        expected = [resident.logits(prompt) for prompt in prompts]
+    with pymoe.Model(path, pymoe.Stream(2 * (32 + 4 + spare), warm=False, ram="3M"), device, **sizes) as model:
+        assert identical(model.logits(prompts[0]), expected[0])
+        stats = model.stats
+        assert identical(model.logits(prompts[1]), expected[1])
+    assert_streamed(stats, device)
+    assert stats.one_pass_tokens == 320 and stats.passed_through > 0
+    live = 2 * TINY["layers"] * 320 * 2 * TINY["embd"] * 4
+    assert live * stays <= stats.shelved_bytes and (stats.shelved_bytes > 0) == (stays > 0)
+    assert stats.shelved_bytes + stats.carried_bytes > live and (stats.shelved_bytes >= live) == (stays == 1)
+
+
+def test_both_copies_of_the_streams_count_as_live(hybrid, caplog):
+    with pymoe.Model(hybrid, pymoe.Stream("50%"), "cpu", context=4096, batch=4096, micro_batch=256) as model:
+        model.generate(tokens_for(4090), 1)
+    assert model.stats.one_pass_tokens >= 4090 and "further pass" not in caplog.text
+
+
 def test_too_few_slots_fall_back_with_one_line(tiny, caplog):
     with pymoe.Model(tiny, device="cpu", **SIZES) as resident:
         expected = resident.logits(PROMPT)

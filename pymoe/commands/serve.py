@@ -204,7 +204,7 @@ def run(args: argparse.Namespace) -> Result:
         flags += [word for flag, value in chosen.items() if sizes[flag] is None for word in (flag, str(value))]
         hints = kv_hint(plan, flags + rest, settings.variables()) if automatic and answer["server"]["plain_kv"] else []
         if settings.ram is None and plan.tier_bytes:
-            settings = replace(settings, ram=f"{plan.tier_bytes >> 20}M")
+            settings = replace(settings, ram=f"{plan.tier_bytes + plan.idle_tier_bytes >> 20}M")
         lines = [
             describe(plan, settings, automatic),
             *([plan.split] if plan.split else []),

@@ -68,6 +68,10 @@ void StreamedWeights::open_idle_pools(const Settings& settings) {
     }
 }
 
+Transfers* StreamedWeights::transfers(ggml_backend_dev_t device) const {
+    return transfers_.count(device) ? transfers_.at(device).get() : nullptr;
+}
+
 const StreamedWeights::IdlePool* StreamedWeights::idle_pool(ggml_backend_dev_t device) const {
     const auto found = idle_pools_.find(device);
     return found == idle_pools_.end() ? nullptr : &found->second;
@@ -101,7 +105,7 @@ Stores StreamedWeights::make_stores(Options& options) {
         const uint64_t room = traits.unified ? available + traits.carve_out_bytes : UINT64_MAX;
         require_room(layout_, bytes, std::min(room, traits.free_bytes), ggml_backend_dev_name(device));
 
-        const auto transfers = std::make_shared<Transfers>(
+        const auto transfers = transfers_[device] = std::make_shared<Transfers>(
             device, *copy_calls(device), options.pinnable.value_or(traits.pinnable_bytes), options.log);
         for (size_t i = 0; i < stores.size(); ++i) {
             if (device_of(layout_.banks[i]) != device) continue;

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "bind/ggml/sparse_buffer.h"
+#include "bind/ggml/transfers.h"
 #include "bind/ggml/twins.h"
 #include "engine/stream/streamer.h"
 #include "ggml-cpp.h"
@@ -46,6 +47,8 @@ public:
     ggml_backend_dev_t device_of(const Bank& bank) const { return devices_[bank.placement.device]; }
     // Null for a bank in RAM.
     ggml_tensor* bank_tensor(int bank, int part) const { return banks_[bank][part]; }
+    // Null for a device without a bank of its own memory.
+    Transfers* transfers(ggml_backend_dev_t device) const;
     // Where a context on that device leaves the memory that it does not use yet. Null if no expert could have it.
     struct IdlePool {
         int number;  // for IdleMemory
@@ -80,6 +83,7 @@ private:
     std::vector<ggml_backend_dev_t> devices_;  // Placement::device counts in here
     Layout layout_;
     std::vector<std::array<ggml_tensor*, kMaxParts>> banks_;
+    std::map<ggml_backend_dev_t, std::shared_ptr<Transfers>> transfers_;
     std::map<ggml_backend_dev_t, IdlePool> idle_pools_;
     std::vector<ggml_backend_buffer_ptr> empty_buffers_;
     std::deque<Stream> streams_;

@@ -31,23 +31,27 @@ uint8_t* Transfers::add(const ggml_tensor* tensor, bool force_staging) {
     return mapped;
 }
 
-uint8_t* Transfers::allocate(uint64_t bytes) {
-    const std::lock_guard lock(mutex_);
+uint8_t* Transfers::allocate_pinned(uint64_t bytes) {
+    std::unique_lock lock(mutex_);
     if (!fetched_) fetched_ = pin(2 * kFetchBytes);  // first, since the rest may take all that can be pinned
-    auto* memory = static_cast<uint8_t*>(bytes <= pinnable_ ? calls_.allocate(queue_, bytes) : nullptr);
-    if (!memory && bytes <= pinnable_) {
-        log_(format("%s refuses to pin another %s of RAM, so experts there are staged, which is slower",
-                    ggml_backend_dev_name(device_), format_size(bytes).c_str()));
-        pinnable_ = 0;
-    }
-    std::unique_ptr<Pages> pageable;
-    if (memory) {
-        pinnable_ -= bytes;
-    } else {
-        pageable = std::make_unique<Pages>(bytes);
-        pageable->lock();
-        memory = pageable->data();
-    }
+    if (bytes > pinnable_) return nullptr;
+    pinnable_ -= bytes;
+    lock.unlock();  // pinning takes long, and copies go on meanwhile
+    auto* const memory = static_cast<uint8_t*>(calls_.allocate(queue_, bytes));
+    lock.lock();
+    if (memory) return allocations_[memory] = {bytes, nullptr}, memory;
+    log_(format("%s refuses to pin another %s of RAM, so experts there are staged, which is slower",
+                ggml_backend_dev_name(device_), format_size(bytes).c_str()));
+    pinnable_ = 0;
+    return nullptr;
+}
+
+uint8_t* Transfers::allocate(uint64_t bytes) {
+    if (uint8_t* const pinned = allocate_pinned(bytes)) return pinned;
+    auto pageable = std::make_unique<Pages>(bytes);
+    pageable->lock();
+    uint8_t* const memory = pageable->data();
+    const std::lock_guard lock(mutex_);
     allocations_[memory] = {bytes, std::move(pageable)};
     return memory;
 }

@@ -23,6 +23,8 @@ public:
     uint8_t* add(const ggml_tensor* tensor, bool force_staging);
     // Pinned, until that would take more than may be, or the driver refuses. Only pinned memory may be submitted.
     uint8_t* allocate(uint64_t bytes);
+    // The same, but null where that would not be pinned.
+    uint8_t* allocate_pinned(uint64_t bytes);
     void release(uint8_t* memory);
     bool is_pinned(const uint8_t* memory);
 

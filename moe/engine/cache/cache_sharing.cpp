@@ -120,7 +120,7 @@ void Cache::promote() {
         const bool can = shape_.bank_of(key) == bank && !keys_[key].loading && (!parts || supply_.in_ram(key));
         return can ? directory_.policy().heat(key) : -1;
     };
-    const float margin = supply_.writes_back(bank) ? kMarginWithWriteBack : kMargin;
+    const float margin = supply_.writes_back(bank) ? TUNE("PM", kMarginWithWriteBack) : kMargin;
     const double part_ns = supply_.bus_rate(bank).ns_for(supply_.bytes(layer_)) / std::max(1, parts);
     const double spare_ns = split_.spare_ns(supply_.now_ns());
     promoted_.clear();
@@ -134,6 +134,9 @@ void Cache::promote() {
         if (backlog_ns > 0 && backlog_ns + cost_ns > spare_ns) break;
         candidates_.erase(std::next(best).base());
         if (whole(key)) continue;
+        if (directory_.free_slots(bank) + slots_on_loan() <= headroom(bank) &&
+            directory_.policy().heat(key) < TUNE("PH", 0))
+            break;
         const bool is_filling = directory_.free_slots(bank) + slots_on_loan() > headroom(bank);
         if (!is_filling && !directory_.would_outlive(key, margin)) break;
         promoted_.push_back({key, now_, supply_.hold(key, worth_, true)});

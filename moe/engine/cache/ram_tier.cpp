@@ -1,6 +1,7 @@
 #include "engine/cache/ram_tier.h"
 
 #include <cstring>
+#include "engine/base/tune.h"  // DBG
 
 namespace moe {
 namespace {
@@ -12,8 +13,11 @@ constexpr int kStride = 1'000'003;  // a prime, so the hand reaches every place.
 // The driver's pinned memory may refuse a direct read, and must not be a late one's target.
 void land(const Read& read, uint64_t at, const uint8_t* data, size_t size) {
     const auto& part = static_cast<const RamTier::PartRead&>(read);
+    const auto t0 = std::chrono::steady_clock::now();  // DBG
     part.place->bus->wait(part.place->last_move);
+    const auto t1 = std::chrono::steady_clock::now();  // DBG
     memcpy(part.memory + at, data, size);
+    g_land_wait += (t1 - t0).count(), g_land_copy += (std::chrono::steady_clock::now() - t1).count();  // DBG
 }
 
 }  // namespace

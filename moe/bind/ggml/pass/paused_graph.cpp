@@ -147,6 +147,7 @@ ggml_status PausedGraph::run(Outline::Cut from, Outline::Cut to, std::function<g
     if (bytes_of(before) != live_bytes_ || (has_inputs_ && inputs_.size() != outline_.inputs().size()))
         throw Error("a micro-batch's graph changed: set ONEBIT_MOE_ONE_PASS=0");
     ggml_backend_sched_synchronize(scheduler_);  // the last graph's outputs may still be on their way out
+    if (shelf.fetch) shelf.fetch();
     restore_inputs(from, to);
     move(before, shelf, true);
     ggml_backend_sched_synchronize(scheduler_);
@@ -157,6 +158,7 @@ ggml_status PausedGraph::run(Outline::Cut from, Outline::Cut to, std::function<g
     has_route_ = false;
     if (wants_route && to.node) fetch_route(to, after);
     ggml_backend_sched_synchronize(scheduler_);
+    if (shelf.put_away) shelf.put_away();
     return status;
 }
 

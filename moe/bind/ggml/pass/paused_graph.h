@@ -18,6 +18,8 @@ public:
         std::function<bool(const ggml_tensor*)> takes;
         // By its place among those that are live, and the bytes of the earlier ones that it takes.
         std::function<void(const ggml_tensor*, size_t place, uint64_t offset, bool back)> move;
+        // Before the first comes back, and once the last has arrived. Either may be empty.
+        std::function<void()> fetch = {}, put_away = {};
     };
     // Compute buffers. One may have been freed, so its address alone does not tell.
     using Buffers = std::set<std::tuple<const void*, const void* /* type */, const void* /* base */, size_t>>;

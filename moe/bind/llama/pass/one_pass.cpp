@@ -30,7 +30,11 @@ bool has_outputs(const llama_context& context) {
 // The residual streams, the experts' input, a shared expert's result, the route and a table's rows.
 uint64_t live_bytes_per_token(const llama_model& model) {
     const llama_hparams& hparams = model.hparams;
-    const uint64_t width = hparams.n_embd_inp() + uint64_t(std::max(1u, hparams.dsv4_hc_mult) + 1) * hparams.n_embd;
+    // Unless its weights are merged with the mixer's, the injection comes after the experts, from the normed streams.
+    const bool injects_late = std::any_of(model.layers.begin(), model.layers.end(),
+                                          [](const llama_layer& layer) { return layer.hc_ffn_inject; });
+    const uint64_t streams = std::max(1u, hparams.dsv4_hc_mult) * (1 + injects_late);
+    const uint64_t width = hparams.n_embd_inp() + (streams + 1) * hparams.n_embd;
     const StreamedTable* table = model.moe_stream->table.get();
     return (width + 2 * hparams.n_expert) * sizeof(float) +
            (table ? std::max(1u, hparams.ple_n_heads) * table->bytes_per_kept_row() : 0);
@@ -181,8 +185,11 @@ void OnePass::find_room() {
     ggml_backend_t backend = ggml_backend_sched_get_backend(context_.get_sched(), 0);
     const uint64_t tokens = tokens_from(first_), each = micro_batch(first_).n_tokens;
     const uint64_t there = graph().live_bytes([&](const ggml_tensor* t) { return SlotShelf::suits(backend, t); });
+    uint64_t most = 0;
+    for (size_t i = 0; i < graphs_.size(); ++i) most = std::max<uint64_t>(most, micro_batch(first_ + i).n_tokens);
     if (!stream_.workers)
-        in_slots_.emplace(*stream_.weights, backend, std::min(live_room_, there * tokens / each + kSlack));
+        in_slots_.emplace(*stream_.weights, backend, there * most / each,
+                          std::min(live_room_, there * tokens / each + kSlack));
     const uint64_t in_ram = minus(tokens * kept_bytes_per_token(context_), in_slots_ ? in_slots_->room() : 0);
     ram_.claim(minus(in_ram + kKeptAlways / 2, kKeptAlways));
 }

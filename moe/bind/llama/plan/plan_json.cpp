@@ -147,6 +147,7 @@ Json describe(const Plan& plan, const Machine& machine, const std::vector<std::s
             {"spare_ram_bytes", plan.spare_ram},
             {"tier_bytes", plan.tier_bytes},
             {"idle_bytes", plan.slots() ? idle_bytes : 0},
+            {"idle_tier_bytes", plan.idle_tier_bytes},
             {"pinned_tier_bytes", std::min(plan.tier_bytes, plan.pinnable_bytes)},
             {"checkpoints", plan.checkpoints},
             {"cost", plan.seconds},
