@@ -107,6 +107,8 @@ class Plan(Record):
     idle_bytes: int = field(default=0, kw_only=True)  # of `memory`, which hold experts until they are needed
     idle_tier_bytes: int = field(default=0, kw_only=True)  # the part of those that is added to `tier_bytes`
     context_cost: float = field(default=1, kw_only=True)  # `cost`, over that with a context of 32,768
+    drafted: int = field(default=0, kw_only=True)  # the best --spec-draft-n-max, for an MTP head as good as most
+    draft_gain: float = field(default=0, kw_only=True)  # the answers' speed with that, over their speed without
     drive_rate: float = field(default=0, kw_only=True)  # bytes a second, of all the drives together
     demand: dict[str, Any] = field(default_factory=dict, kw_only=True)  # what `estimate` works from
 

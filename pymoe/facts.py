@@ -1,6 +1,6 @@
 """What a model's headers say about it. `hub.inspect` reads them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pymoe.record import Record
 
@@ -43,6 +43,7 @@ class Facts(Record):
     dense_bytes_per_token: int
     size_classes: list[SizeClass]
     replay_tokens: int  # how many tokens of a trace a synthetic model replays
+    has_mtp_head: bool = field(default=False, kw_only=True)
 
     @property
     def weight_bytes(self) -> int:

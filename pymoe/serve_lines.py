@@ -1,12 +1,13 @@
 """What `pymoe serve` says before it becomes llama-server, which alone can say that it is serving."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pymoe import budget, native, network, stream
 from pymoe.display import printable, size
 from pymoe.errors import InputError
 from pymoe.folders import prompts_folder
+from pymoe.server_flags import given
 
 WORTH_A_HINT, WORTH_MENTIONING = 1.1, 1.02
 
@@ -34,6 +35,16 @@ def kv_hint(plan: budget.Plan, flags: list[str], variables: Mapping[str, str]) -
 def context_hint(plan: budget.Plan) -> list[str]:
     cost = f"with this context a conversation takes {plan.context_cost:.2f} times as long as with -c 32768"
     return [cost] if plan.context_cost >= WORTH_MENTIONING else []
+
+
+def draft_hint(plan: budget.Plan, flags: Sequence[str]) -> list[str]:
+    """For a model that has an MTP head."""
+    if not plan.fits or plan.draft_gain < WORTH_A_HINT or given(flags, "SPEC_TYPE", "--spec-type") is not None:
+        return []
+    return [
+        f"--spec-type draft-mtp --spec-draft-n-max {plan.drafted} should answer about {plan.draft_gain:.1f} times "
+        "as fast, but the exact bits would then depend on timing"
+    ]
 
 
 def address_lines(server: Mapping[str, Any]) -> list[str]:

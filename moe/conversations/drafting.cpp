@@ -11,7 +11,7 @@ constexpr int kTokensInTrial = 12, kBatchesInTrial = 3;
 constexpr double kFading = 0.9, kFadingWhileOut = 0.3;
 // A rejected token also evicts experts, which later batches pay for. So it counts for at least this share of another
 // token's reads, however lucky a trial was, and a trial costs more than it shows.
-constexpr double kLeastWaste = 0.7, kTimeForTrials = 0.005;
+constexpr double kLeastWaste = 0.3, kTimeForTrials = 0.005;
 constexpr double kMostCompute = 1.5;  // a trial may have met a hiccup, such as compiling a shader
 constexpr double kNegligible = 0.05;  // share of a token's time, which keeps a ratio of two short waits near 1
 

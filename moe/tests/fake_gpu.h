@@ -50,12 +50,19 @@ public:
     }
     void back(int slots) override {
         settle();
+        if (slots > std::max(most_slots, this->slots())) throw Error("the device has no room");
         for (auto& part : parts_) part.resize(slots, std::vector<uint8_t>(part[0].size(), 0xEE));
     }
     void settle() override { wait(add({}, false)); }
     // As a pass does that keeps things there.
     void overwrite(int slots) {
         for (auto& part : parts_) std::fill_n(part.begin(), slots, std::vector<uint8_t>(part[0].size(), 0xDD));
+    }
+    bool is_overwritten(int slots) {
+        settle();
+        return std::all_of(parts_.begin(), parts_.end(), [&](const auto& part) {
+            return std::count(part.begin(), part.begin() + slots, std::vector<uint8_t>(part[0].size(), 0xDD)) == slots;
+        });
     }
     int slots() const { return int(parts_[0].size()); }
     int most_slots = INT32_MAX, most_at_once = 0;  // that a resize may allocate, and that one has held

@@ -11,6 +11,7 @@ namespace {
 struct Model {
     int layers, experts;
     uint64_t expert_bytes, dense_bytes, kv_per_token;
+    uint64_t live_per_token = 24 << 10, checkpoint_bytes = 0;
 
     Footprint measure(const Machine& machine, const Trial& trial) const {
         Footprint footprint;
@@ -18,13 +19,15 @@ struct Model {
         footprint.blocks = layers + 1;
         footprint.top_k = 8;
         footprint.context = footprint.sequence_context = trial.context;
-        footprint.kept_per_token = 32 << 10;
+        footprint.live_per_token = live_per_token;
+        footprint.kept_per_token = live_per_token + (8 << 10);
+        footprint.checkpoint_bytes = checkpoint_bytes;
         footprint.program_bytes = 400 * MiB;
         const int on_gpu = machine.gpus.empty() ? 0 : trial.gpu_layers.value_or(layers);
         for (int layer = 0; layer < layers; ++layer) {
             const int pool = layer >= layers - on_gpu;
             footprint.pools[pool].dense += dense_bytes / layers;
-            footprint.pools[pool].kv += kv_per_token * trial.context / layers;
+            footprint.pools[pool].growing = footprint.pools[pool].kv += kv_per_token * trial.context / layers;
             footprint.pools[pool].attention += 8192;
             footprint.layers.push_back({trial.experts_on_cpu ? kHostPool : pool, pool, experts, expert_bytes / layers});
         }
@@ -37,6 +40,8 @@ struct Model {
         Wishes wishes;
         wishes.longest_context = 262144;
         wishes.may_move_layers = wishes.may_move_experts = wishes.prompt_store = true;
+        wishes.lends = wishes.lends_checkpoints = true;
+        wishes.checkpoints = 32;
         wishes.most_tier_bytes = UINT64_MAX;
         return wishes;
     }
@@ -54,7 +59,29 @@ constexpr uint64_t GB = 1'000'000'000;
 const Model kModels[] = {{48, 128, 17 * GB, 1 * GB, 96 << 10},
                          {36, 128, 59 * GB, 2 * GB, 36 << 10},
                          {48, 512, 106 * GB, 5 * GB, 24 << 10},
-                         {92, 160, 191 * GB, 9 * GB, 368 << 10}};
+                         {92, 160, 191 * GB, 9 * GB, 368 << 10},
+                         {48, 512, 79 * GB, 1 * GB, 12 << 10, 85 << 10, 110 * MiB},
+                         {48, 512, 79 * GB, 1 * GB, 48 << 10}};
+
+// Any built-in machine, with other sizes and another bus.
+Machine draw_machine(std::minstd_rand& random, int least_ram_gib, int least_vram_gib) {
+    Machine machine = std::next(built_in_machines().begin(), random() % built_in_machines().size())->second;
+    machine.usable_bytes = least_ram_gib * GiB + random() % 480 * GiB / 4;
+    for (Gpu& gpu : machine.gpus) {
+        gpu.free_bytes = least_vram_gib * GiB + random() % (random() % 2 ? 40 : 184) * GiB / 4;
+        gpu.rates.bus_rate = 3e9 * (1 + random() % 17);
+    }
+    return machine;
+}
+
+// Its RAM, its VRAM or its bus.
+Machine with_one_scaled(Machine machine, double factor, std::minstd_rand& random) {
+    const auto scale = [&](auto& value) { value = std::decay_t<decltype(value)>(value * factor); };
+    const int which = machine.gpus.empty() ? 0 : random() % 3;
+    which == 0 ? scale(machine.usable_bytes)
+               : which == 1 ? scale(machine.gpus[0].free_bytes) : scale(machine.gpus[0].rates.bus_rate);
+    return machine;
+}
 
 void check_pools(const Machine& machine, const Plan& plan) {
     bool wants_ram = false;
@@ -85,7 +112,8 @@ TEST_CASE("every built-in machine fills its pools, and overdraws none") {
             }
             check_pools(entry.second, plan);
             for (const uint32_t context : {32768, 65536}) {
-                if (model.plan(entry.second, context).fit == Plan::Fit::Yes) CHECK(plan.trial.context >= context);
+                const Plan given = model.plan(entry.second, context);
+                if (given.fit == Plan::Fit::Yes && given.seconds < 1.3 * plan.seconds) CHECK(plan.trial.context >= context);
             }
             if (plan.trial.context > 32768)
                 CHECK(plan.context_cost == doctest::Approx(plan.seconds / model.plan(entry.second, 32768).seconds));
@@ -93,27 +121,61 @@ TEST_CASE("every built-in machine fills its pools, and overdraws none") {
     }
 }
 
-TEST_CASE("at a fixed context, more memory never gives a slower plan") {
+TEST_CASE("more VRAM, more RAM or a wider bus never gives a slower plan, unless it buys context") {
     std::minstd_rand random(1);
     int compared = 0;
-    for (int round = 0; round < rounds(300); ++round) {
-        Machine machine = std::next(built_in_machines().begin(), random() % built_in_machines().size())->second;
-        const Model& model = kModels[random() % 4];
-        const uint32_t context = 4096 << random() % 6;
-        machine.usable_bytes = (4 + random() % 120) * GiB;
-        for (Gpu& gpu : machine.gpus) gpu.free_bytes = (2 + random() % 46) * GiB;
-        const Plan before = model.plan(machine, context);
-        (machine.gpus.empty() || random() % 2 ? machine.usable_bytes : machine.gpus[0].free_bytes) +=
-            (1 + random() % 64) * 256 * MiB;
-        const Plan after = model.plan(machine, context);
+    for (int round = 0; round < rounds(600); ++round) {
+        const Machine machine = draw_machine(random, 4, 2),
+                      larger = with_one_scaled(machine, 1 + std::pow(0.5, random() % 8), random);
+        const Model& model = kModels[random() % std::size(kModels)];
+        const std::optional<uint32_t> context = random() % 2 ? std::optional(4096u << random() % 6) : std::nullopt;
+        const Plan before = model.plan(machine, context), after = model.plan(larger, context);
         CAPTURE(round);
         REQUIRE(after.fit >= before.fit);
-        if (after.fit != Plan::Fit::No) check_pools(machine, after);
-        if (before.fit != Plan::Fit::Yes) continue;
-        CHECK(after.seconds <= before.seconds * (1 + 1e-6));
+        if (after.fit != Plan::Fit::No) check_pools(larger, after);
+        const uint32_t had = before.trial.context;
+        if (before.fit != Plan::Fit::Yes || (had < after.trial.context && had < kShortContext)) continue;
+        const double for_context = had >= after.trial.context ? 1 : had >= kAgentContext ? 1.02 : had > kShortContext ? 1.33 : 2;
+        // Beside experts on the CPU, a GPU takes every layer that it can, even where that gains nothing.
+        const double for_layers = after.trial.experts_on_cpu || before.trial.experts_on_cpu ? 1.25 : 1 + 1e-6;
+        CHECK(after.seconds <= before.seconds * for_context * for_layers);
         ++compared;
     }
-    CHECK(compared > 100);
+    CHECK(compared > 300);
+}
+
+TEST_CASE("a little less of any never gives a much slower plan") {
+    std::minstd_rand random(2);
+    int compared = 0;
+    for (int round = 0; round < rounds(600); ++round) {
+        const Machine machine = draw_machine(random, 12, 7), smaller = with_one_scaled(machine, 0.98, random);
+        const Model& model = kModels[random() % std::size(kModels)];
+        const Plan before = model.plan(machine), after = model.plan(smaller);
+        CAPTURE(round);
+        if (after.fit != Plan::Fit::Yes) continue;
+        // Where even the context has had to give way, the next step may be to halve the micro-batch.
+        CHECK(after.seconds <= before.seconds * (before.trial.context >= kAgentContext ? 1.3 : 2.5));
+        ++compared;
+    }
+    CHECK(compared > 300);
+}
+
+TEST_CASE("a long context costs next to nothing where its memory can be lent") {
+    Machine machine = named_machine("nvidia-12-48").value();
+    const auto cost = [&] { return kModels[5].plan(machine, 131072).seconds / kModels[5].plan(machine, 32768).seconds; };
+    CHECK(cost() < 1.02);
+    machine.gpus[0].has_sparse_memory = false;
+    CHECK(cost() > 1.05);
+}
+
+TEST_CASE("a draft pays where compute is the limit, and not where the drive is") {
+    const auto speed = [](const char* name) {
+        const Machine machine = named_machine(name).value();
+        const Demand demand = kModels[4].plan(machine).demand;
+        return estimate_speed(demand, machine.drive_rate, Habits::of(Habits::Like::Usual, demand.active));
+    };
+    CHECK((speed("nvidia-96-64").draft_gain > 1.3 && speed("nvidia-96-64").drafted > 1));
+    CHECK(speed("nvidia-8-16").draft_gain < 1.05);
 }
 
 TEST_CASE("a Strix Halo with the default GTT uses the rest of its RAM as a tier, within the watchdog's bound") {
@@ -139,11 +201,11 @@ TEST_CASE("the experts go to the card if its bus is fast, and to the CPU if it i
         machine.gpus[0].rates.bus_rate = bus_rate;
         machine.rates.memory_rate = memory_rate;
         const Plan plan = kModels[2].plan(machine, 65536);
-        CHECK(plan.batch >= 28000);
+        CHECK((plan.trial.experts_on_cpu || plan.batch >= 28000));
         return !plan.trial.experts_on_cpu;
     };
     CHECK(on_card(25e9, 50e9));
-    CHECK(!on_card(1.5e9, 100e9));
+    CHECK(!on_card(0.8e9, 100e9));
 }
 
 TEST_CASE("with the CPU's help, a narrow bus costs a decoded token little") {

@@ -80,3 +80,25 @@ TEST_CASE("on a duplex bus, scarce RAM writes more back and the drive reads less
     CHECK(duplex_read < 0.9 * read);
     CHECK(duplex_written > written);
 }
+
+TEST_CASE("a turn passes through the slots: what the answers use stays, and little is written back") {
+    Simulated simulated(ToyModel(16, 64, 2, 1120));
+    const uint64_t all = simulated.index.total_bytes(), each = all / simulated.index.total_experts();
+    Rig rig = simulated.start({"SLOTS=320", "PREFETCH=0", "WARM=0", format("RAM=%" PRIu64 "b", all / 2)}, Slots::DuplexGpu);
+    const auto answer = [&] {
+        for (int token = 0; token < 100; ++token) REQUIRE(rig.run({token % 4, 4 + token % 4}) == "");
+    };
+    std::vector<int32_t> turn;
+    for (int token = 0; token < 400; ++token) turn.insert(turn.end(), {token < 40 ? 8 + token : token % 4, 4 + token % 4});
+    for (int round = 0; round < 2; ++round) answer(), rig.run(turn);
+
+    answer();
+    const uint64_t up = rig.stats().uploaded_bytes, down = rig.stats().downloaded_bytes;
+    REQUIRE(rig.run(turn) == "");
+    const uint64_t uploaded = rig.stats().uploaded_bytes - up, misses = rig.stats().misses;
+    CHECK((uploaded > 400 * each && uploaded <= 16 * 40 * each));
+    CHECK(rig.stats().downloaded_bytes - down < uploaded / 10);
+    CHECK(rig.stats().passed_through > 400);
+    answer();
+    CHECK(rig.stats().misses == misses);
+}

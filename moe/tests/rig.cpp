@@ -10,13 +10,19 @@ namespace {
 
 constexpr int kRewrittenPart = 2;  // host slots add 1 to its first byte, so a rewrite done twice or never shows
 
+Placement placement_of(Slots slots, double idle_share) {
+    Placement placement{0, slots == Slots::Host};
+    placement.idle_share = idle_share;
+    return placement;
+}
+
 }  // namespace
 
 Rig::Rig(Environment& environment, const ToyModel& toy, Index installed, const Settings& settings, Slots slots,
-         std::vector<Mirror> mirrors)
+         std::vector<Mirror> mirrors, double idle_share)
     : model(toy),
       index(std::move(installed)),
-      layout(lay_out(index, std::vector(index.layers.size(), Placement{0, slots == Slots::Host}), *settings.slots,
+      layout(lay_out(index, std::vector(index.layers.size(), placement_of(slots, idle_share)), *settings.slots,
                      settings.per_layer)) {
     const Log log = [this](const std::string& line) {
         const std::lock_guard lock(log_mutex_);
@@ -27,8 +33,8 @@ Rig::Rig(Environment& environment, const ToyModel& toy, Index installed, const S
     for (size_t i = 0; i < stores.size(); ++i) {
         if (slots != Slots::Host) {
             gpus.push_back(
-                std::make_shared<FakeGpu>(index.layers[layout.banks[i].layers[0]], layout.banks[i].slots, wire));
-            stores[i] = {nullptr, gpus.back(), gpus.back(), true, slots == Slots::DuplexGpu};
+                std::make_shared<FakeGpu>(index.layers[layout.banks[i].layers[0]], layout.banks[i].sure_slots(), wire));
+            stores[i] = {nullptr, gpus.back(), gpus.back(), idle_share == 0, slots == Slots::DuplexGpu};
         } else {
             stores[i].host->on_arrival(kRewrittenPart, [this](uint8_t* data) { ++*data, ++rewrites; });
         }
@@ -165,6 +171,15 @@ int Rig::run_pass(int micro_batches, const Routes& routes) {
         }
         if (stages.is_last()) return count;
     }
+}
+
+int Rig::run_shelved_pass(uint64_t bytes, int micro_batches, const Routes& routes) {
+    const std::vector<int> borrowed = streamer->borrow_slots(0, bytes);
+    for (size_t bank = 0; bank < gpus.size(); ++bank) gpus[bank]->overwrite(borrowed[bank]);
+    run_pass(micro_batches, routes);
+    for (size_t bank = 0; bank < gpus.size(); ++bank) REQUIRE(gpus[bank]->is_overwritten(borrowed[bank]));
+    streamer->return_slots(borrowed);
+    return std::accumulate(borrowed.begin(), borrowed.end(), 0);
 }
 
 Rig::Leased Rig::lease_on_host(int pass, int part, const std::vector<int32_t>& ids) {

@@ -11,9 +11,9 @@ enum class Slots { Host, Gpu, DuplexGpu };
 
 class Rig {
 public:
-    // Adds the mirrors that the settings name.
+    // Adds the mirrors that the settings name. With idle slots, a GPU has memory of its own.
     Rig(Environment& environment, const ToyModel& model, Index index, const Settings& settings,
-        Slots slots = Slots::Host, std::vector<Mirror> mirrors = {});
+        Slots slots = Slots::Host, std::vector<Mirror> mirrors = {}, double idle_share = 0);
 
     // Each router scores the experts by its input's values.
     void describe_routers();
@@ -29,6 +29,9 @@ public:
     // A prompt of several micro-batches, in stages. Returns how many it took, or 0 if they do not fit.
     using Routes = std::function<std::vector<int32_t>(int layer, int micro_batch)>;
     int run_pass(int micro_batches, const Routes& routes);
+
+    // The same, while it keeps things in up to so many bytes of the GPU's slots. Returns how many slots it had.
+    int run_shelved_pass(uint64_t bytes, int micro_batches, const Routes& routes);
 
     Stats& stats() { return streamer->stats(); }
     uint64_t used() { return stats().hits + stats().prefetch_hits + stats().misses; }

@@ -47,9 +47,10 @@ void spoil_mirror(VirtualMachine& machine) {
     }
 }
 
-void run_a_pass(Rig& rig, std::minstd_rand& random) {
+int run_a_pass(Rig& rig, std::minstd_rand& random) {
     const int used = 2 + random() % 7;
-    rig.run_pass(3, [seed = random(), used](int layer, int micro_batch) {
+    const uint64_t shelved = random() % 2 ? 0 : random() % rig.layout.bytes();
+    return rig.run_shelved_pass(shelved, 3, [seed = random(), used](int layer, int micro_batch) {
         std::minstd_rand own(seed + 8 * layer + micro_batch);
         std::vector<int32_t> ids;
         for (int token = 0; token < 5; ++token) {
@@ -67,7 +68,11 @@ uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals, int least
     const std::vector<Mirror> mirrors = draw_mirrors(machine, model, index);
     const Slots slots = seed % 2 == 0 ? Slots::Host : seed % 4 == 1 ? Slots::Gpu : Slots::DuplexGpu;
     const bool cpu_helps = machine.workers_block = slots != Slots::Host && seed % 3 != 0;
-    Rig rig(machine, model, index, draw_settings(machine, least_slots), slots, mirrors);
+    Settings settings = draw_settings(machine, least_slots);
+    const bool lends = machine.draw(2), tier_lends = lends && slots != Slots::Host && settings.elastic;
+    if (lends) settings.idle = {machine.draw(40 * KiB), tier_lends ? settings.ram_bytes / 2 : 0};
+    Rig rig(machine, model, index, settings, slots, mirrors, lends ? 0.3 : 0);
+    IdleMemory::Account in_ram(rig.streamer->idle_memory(), IdleMemory::kRam), on_gpu(rig.streamer->idle_memory(), 0);
     rig.cpu_helps = cpu_helps;
     if (cpu_helps && machine.draw(2)) rig.wire->gb_per_s = 0.01 + machine.draw(100) / 1e3;
     rig.compute_on_cpu = [&, stops = machine.draw(3) == 0](uint64_t) {
@@ -90,12 +95,17 @@ uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals, int least
             machine.available = machine.draw(2) ? GiB : 150 * MiB;
             machine.pass(machine.available == GiB ? 6 * kSecond : machine.draw(100 * kMillisecond));
         }
+        if (lends && batch != faulty && machine.draw(2)) {
+            const uint64_t idle = rig.streamer->report().idle_bytes, bytes = machine.draw(index.total_bytes() / 3);
+            machine.draw(2) ? on_gpu.leave_idle(bytes) : machine.draw(2) ? in_ram.leave_idle(bytes) : in_ram.claim(bytes);
+            totals["claimed"] += rig.streamer->report().idle_bytes < idle;
+        }
         const int tokens = machine.draw(8) ? 1 + machine.draw(3) : 9 + machine.draw(16);
         Streamer::Batch kind;
         kind.cancelled = [&](uint64_t) { return faults.stall; };
         if (const int first = machine.draw(16); first < 3)
             kind.stage = {{first, first + 1, first + 2, int(machine.draw(5))}, tokens};
-        if (batch != faulty && machine.draw(6) == 0) run_a_pass(rig, random);
+        if (batch != faulty && machine.draw(6) == 0) totals["shelved"] += run_a_pass(rig, random);
         const uint64_t before = rig.used();
         const int distinct = rig.run_random(random, tokens, 0.4f, kind);
         INFO(rig.error);
@@ -129,7 +139,7 @@ TEST_CASE("every lease sees its own expert's bytes, whatever the drives do") {
     }
     for (const std::string seen :
          {"failed", "overtaken", "dropped", "lent", "taken back", "evictions", "prefetch_hits", "prefetch_wasted",
-          "ram_hits", "ram_filled", "downloaded_bytes", "mirror_bytes", "refilled", "cpu_computed", "promoted"}) {
+          "ram_hits", "ram_filled", "downloaded_bytes", "mirror_bytes", "refilled", "cpu_computed", "promoted", "claimed", "passed_through"}) {
         CAPTURE(seen);
         CHECK((count < 400 || totals[seen] > 0));
     }
@@ -145,6 +155,7 @@ TEST_CASE("so does the CPU beside a card with slots to lend") {
     }
     CHECK(totals["promoted"] > 0);
     CHECK(totals["loans"] > 20);
+    CHECK(totals["shelved"] > 100);
 }
 
 TEST_CASE("a seed replays exactly") {

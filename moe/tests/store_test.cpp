@@ -185,6 +185,25 @@ TEST_CASE("a slow save holds up only the request that needs its seat") {
     CHECK(server.count_lines("") == 0);
 }
 
+TEST_CASE("a long prompt is saved beside its answer, so neither that nor the next turn waits") {
+    for (const StateKind kind : {kPlain, kWithHead}) {
+        const auto converse = [&](uint64_t store_bytes) {
+            StoreMachine host;
+            FakeServer::Options options = options_for(kind, store_bytes);
+            options.token_ns = 200 * kMicrosecond;
+            FakeServer server(host.machine, options);
+            host.drive.write_ns = 30 * kMillisecond;
+            Talk talk{words(6000, 1)};
+            for (const auto& [added, generated] : {std::pair(1, 1), {1, 300}, {400, 1}})
+                talk.hear(server.ask(talk.next(added, generated)));
+            return std::pair(double(host.machine.now_ns()), host.stored_bytes());
+        };
+        const auto [ns, stored] = converse(GiB);
+        CHECK(ns < 1.03 * converse(0).first);
+        CHECK(stored > 5500 * kTokenBytes);
+    }
+}
+
 TEST_CASE("a save that is stalled is given up, with a line") {
     StoreMachine host;
     FakeServer server(host.machine, options_for(kPlain));

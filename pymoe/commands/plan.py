@@ -13,6 +13,7 @@ from pymoe.commands import MODEL_HELP, Result, add_device, number, serve
 from pymoe.display import printable, progress, size, table
 from pymoe.errors import InputError
 from pymoe.folders import cache_folder
+from pymoe.serve_lines import context_hint, draft_hint
 from pymoe.traces import Trace
 
 AGENT_CONTEXT = 65536
@@ -174,6 +175,7 @@ def run(args: argparse.Namespace) -> Result:
     backends.require_devices([] if settings.machine else [settings.device])
     plans: list[Forecast] = []
     clusters: list[Cluster] = []
+    notes: list[str] = []
     with tempfile.TemporaryDirectory() as scratch, progress("planning", len(args.models)) as advance:
         for model in args.models:
             for name, path in headers(model, Path(scratch)):
@@ -183,6 +185,8 @@ def run(args: argparse.Namespace) -> Result:
                 plan = budget.choose(path, server, own, memory, flags, measured=True)
                 about = {"model": name, "file_bytes": facts.weight_bytes, "drive_bytes_per_s": plan.drive_rate}
                 plans.append(Forecast.of({**plan, **about, **estimate.forecast(facts, plan, plan.drive_rate, trace)}))
+                hints = [*context_hint(plan), *(draft_hint(plan, flags) if facts.has_mtp_head else [])]
+                notes += [f"{name}: {hint}" for hint in hints]
                 if len(args.machine or ()) > 1:
                     each = [budget.choose(path, server, replace(own, machine=m), memory, flags) for m in args.machine]
                     clusters += add_machines(name, facts, args.machine, each, trace)
@@ -192,7 +196,6 @@ def run(args: argparse.Namespace) -> Result:
     if clusters:
         assumptions.append(f"a token takes {1000 * estimate.HOP_S:g} ms to change machines")
     best = recommend(plans)
-    notes = [f"{plan.model}: {hint}" for plan in plans for hint in serve.context_hint(plan)]
     notes += [f"Recommended: {best[0].model}, {best[1]}."] if best else []
     header = ("model", "file", "slots", "VRAM", "RAM", "context", "decode tok/s", "prompt tok/s", "conversation")
     parts = [table(header, map(row, plans)) + describe(clusters), "\n".join(map(printable, notes))]

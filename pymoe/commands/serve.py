@@ -32,7 +32,7 @@ from pymoe.serve_lines import address_lines as address_lines
 from pymoe.serve_lines import context_hint as context_hint
 from pymoe.serve_lines import describe as describe
 from pymoe.serve_lines import kv_hint as kv_hint
-from pymoe.serve_lines import router_lines, store_lines
+from pymoe.serve_lines import draft_hint, router_lines, store_lines
 from pymoe.server_flags import given
 from pymoe.server_flags import given_number as given_number
 
@@ -113,8 +113,8 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
     return parser.parse_args(own, argparse.Namespace(passed=passed))
 
 
-def model_flags(args: argparse.Namespace, configured: Sequence[str] = ()) -> list[str]:
-    """Downloads the model if need be. A router has none. `configured` are config.ini's flags."""
+def model_flags(args: argparse.Namespace, configured: Sequence[str] = ()) -> tuple[list[str], hub.Fetched | None]:
+    """With the model, which it downloads if need be. A router has none. `configured` are config.ini's flags."""
     told, model, file = [*configured, *args.passed], args.model, args.hf_file
     repository = given(told, "HF_REPO", "--hf-repo")
     if model is None:
@@ -128,7 +128,7 @@ def model_flags(args: argparse.Namespace, configured: Sequence[str] = ()) -> lis
             raise InputError(
                 f"--models-dir can have {LONGEST_LISTED} characters at most: use --models-preset, or subst"
             )
-        return []
+        return [], None
     if other := given(told, "DOCKER_REPO", "-dr", "--docker-repo"):
         raise InputError(two_models(model, other))
     if file and not hub.parse(model):
@@ -142,7 +142,7 @@ def model_flags(args: argparse.Namespace, configured: Sequence[str] = ()) -> lis
         budget.require_own_context(fetched.path)
     alias = ["--alias", model_ids.id_of(model, fetched)] if given(told, "ALIAS", "-a", "--alias") is None else []
     no_repository = ["--hf-repo", ""] if repository else []  # which llama-server would prefer to -m
-    return ["-m", str(fetched.path), *no_repository, *server_flags.sidecars(fetched, told), *alias]
+    return ["-m", str(fetched.path), *no_repository, *server_flags.sidecars(fetched, told), *alias], fetched
 
 
 def require_room(plan: budget.Plan, automatic: bool) -> None:
@@ -181,8 +181,9 @@ def run(args: argparse.Namespace) -> Result:
     passed, token = server_flags.take_token(args.passed)
     if token := token or server_flags.take_token(configured)[1]:
         os.environ["HF_TOKEN"] = token
-    flags = [*model_flags(args, configured), "--metrics"]
-    is_router = flags[0] != "-m"
+    flags, fetched = model_flags(args, configured)
+    flags.append("--metrics")
+    is_router = fetched is None
     rest = [*(["--host", "127.0.0.1"] if given(told, "HOST", "--host") is None else []), *passed]
     automatic = native.call("check_variables", native.variable_list(settings.variables()))["auto"]
     if not is_router and given(told, "RPC", "--rpc"):
@@ -190,7 +191,7 @@ def run(args: argparse.Namespace) -> Result:
     answer = budget.ask_measured(flags + rest, settings.variables())
 
     data: dict[str, Any]
-    if is_router:
+    if fetched is None:
         check_presets(answer, args.dry_run)
         # Only a preset, or --models-max, says that some models belong together.
         unasked = given(told, "MODELS_MAX", "--models-max") is None and len(answer["presets"]["models"]) < 2
@@ -210,6 +211,7 @@ def run(args: argparse.Namespace) -> Result:
             *([plan.split] if plan.split else []),
             *context_hint(plan),
             *hints,
+            *(draft_hint(plan, told) if fetched.mtp or hub.inspect(fetched.path).has_mtp_head else []),
         ]
         variables = settings.variables()
 

@@ -58,6 +58,7 @@ Json inspect(const Header& header) {
     for (const Layer& layer : index.layers) per_token += index.top_k * layer.expert_bytes();
     std::vector<std::string> shards;
     for (const auto& shard : header.shards) shards.push_back(shard->path());
+    const auto is_of_mtp_head = [](const TensorEntry& tensor) { return tensor.name.find(".nextn.") != std::string::npos; };
 
     return {{"architecture", header.architecture},
             {"shards", shards},
@@ -71,6 +72,7 @@ Json inspect(const Header& header) {
             {"bytes_per_token", per_token},
             {"dense_bytes_per_token", all - index.total_bytes() - tables},
             {"size_classes", describe_size_classes(index)},
+            {"has_mtp_head", std::any_of(header.tensors.begin(), header.tensors.end(), is_of_mtp_head)},
             {"replay_tokens", header.replay_tokens}};
 }
 

@@ -86,6 +86,7 @@ Demand demand_of(const Machine& machine, const Plan& plan) {
         const double experts = plan.pools[i].expert_bytes, share = in_use.shares[i];
         const double dense = double(minus(rest.dense, rest.looked_up)), weights = dense + demand.active * experts;
         demand.token_s += weights / own.memory_rate;
+        demand.experts_s += demand.active * experts / own.memory_rate;
         demand.token_context_s += rest.kv / own.memory_rate / footprint.context + rest.attention / own.attention_rate;
         demand.prompt_s += kOperationsPerByte * weights / prompts.compute_rate;
         demand.prompt_context_s += rest.attention / prompts.attention_rate;
@@ -106,7 +107,9 @@ Demand demand_of(const Machine& machine, const Plan& plan) {
         const double layer = largest_layer(footprint, i), stages = std::min(2 * layer, experts);
         part.stage_room = std::min(1.0, share * experts / stages);
         if (gpu == first_gpu(machine) && !gpu->integrated && share < 1 && footprint.live_per_token)
-            demand.shelved_tokens = std::max(0.0, share * experts - stages) / footprint.live_per_token;
+            demand.shelved_tokens =
+                std::max(0.0, std::min(share * experts - stages, plan.pools[i].share * experts - layer)) /
+                footprint.live_per_token;
     }
     for (const Footprint::Layer& layer : footprint.layers) {
         if (layer.dense_pool == kHostPool) continue;
@@ -114,7 +117,7 @@ Demand demand_of(const Machine& machine, const Plan& plan) {
         demand.token_s += latency;
         demand.micro_batch_s += latency + (plan.kept_bytes ? kCutS : 0);
         if (plan.kept_bytes)
-            demand.carried_s += 2 * footprint.live_per_token / machine.gpus[layer.dense_pool - 1].rates.bus_rate;
+            demand.carried_s += footprint.live_per_token / machine.gpus[layer.dense_pool - 1].rates.bus_rate;
     }
     return demand;
 }

@@ -5,11 +5,14 @@
 namespace moe {
 namespace {
 
-constexpr uint32_t kLongestContext = 131072;
-constexpr uint32_t kShorterContexts[] = {49152, kShortContext, 16384, 8192, kShortestContext};
-constexpr double kLongerContextCost = 1.05, kRearrangingCost = 1.1;
+constexpr uint32_t kLongestContext = 131072, kLeanContext = 49152;
+constexpr uint32_t kShorterContexts[] = {kLeanContext, kShortContext, 16384, 8192, kShortestContext};
+// How many times as fast each must be than a longer one that fits. Not every agent can work in the short one.
+constexpr double kLeanGain = 1.3, kShortGain = 2;
+constexpr double kLongerContextCost = 1.02, kRearrangingCost = 1.1;
 constexpr uint32_t kSmallestMicroBatch = 128, kLargestMicroBatch = 4096;
 constexpr uint32_t kLargestBatch = 32768;
+constexpr uint64_t kRoomy = 16;  // times the compute buffer, in slots: a smaller micro-batch would then gain nothing
 // Attention is one dispatch of micro-batch times context. A Strix Halo has been reported lost at about 2^26.
 constexpr uint64_t kMostAttentionOnApu = 1 << 25, kMostAttentionOnCard = 1 << 26;
 
@@ -36,8 +39,16 @@ public:
             // Given slots stay as few as they are, however short the context.
             if (!wishes_.share || shorter.fit > plan.fit) plan = std::move(shorter);
         }
-        if (plan.fit != Plan::Fit::No && plan.footprint.sequence_context > kShortContext)
-            plan.context_cost = plan.seconds / for_each_request(kShortContext).seconds;
+        if (plan.fit == Plan::Fit::No || plan.footprint.sequence_context <= kShortContext) return plan;
+
+        // A context that only just fits leaves the rest so little that a conversation can take several times as long.
+        Plan brief = for_each_request(kShortContext);
+        if (plan.footprint.sequence_context > kLeanContext && cost(plan) > kLeanGain * cost(brief)) {
+            Plan lean = for_each_request(kLeanContext);
+            if (lean.fit == plan.fit && cost(plan) > kLeanGain * cost(lean)) plan = std::move(lean);
+        }
+        if (brief.fit == plan.fit && cost(plan) > kShortGain * cost(brief)) return brief;
+        plan.context_cost = plan.seconds / brief.seconds;
         return plan;
     }
 
@@ -78,7 +89,13 @@ private:
         return *best;
     }
 
-    static bool is_roomy(const Plan& plan) { return plan.fit == Plan::Fit::Yes && !plan.trial.gpu_layers; }
+    static bool is_roomy(const Plan& plan) {
+        const auto has_room = [&](const Plan::Pool& pool) {
+            return pool.slot_bytes() >= std::min(pool.expert_bytes, kRoomy * plan.footprint.pools.back().compute);
+        };
+        return plan.fit == Plan::Fit::Yes && !plan.trial.gpu_layers &&
+               std::all_of(plan.pools.begin(), plan.pools.end(), has_room);
+    }
 
     // Whether any fits at all.
     bool try_placements(Trial trial, std::optional<Plan>& best) const {

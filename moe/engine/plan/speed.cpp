@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace moe {
 namespace {
@@ -15,6 +16,12 @@ constexpr double kSharedEfficiency = 0.75, kHiddenByReads = 0.4;
 // Larger batches hold other clients up, so each doubling counts as that much slower.
 constexpr double kMicroBatchCost = 0.01, kBatchCost = 0.002;
 constexpr double kSteepness = 0.75;
+// By the tokens drafted: how far a step advances, and its experts and misses in tokens' worth, as Strata reports them.
+struct Window {
+    double advance, experts;
+};
+constexpr Window kWindows[] = {{1.71, 1.75}, {2.21, 2.4}, {2.57, 3.05}};
+constexpr double kDraftingShare = 0.15;  // of a token's compute, for each drafted one: the head, and a wider batch
 
 // Of all the experts: those that are used and not held, if what is held is the likeliest.
 double missing(double used, double held) {
@@ -32,9 +39,11 @@ double prompt_seconds(const Demand& demand, double drive_rate, const Habits& hab
                  passes = std::ceil(tokens / demand.pass_tokens);
     const double used_by_one = habits.used(tokens / micro_batches), used = habits.used(tokens / passes);
     double compute = tokens * (demand.prompt_s + demand.prompt_context_s * (before + tokens / 2)) +
-                     micro_batches * demand.micro_batch_s +
-                     std::max(0.0, tokens - passes * demand.shelved_tokens) * demand.carried_s;
-    double reads = 0, elsewhere = 0, uploads = 0, exposed = kExposedBeside;
+                     micro_batches * demand.micro_batch_s;
+    const double carried = micro_batches > passes ? std::max(0.0, tokens - passes * demand.shelved_tokens) : 0;
+    double reads = 0, elsewhere = 0, uploads = carried * demand.carried_s, exposed = kExposedBeside;
+    // Without slots to spare for trays, the compute waits for both ways.
+    if (demand.shelved_tokens < kTrays * demand.micro_batch) compute += 2 * std::exchange(uploads, 0);
     for (const Demand::Part& part : demand.parts) {
         if (part.batch_rate) compute += micro_batches * used_by_one * part.bytes / part.batch_rate;
         const double again = missing(used, part.at_hand);
@@ -63,6 +72,18 @@ double token_seconds(const Demand& demand, double drive_rate, const Habits& habi
         seconds += (part.overlaps ? kExposedOnCpu : 1) * demand.active * part.bytes * (reads + from_ram);
     }
     return seconds;
+}
+
+void weigh_drafts(const Demand& demand, Speed& speed) {
+    const double compute = demand.token_s + demand.token_context_s * speed.prompt_tokens;
+    const double by_experts = speed.token_s - compute + demand.experts_s;
+    for (int drafted = 1; drafted <= int(std::size(kWindows)); ++drafted) {
+        const auto [advance, experts] = kWindows[drafted - 1];
+        const double step_s =
+            speed.token_s + (experts - 1) * by_experts + drafted * (kDraftingShare * compute + demand.prompt_s);
+        if (const double gain = advance * speed.token_s / step_s; gain > speed.draft_gain)
+            speed.drafted = drafted, speed.draft_gain = gain;
+    }
 }
 
 }  // namespace
@@ -96,6 +117,7 @@ Speed estimate_speed(const Demand& demand, double drive_rate, const Habits& habi
     speed.turn_s = prompt_seconds(demand, drive_rate, habits, kTurnTokens, tokens);
     speed.token_s = token_seconds(demand, drive_rate, habits, tokens);
     speed.conversation_s = speed.prompt_s + kTurns * speed.turn_s + kDecodeTokens * speed.token_s;
+    weigh_drafts(demand, speed);
     return speed;
 }
 

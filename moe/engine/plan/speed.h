@@ -6,6 +6,9 @@
 
 namespace moe {
 
+// The micro-batches' worth of a GPU's slots by way of which a pass carries to RAM what they cannot keep: two each way.
+constexpr int kTrays = 4;
+
 // What a load asks of a machine, whatever its routes and its drive. Times are in seconds.
 struct Demand {
     // The experts of one pool.
@@ -25,10 +28,11 @@ struct Demand {
     double active = 0;  // the share of the experts that a token uses
     double context = 0, micro_batch = 1, pass_tokens = 1;
     double token_s = 0, token_context_s = 0;    // to decode one; and more for each token before it
+    double experts_s = 0;                       // the part of token_s that goes by the experts' bytes
     double prompt_s = 0, prompt_context_s = 0;  // likewise in a prompt
     double micro_batch_s = 0;
-    // What a pass has live: the seconds in which a token's crosses the bus at all the cuts, and the tokens whose need
-    // not.
+    // What a pass has live: the seconds in which a token's goes one way over the bus at all the cuts, and the tokens
+    // whose stays on the GPU.
     double carried_s = 0, shelved_tokens = 0;
 };
 
@@ -51,6 +55,9 @@ double conversation_tokens(double context);
 // A coding agent's conversation, from a cold start: the benchmark's, or as much of its prompt as the context holds.
 struct Speed {
     double prompt_tokens, prompt_s, turn_s, token_s, conversation_s;
+    // With an MTP head as good as most: the best number of tokens to draft, and the answers' speed over that without.
+    int drafted = 0;
+    double draft_gain = 0;
 };
 
 Speed estimate_speed(const Demand& demand, double drive_rate, const Habits& habits);

@@ -4,6 +4,7 @@
 
 #include "bind/ggml/pass/paused_graph.h"
 #include "bind/ggml/streamed_weights.h"
+#include "engine/plan/speed.h"
 
 namespace moe {
 
@@ -21,8 +22,6 @@ public:
     PausedGraph::Shelf take(const PausedGraph& graph);
 
 private:
-    static constexpr int kTrays = 4;  // two each way
-
     struct Extent {
         const ggml_tensor* slots;
         uint64_t bytes;

@@ -130,8 +130,9 @@ Json describe(const Plan& plan, const Machine& machine, const std::vector<std::s
     for (const Json& bytes : memory) total += bytes.get<uint64_t>();
     const auto most_experts = [](const Plan::Pool& a, const Plan::Pool& b) { return a.expert_bytes < b.expert_bytes; };
     const size_t main = plan.pools.rend() - std::max_element(plan.pools.rbegin(), plan.pools.rend(), most_experts) - 1;
-    const Speed without_reads =
-        estimate_speed(plan.demand, kLargest, Habits::of(Habits::Like::Usual, plan.demand.active));
+    const Habits usual = Habits::of(Habits::Like::Usual, plan.demand.active);
+    const Speed speed = estimate_speed(plan.demand, machine.drive_rate, usual),
+                without_reads = estimate_speed(plan.demand, kLargest, usual);
     return {{"fits", plan.fit != Plan::Fit::No},
             {"resident", plan.resident},
             {"slots", plan.slots()},
@@ -152,6 +153,8 @@ Json describe(const Plan& plan, const Machine& machine, const std::vector<std::s
             {"checkpoints", plan.checkpoints},
             {"cost", plan.seconds},
             {"context_cost", plan.context_cost},
+            {"drafted", speed.drafted},
+            {"draft_gain", speed.draft_gain},
             {"decode_compute_s", plan.demand.token_s},
             {"prompt_compute_s", without_reads.prompt_s / without_reads.prompt_tokens},
             {"drive_rate", machine.drive_rate},
