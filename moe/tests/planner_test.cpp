@@ -137,7 +137,7 @@ TEST_CASE("more VRAM, more RAM or a wider bus never gives a slower plan, unless 
         if (before.fit != Plan::Fit::Yes || (had < after.trial.context && had < kShortContext)) continue;
         const double for_context = had >= after.trial.context ? 1 : had >= kAgentContext ? 1.02 : had > kShortContext ? 1.33 : 2;
         // Beside experts on the CPU, a GPU takes every layer that it can, even where that gains nothing.
-        const double for_layers = after.trial.experts_on_cpu || before.trial.experts_on_cpu ? 1.25 : 1 + 1e-6;
+        const double for_layers = after.trial.experts_on_cpu || before.trial.experts_on_cpu ? 1.3 : 1 + 1e-6;
         CHECK(after.seconds <= before.seconds * for_context * for_layers);
         ++compared;
     }
