@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 from narrow_models import ARCHITECTURES, FLAGS
-from support import start_pymoe_serve, wait_until
+from support import start_pymoe_serve, wait_until, with_slots_for
 
 STOPS = {"terminate": signal.SIGTERM, "hang up": signal.SIGHUP, "interrupt": signal.SIGINT, "kill": signal.SIGKILL}
 
@@ -24,7 +24,7 @@ class Setup:
         self.flags = [*FLAGS, "-np", self.seats, "-ub", micro_batch]
         self.flags += ["-b", micro_batch * rng.choice([2, 4, 8]), "-c", self.longest * (1 if unified else self.seats)]
         self.flags += ["--kv-unified" if unified else "--no-kv-unified"]
-        self.flags += ["--moe-slots", rng.choice(["50%", "75%", "3", "100%"]) if seed > 11 else "75%"]
+        slots = rng.choice(["50%", "75%", "3", "100%"]) if seed > 11 else "75%"
         self.flags += rng.choice([[], [], ["--prompt-store", 0], ["--prompt-store", "1M"]])
         self.flags += rng.choice([[], ["--cache-ram", 0], ["--cache-ram", 64]])
         self.flags += rng.choice([[], [], ["--ctx-checkpoints", 0], ["--checkpoint-min-step", 32]])
@@ -42,6 +42,10 @@ class Setup:
             self.flags += ["-m", models / f"first/{self.kind}.gguf"]
 
         self.folder, self.variables = folder, {"ONEBIT_MOE_SCHEDULE": rng.choice(["auto", "batch", "always"])}
+        if seed % 4 == 1:  # the slots then grow and shrink, with the memory that the others leave idle
+            self.variables |= with_slots_for(0.6, self.flags, "CPU", folder, {"ONEBIT_MOE_PROMPT_STORE": "1G"})
+        else:
+            self.flags += ["--moe-slots", slots]
         if rng.random() < 0.2:  # nothing can be stored or parked
             (folder / "pymoe").touch()
 

@@ -1,17 +1,10 @@
 """Experts have the memory of unused cells, of a pass and of checkpoints, and give it back with the same results."""
 
-import ctypes
-import json
-import subprocess
-
 import pytest
-from support import GPUS, HAS_CUDA, TINY, ask, server_flags, tokens_for, wait_until
+from support import HAS_CUDA, TINY, ask, server_flags, tokens_for, with_slots_for
 
-import pymoe
-from pymoe import budget, programs
+from pymoe import budget
 from pymoe.bench.server import Server
-from pymoe.native import lib
-from pymoe.quality import identical
 from pymoe.samples import hybrid, synthetic
 
 MIB = 1 << 20
@@ -25,21 +18,6 @@ def wide(tmp_path_factory):
     synthetic.write(folder / "plain.gguf", GEOMETRY)
     hybrid.write(folder / "hybrid.gguf", GEOMETRY, table_bytes=MIB)
     return folder
-
-
-def with_slots_for(share, flags, device, folder):
-    """The variables of a machine whose slots hold that share of the experts while all else is in use."""
-    variables = {"ONEBIT_MOE_SLOTS": "auto", "ONEBIT_MOE_WARM": "0", "ONEBIT_MOE_DEVICE": device}
-    gpus = [] if device == "CPU" else [{"free_bytes": 8 << 30, "sparse_memory": True, "cpu_twin": True}]
-    machine = {"usable_bytes": 8 << 30, "gpus": gpus}
-    variables["ONEBIT_MOE_MACHINE"] = str(path := folder / "machine.json")
-    for _ in range(3):  # the server's caches follow the RAM
-        path.write_text(json.dumps(machine))
-        pool = budget.ask(list(map(str, flags)), variables)["pools"][-1]
-        surplus = int(pool["room_bytes"] - pool["used_bytes"] + pool["slot_bytes"] - share * pool["expert_bytes"])
-        (gpus[0] if gpus else machine)["free_bytes" if gpus else "usable_bytes"] -= surplus
-    path.write_text(json.dumps(machine))
-    return variables
 
 
 def flags_for(model, device, *more):
@@ -76,3 +54,28 @@ def test_a_context_takes_its_memory_as_it_fills(wide, tmp_path, device, kind):
     assert seen[1]["held_experts"] > sure and seen[1]["evictions"] > 0
     with Server(flags, variables) as server:
         assert go_on(server) == later and later.reused >= len(prompt)
+
+
+@pytest.mark.parametrize("device", SPARSE)
+def test_a_shift_claims_every_cell_and_the_next_batch_gives_them_back(wide, tmp_path, device):
+    flags, prompt = flags_for(wide / "plain.gguf", device, "--cache-reuse", 16), tokens_for(200)
+
+    def converse(server):
+        return [ask(server, prompt), ask(server, prompt[:20] + prompt[60:] + [300])]
+
+    with Server(flags) as server:
+        expected = converse(server)
+    assert expected[1].reused > 100
+    with Server(flags, with_slots_for(0.3, flags, device, tmp_path)) as server:
+        idle = server.counters()["idle_bytes"]
+        assert converse(server) == expected
+        counters = server.counters()
+        assert f"slots on {device}" in server.log()
+    assert counters["idle_bytes"] == idle > 0 and counters["evictions"] > 0
+
+
+def test_elastic_0_lends_nothing(wide, tmp_path):
+    flags = flags_for(wide / "plain.gguf", "CPU")
+    variables = with_slots_for(0.3, flags, "CPU", tmp_path)
+    lent, kept = (budget.ask(list(map(str, flags)), variables | {"ONEBIT_MOE_ELASTIC": each}) for each in "10")
+    assert lent["idle_bytes"] > 50 * MIB and kept["idle_bytes"] == 0 and lent["slots"] == kept["slots"]

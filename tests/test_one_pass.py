@@ -90,7 +90,7 @@ def test_what_is_live_stays_in_the_slots_that_a_gpu_can_spare(tmp_path, device, 
 
 def test_both_copies_of_the_streams_count_as_live(hybrid, caplog):
     with pymoe.Model(hybrid, pymoe.Stream("50%"), "cpu", context=4096, batch=4096, micro_batch=256) as model:
-        model.generate(tokens_for(4090), 1)
+        next(model.generate(tokens_for(4090), 1), None)
     assert model.stats.one_pass_tokens >= 4090 and "further pass" not in caplog.text
 
 

@@ -179,3 +179,21 @@ def test_serve_gives_its_address_and_warns_of_an_open_one(tiny):
     assert "context 256 tokens" in printed("-np", 4)
     assert "--api-key" in printed("--host", "0.0.0.0").splitlines()[-1]
     assert "warning" not in printed("--host", "0.0.0.0", "--api-key", "secret")
+
+
+def test_plan_and_serve_say_when_a_draft_would_pay(tiny, tmp_path):
+    path, hint = tmp_path / "mtp.gguf", "--spec-type draft-mtp --spec-draft-n-max"
+    call_json("sample", "synthetic", path, "--routes", "generated", "--mtp")
+    assert call_json("inspect", path)["has_mtp_head"] and not call_json("inspect", tiny)["has_mtp_head"]
+    card = ["--machine", "nvidia-24-64"]
+    plan = call_json("plan", path, *card)["plans"][0]
+    assert plan["draft_gain"] > 1.1 and f"{hint} {plan['drafted']} " in call("plan", path, *card).stdout
+    assert hint not in call("plan", tiny, *card).stdout
+
+    def serve(*flags):
+        done = call("serve", "-m", path, "--dry-run", "-dev", "none", *flags)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    assert hint in serve("-t", 64)
+    assert "should answer" not in serve("-t", 64, "--spec-type", "draft-mtp") + serve("-t", 64, "--moe-slots", 8)
