@@ -78,8 +78,9 @@ Machine draw_machine(std::minstd_rand& random, int least_ram_gib, int least_vram
 Machine with_one_scaled(Machine machine, double factor, std::minstd_rand& random) {
     const auto scale = [&](auto& value) { value = std::decay_t<decltype(value)>(value * factor); };
     const int which = machine.gpus.empty() ? 0 : random() % 3;
-    which == 0 ? scale(machine.usable_bytes)
-               : which == 1 ? scale(machine.gpus[0].free_bytes) : scale(machine.gpus[0].rates.bus_rate);
+    which == 0   ? scale(machine.usable_bytes)
+    : which == 1 ? scale(machine.gpus[0].free_bytes)
+                 : scale(machine.gpus[0].rates.bus_rate);
     return machine;
 }
 
@@ -113,7 +114,8 @@ TEST_CASE("every built-in machine fills its pools, and overdraws none") {
             check_pools(entry.second, plan);
             for (const uint32_t context : {32768, 65536}) {
                 const Plan given = model.plan(entry.second, context);
-                if (given.fit == Plan::Fit::Yes && given.seconds < 1.3 * plan.seconds) CHECK(plan.trial.context >= context);
+                if (given.fit == Plan::Fit::Yes && given.seconds < 1.3 * plan.seconds)
+                    CHECK(plan.trial.context >= context);
             }
             if (plan.trial.context > 32768)
                 CHECK(plan.context_cost == doctest::Approx(plan.seconds / model.plan(entry.second, 32768).seconds));
@@ -135,7 +137,10 @@ TEST_CASE("more VRAM, more RAM or a wider bus never gives a slower plan, unless 
         if (after.fit != Plan::Fit::No) check_pools(larger, after);
         const uint32_t had = before.trial.context;
         if (before.fit != Plan::Fit::Yes || (had < after.trial.context && had < kShortContext)) continue;
-        const double for_context = had >= after.trial.context ? 1 : had >= kAgentContext ? 1.02 : had > kShortContext ? 1.33 : 2;
+        const double for_context = had >= after.trial.context ? 1
+                                   : had >= kAgentContext     ? 1.02
+                                   : had > kShortContext      ? 1.33
+                                                              : 2;
         // Beside experts on the CPU, a GPU takes every layer that it can, even where that gains nothing.
         const double for_layers = after.trial.experts_on_cpu || before.trial.experts_on_cpu ? 1.3 : 1 + 1e-6;
         CHECK(after.seconds <= before.seconds * for_context * for_layers);
@@ -162,7 +167,9 @@ TEST_CASE("a little less of any never gives a much slower plan") {
 
 TEST_CASE("a long context costs next to nothing where its memory can be lent") {
     Machine machine = named_machine("nvidia-12-48").value();
-    const auto cost = [&] { return kModels[5].plan(machine, 131072).seconds / kModels[5].plan(machine, 32768).seconds; };
+    const auto cost = [&] {
+        return kModels[5].plan(machine, 131072).seconds / kModels[5].plan(machine, 32768).seconds;
+    };
     CHECK(cost() < 1.02);
     machine.gpus[0].has_sparse_memory = false;
     CHECK(cost() > 1.05);

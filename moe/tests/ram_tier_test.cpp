@@ -84,12 +84,14 @@ TEST_CASE("on a duplex bus, scarce RAM writes more back and the drive reads less
 TEST_CASE("a turn passes through the slots: what the answers use stays, and little is written back") {
     Simulated simulated(ToyModel(16, 64, 2, 1120));
     const uint64_t all = simulated.index.total_bytes(), each = all / simulated.index.total_experts();
-    Rig rig = simulated.start({"SLOTS=320", "PREFETCH=0", "WARM=0", format("RAM=%" PRIu64 "b", all / 2)}, Slots::DuplexGpu);
+    Rig rig =
+        simulated.start({"SLOTS=320", "PREFETCH=0", "WARM=0", format("RAM=%" PRIu64 "b", all / 2)}, Slots::DuplexGpu);
     const auto answer = [&] {
         for (int token = 0; token < 100; ++token) REQUIRE(rig.run({token % 4, 4 + token % 4}) == "");
     };
     std::vector<int32_t> turn;
-    for (int token = 0; token < 400; ++token) turn.insert(turn.end(), {token < 40 ? 8 + token : token % 4, 4 + token % 4});
+    for (int token = 0; token < 400; ++token)
+        turn.insert(turn.end(), {token < 40 ? 8 + token : token % 4, 4 + token % 4});
     for (int round = 0; round < 2; ++round) answer(), rig.run(turn);
 
     answer();

@@ -97,7 +97,9 @@ uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals, int least
         }
         if (lends && batch != faulty && machine.draw(2)) {
             const uint64_t idle = rig.streamer->report().idle_bytes, bytes = machine.draw(index.total_bytes() / 3);
-            machine.draw(2) ? on_gpu.leave_idle(bytes) : machine.draw(2) ? in_ram.leave_idle(bytes) : in_ram.claim(bytes);
+            machine.draw(2)   ? on_gpu.leave_idle(bytes)
+            : machine.draw(2) ? in_ram.leave_idle(bytes)
+                              : in_ram.claim(bytes);
             totals["claimed"] += rig.streamer->report().idle_bytes < idle;
         }
         const int tokens = machine.draw(8) ? 1 + machine.draw(3) : 9 + machine.draw(16);
@@ -137,9 +139,9 @@ TEST_CASE("every lease sees its own expert's bytes, whatever the drives do") {
         CAPTURE(seed);
         run_schedule(model, seed, totals);
     }
-    for (const std::string seen :
-         {"failed", "overtaken", "dropped", "lent", "taken back", "evictions", "prefetch_hits", "prefetch_wasted",
-          "ram_hits", "ram_filled", "downloaded_bytes", "mirror_bytes", "refilled", "cpu_computed", "promoted", "claimed", "passed_through"}) {
+    for (const std::string seen : {"failed", "overtaken", "dropped", "lent", "taken back", "evictions", "prefetch_hits",
+                                   "prefetch_wasted", "ram_hits", "ram_filled", "downloaded_bytes", "mirror_bytes",
+                                   "refilled", "cpu_computed", "promoted", "claimed", "passed_through"}) {
         CAPTURE(seen);
         CHECK((count < 400 || totals[seen] > 0));
     }

@@ -31,8 +31,8 @@ from pymoe.serve_lines import WORTH_MENTIONING as WORTH_MENTIONING
 from pymoe.serve_lines import address_lines as address_lines
 from pymoe.serve_lines import context_hint as context_hint
 from pymoe.serve_lines import describe as describe
-from pymoe.serve_lines import kv_hint as kv_hint
 from pymoe.serve_lines import draft_hint, router_lines, store_lines
+from pymoe.serve_lines import kv_hint as kv_hint
 from pymoe.server_flags import given
 from pymoe.server_flags import given_number as given_number
 

@@ -58,7 +58,9 @@ Json inspect(const Header& header) {
     for (const Layer& layer : index.layers) per_token += index.top_k * layer.expert_bytes();
     std::vector<std::string> shards;
     for (const auto& shard : header.shards) shards.push_back(shard->path());
-    const auto is_of_mtp_head = [](const TensorEntry& tensor) { return tensor.name.find(".nextn.") != std::string::npos; };
+    const auto is_of_mtp_head = [](const TensorEntry& tensor) {
+        return tensor.name.find(".nextn.") != std::string::npos;
+    };
 
     return {{"architecture", header.architecture},
             {"shards", shards},
