@@ -37,7 +37,7 @@ def context_hint(plan: budget.Plan) -> list[str]:
     return [cost] if plan.context_cost >= WORTH_MENTIONING else []
 
 
-def draft_hint(plan: budget.Plan, flags: Sequence[str]) -> list[str]:
+def draft_hint(plan: budget.Plan, flags: list[str]) -> list[str]:
     """For a model that has an MTP head."""
     if not plan.fits or plan.draft_gain < WORTH_A_HINT or given(flags, "SPEC_TYPE", "--spec-type") is not None:
         return []

@@ -190,10 +190,10 @@ def test_plan_and_serve_say_when_a_draft_would_pay(tiny, tmp_path):
     assert plan["draft_gain"] > 1.1 and f"{hint} {plan['drafted']} " in call("plan", path, *card).stdout
     assert hint not in call("plan", tiny, *card).stdout
 
-    def serve(*flags):
-        done = call("serve", "-m", path, "--dry-run", "-dev", "none", *flags)
+    def serve(*flags, **variables):
+        done = call("serve", "-m", path, "--dry-run", *flags, env={"ONEBIT_MOE_MACHINE": card[1], **variables})
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    assert hint in serve("-t", 64)
-    assert "should answer" not in serve("-t", 64, "--spec-type", "draft-mtp") + serve("-t", 64, "--moe-slots", 8)
+    assert hint in serve() and "should answer" not in serve("--spec-type", "draft-mtp")
+    assert "should answer" not in serve("--moe-slots", 8, ONEBIT_MOE_RAM="0", ONEBIT_MOE_PACE="0.1")
