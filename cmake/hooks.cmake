@@ -48,7 +48,7 @@ add_inside(ggml-base ${moe}/bind/ggml/inside/alloc.c SYSTEM ${ggml_src})
 set(contract "")
 foreach(file ${moe}/include/expert_stream.h ${moe}/include/copy_queue.h ${moe}/include/device_traits.h
         ${moe}/include/ballast.h ${moe}/include/cpu_twin.h ${moe}/include/sparse_memory.h
-        ${PROJECT_SOURCE_DIR}/vendor/pin.json)
+        ${moe}/include/kernel_copy.h ${PROJECT_SOURCE_DIR}/vendor/pin.json)
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
     file(READ ${file} text)
     string(SHA1 contract "${contract}${text}")

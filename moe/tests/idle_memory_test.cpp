@@ -48,7 +48,7 @@ TEST_CASE_FIXTURE(Lent, "a GPU that cannot back more slots costs one line, and n
 TEST_CASE_FIXTURE(Lent, "the tier gives up what is claimed at once, and has it again after a calm") {
     Settings settings = settings_of({"SLOTS=32", "PREFETCH=0", "WARM=0", "ELASTIC=1"});
     settings.ram_bytes = index.total_bytes() / 2;
-    settings.idle = {settings.ram_bytes / 2, settings.ram_bytes / 2};
+    settings.idle = {*settings.ram_bytes / 2, *settings.ram_bytes / 2};
     Rig rig(machine, model, index, settings, Slots::Gpu);
     IdleMemory::Account owner(rig.streamer->idle_memory(), IdleMemory::kRam);
     const int places = rig.streamer->report().ram_slots, before = held(rig);

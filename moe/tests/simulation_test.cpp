@@ -70,7 +70,7 @@ uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals, int least
     const bool cpu_helps = machine.workers_block = slots != Slots::Host && seed % 3 != 0;
     Settings settings = draw_settings(machine, least_slots);
     const bool lends = machine.draw(2), tier_lends = lends && slots != Slots::Host && settings.elastic;
-    if (lends) settings.idle = {machine.draw(40 * KiB), tier_lends ? settings.ram_bytes / 2 : 0};
+    if (lends) settings.idle = {machine.draw(40 * KiB), tier_lends ? *settings.ram_bytes / 2 : 0};
     Rig rig(machine, model, index, settings, slots, mirrors, lends ? 0.3 : 0);
     IdleMemory::Account in_ram(rig.streamer->idle_memory(), IdleMemory::kRam), on_gpu(rig.streamer->idle_memory(), 0);
     rig.cpu_helps = cpu_helps;

@@ -192,6 +192,7 @@ void* ggml_cuda_stream_export(const char* name) {
     if (strcmp(name, GGML_BACKEND_COPY_CALLS) == 0) return const_cast<ggml_copy_calls*>(&moe::cuda::kCopyCalls);
     if (strcmp(name, GGML_BACKEND_SPARSE_CALLS) == 0) return const_cast<ggml_sparse_calls*>(&moe::cuda::kSparseCalls);
     if (strcmp(name, GGML_BACKEND_COMPARE_TWIN) == 0) return reinterpret_cast<void*>(moe::cuda::twin::compare);
+    if (strcmp(name, GGML_BACKEND_KERNEL_COPY) == 0) return reinterpret_cast<void*>(moe::cuda::kernel_copy);
     if (strcmp(name, GGML_BACKEND_HOLD) == 0) return reinterpret_cast<void*>(moe::cuda::hold);
     return strcmp(name, GGML_BACKEND_DEVICE_TRAITS) == 0 ? reinterpret_cast<void*>(moe::cuda::traits) : nullptr;
 }

@@ -5,6 +5,7 @@
 #include "common.cuh"
 #include "include/copy_queue.h"
 #include "include/device_traits.h"
+#include "include/kernel_copy.h"
 #include "include/sparse_memory.h"
 
 namespace moe::cuda {
@@ -20,6 +21,8 @@ extern const ggml_copy_calls kCopyCalls;
 extern const ggml_sparse_calls kSparseCalls;
 
 ggml_device_traits traits(ggml_backend_dev_t device);
+
+bool kernel_copy(ggml_backend_t backend, void* to, const void* from, size_t row_bytes, size_t rows, size_t stride);
 
 size_t hold(ggml_backend_t backend, size_t bytes);
 // Gives up as much of what is held as is about to be allocated. False if that is nothing.

@@ -89,6 +89,13 @@ const ggml_copy_calls* copy_calls(ggml_backend_dev_t device) {
     return static_cast<ggml_copy_calls*>(exported(device, GGML_BACKEND_COPY_CALLS));
 }
 
+bool copy_by_kernel(ggml_backend_t backend, void* to, const void* from, size_t row_bytes, size_t rows,
+                    size_t from_stride) {
+    const auto copy = reinterpret_cast<ggml_backend_kernel_copy_t>(
+        exported(ggml_backend_get_device(backend), GGML_BACKEND_KERNEL_COPY));
+    return copy && copy(backend, to, from, row_bytes, rows, from_stride);
+}
+
 std::vector<Placement> place_layers(const Index& index, const DeviceChoice& choice, const std::string& name,
                                     std::vector<ggml_backend_dev_t>& devices) {
     std::vector<Placement> placements, by_device;

@@ -8,6 +8,7 @@
 #include "include/copy_queue.h"
 #include "include/cpu_twin.h"
 #include "include/device_traits.h"
+#include "include/kernel_copy.h"
 #include "include/sparse_memory.h"
 
 namespace moe {
@@ -24,6 +25,10 @@ ggml_backend_hold_t hold_of(ggml_backend_dev_t device);
 const ggml_sparse_calls* sparse_calls(ggml_backend_dev_t device);
 // Null for one whose bits the CPU cannot give.
 ggml_backend_compare_twin_t twin_of(ggml_backend_dev_t device);
+
+// As in include/kernel_copy.h. False also where the back end has no such copy.
+bool copy_by_kernel(ggml_backend_t backend, void* to, const void* from, size_t row_bytes, size_t rows = 1,
+                    size_t from_stride = 0);
 
 struct DeviceChoice {
     std::function<ggml_backend_dev_t(int block)> usual;

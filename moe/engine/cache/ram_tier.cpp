@@ -9,12 +9,14 @@ namespace {
 constexpr int kFewestPieces = 4;
 constexpr int kCandidates = 64;     // the coldest of these is nearly as cold as the coldest of all
 constexpr int kStride = 1'000'003;  // a prime, so the hand reaches every place. Neighbours are often of one layer
+// A read into a place waits for its last move, and so do the reads behind it. What was just written back is often cold.
+constexpr float kWorthOfAMove = kAboveAnyHeat / 4;
 
 // The driver's pinned memory may refuse a direct read, and must not be a late one's target.
 void land(const Read& read, uint64_t at, const uint8_t* data, size_t size) {
     const auto& part = static_cast<const RamTier::PartRead&>(read);
     const auto t0 = std::chrono::steady_clock::now();  // DBG
-    part.place->bus->wait(part.place->last_move);
+    part.place->bus->wait_for_own(part.place->last_move);
     const auto t1 = std::chrono::steady_clock::now();  // DBG
     memcpy(part.memory + at, data, size);
     g_land_wait += (t1 - t0).count(), g_land_copy += (std::chrono::steady_clock::now() - t1).count();  // DBG
@@ -117,7 +119,8 @@ RamTier::Place* RamTier::take_from_lesser(Key key, float own, const Worth& worth
     for (int left = std::min(kCandidates, pool.count); left > 0; --left) {
         Place& place = places_[pool.first + std::exchange(pool.hand, (pool.hand + kStride) % pool.count)];
         if (place.pins > 0 || place.key == kNoKey || in_slot(place.key)) continue;
-        const float value = worth(place.key);
+        float value = worth(place.key);
+        if (value <= own && !pool.bus->has_landed(place.last_move)) value += kWorthOfAMove;
         if (value > own) continue;
         least = &place;
         if ((own = value) == 0) break;  // a policy without a forecast takes the places in turn

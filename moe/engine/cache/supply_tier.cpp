@@ -21,13 +21,15 @@ void Supply::attach(Slot slot, Place& place) {
 
 void Supply::save(Slot slot, Key key, const Worth* worth) {
     const int bank = slots_[slot].bank, count = parts(shape_.layer_of(key));
+    // One that was passing through has no place only if it was among the coldest.
+    const bool has_lost = !worth && !tier_->in_slot(key) && tier_->free_places(bank) == 0;
     tier_->set_in_slot(key, false);
     if (Place* const source = std::exchange(slots_[slot].source, nullptr)) {
         std::vector<Slot>& up = traffic_[bank].up;
         up.erase(std::find(up.begin(), up.end(), slot));
         filling_.push_back(source);  // which keeps the pin for as long as a read needs it
     }
-    if (tier_->places(bank) == 0 || tier_->find(key)) return;
+    if (tier_->places(bank) == 0 || tier_->find(key) || has_lost) return;
     for (int part = 0; part < count; ++part) {
         if (!arrived(slot, part)) return;
     }

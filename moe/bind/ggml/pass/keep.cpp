@@ -64,6 +64,7 @@ void Keep::count(const ggml_tensor* tensor, uint64_t bytes) const {
 void Keep::set(ggml_tensor* tensor, const uint8_t* bytes) const {
     count(tensor, ggml_nbytes(tensor));
     ggml_backend_t backend = is_pinned() ? backend_of(tensor) : nullptr;
+    if (backend && copy_by_kernel(backend, tensor->data, bytes, ggml_nbytes(tensor))) return;
     backend ? ggml_backend_tensor_set_async(backend, tensor, bytes, 0, ggml_nbytes(tensor))
             : ggml_backend_tensor_set(tensor, bytes, 0, ggml_nbytes(tensor));
 }
@@ -71,8 +72,9 @@ void Keep::set(ggml_tensor* tensor, const uint8_t* bytes) const {
 void Keep::get_rows(const ggml_tensor* tensor, uint8_t* bytes) const {
     const size_t width = ggml_row_size(tensor->type, tensor->ne[0]), rows = tensor->ne[1];
     count(tensor, width * rows);
-    if (ggml_backend_t backend = is_pinned() ? backend_of(tensor) : nullptr)
-        return ggml_backend_tensor_get_2d_async(backend, tensor, bytes, 0, width, rows, tensor->nb[1], width);
+    ggml_backend_t backend = is_pinned() ? backend_of(tensor) : nullptr;
+    if (backend && copy_by_kernel(backend, bytes, tensor->data, width, rows, tensor->nb[1])) return;
+    if (backend) return ggml_backend_tensor_get_2d_async(backend, tensor, bytes, 0, width, rows, tensor->nb[1], width);
     ggml_backend_sched_synchronize(scheduler_);
     ggml_backend_tensor_get_2d(tensor, bytes, 0, width, rows, tensor->nb[1], width);
 }

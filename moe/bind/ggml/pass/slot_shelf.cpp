@@ -62,7 +62,9 @@ void SlotShelf::copy(const ggml_tensor* tensor, uint64_t at, bool back) const {
     each_piece(at, ggml_nbytes(tensor), [&](const ggml_tensor* slots, uint64_t offset, uint64_t bytes, uint64_t done) {
         ggml_tensor kept = bytes_at(slots->buffer, static_cast<uint8_t*>(slots->data) + offset, bytes);
         ggml_tensor live = bytes_at(tensor->buffer, static_cast<uint8_t*>(tensor->data) + done, bytes);
-        ggml_backend_tensor_copy_async(backend_, backend_, back ? &kept : &live, back ? &live : &kept);
+        ggml_tensor *const from = back ? &kept : &live, *const to = back ? &live : &kept;
+        if (!copy_by_kernel(backend_, to->data, from->data, bytes))
+            ggml_backend_tensor_copy_async(backend_, backend_, from, to);
     });
 }
 
