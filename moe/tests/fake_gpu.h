@@ -53,7 +53,8 @@ public:
         if (slots > std::max(most_slots, this->slots())) throw Error("the device has no room");
         for (auto& part : parts_) part.resize(slots, std::vector<uint8_t>(part[0].size(), 0xEE));
     }
-    void settle() override { wait(add({}, false)); }
+    // Its callers hold locks, with which a simulated thread must not sleep.
+    void settle() override { land(add({}, false)); }
     // As a pass does that keeps things there.
     void overwrite(int slots) {
         for (auto& part : parts_) std::fill_n(part.begin(), slots, std::vector<uint8_t>(part[0].size(), 0xDD));
@@ -77,8 +78,7 @@ public:
 
     void wait(Ticket ticket) override {
         if (const uint64_t end = end_of(ticket); end && wire_->gb_per_s) wire_->environment->sleep_until(end);
-        for (const std::lock_guard lock(mutex_); wire_->done < ticket; ++wire_->done, wire_->calls.pop_front())
-            wire_->calls.front().second();
+        land(ticket);
     }
 
     bool has_landed(Ticket ticket) override {
@@ -87,6 +87,11 @@ public:
     }
 
 private:
+    void land(Ticket ticket) {
+        for (const std::lock_guard lock(mutex_); wire_->done < ticket; ++wire_->done, wire_->calls.pop_front())
+            wire_->calls.front().second();
+    }
+
     void land_writes() {
         for (const auto& [into, bytes] : writes_) std::copy(bytes.begin(), bytes.end(), into);
         writes_.clear();

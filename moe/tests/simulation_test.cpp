@@ -94,6 +94,7 @@ uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals, int least
             // The mark below which it lends is 0.6 of the reserve, and it may act in the batch as well as before it.
             machine.available = machine.draw(2) ? GiB : 150 * MiB;
             machine.pass(machine.available == GiB ? 6 * kSecond : machine.draw(100 * kMillisecond));
+            machine.finish_step_of("moe-lend");
         }
         if (lends && batch != faulty && machine.draw(2)) {
             const uint64_t idle = rig.streamer->report().idle_bytes, bytes = machine.draw(index.total_bytes() / 3);

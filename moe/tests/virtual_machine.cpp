@@ -333,8 +333,13 @@ std::unique_ptr<Signal> VirtualMachine::make_signal() {
     return std::make_unique<Sleeper>(*this);
 }
 
-std::unique_ptr<Worker> VirtualMachine::start_worker(const char*, Worker::Step step) {
-    return std::make_unique<Thread>(*this, std::move(step));
+std::unique_ptr<Worker> VirtualMachine::start_worker(const char* name, Worker::Step step) {
+    return std::make_unique<Thread>(*this, [&count = in_a_step_[name], step = std::move(step)] {
+        ++count;
+        const uint64_t pause = step();
+        --count;
+        return pause;
+    });
 }
 
 }  // namespace moe::test

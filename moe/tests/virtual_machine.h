@@ -38,6 +38,10 @@ public:
     Faults& faults(const std::string& drive = "/model");
     Inode& inode(const std::string& path) { return *inodes_.at(path); }
     void pass(uint64_t ns) { sleep_until(now_ + ns); }
+    // The test cannot block on a lock that such a worker sleeps with.
+    void finish_step_of(const std::string& worker) {
+        while (in_a_step_[worker] > 0) pass(kMillisecond);
+    }
     uint32_t draw(uint32_t below) { return random_() % below; }
 
     // Workers that start from now on can wait while the test goes on, as real threads do. It is slower.
@@ -100,6 +104,7 @@ private:
     uint64_t now_ = kSecond;
     int in_flight_ = 0;
     Fiber* running_ = nullptr;  // or else the test
+    std::map<std::string, int> in_a_step_;  // workers, by name
     std::multimap<uint64_t, std::function<void()>> events_;
     std::map<std::string, std::shared_ptr<Faults>> faults_;
     std::map<std::string, std::shared_ptr<Inode>> inodes_;
