@@ -194,7 +194,7 @@ TEST_CASE("a long prompt is saved beside its answer, so neither that nor the nex
             FakeServer server(host.machine, options);
             host.drive.write_ns = 30 * kMillisecond;
             Talk talk{words(6000, 1)};
-            for (const auto& [added, generated] : {std::pair(1, 1), {1, 300}, {400, 1}})
+            for (const auto& [added, generated] : {std::pair(1, 1), {1, 2000}, {400, 1}})
                 talk.hear(server.ask(talk.next(added, generated)));
             return std::pair(double(host.machine.now_ns()), host.stored_bytes());
         };
