@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 from narrow_models import ARCHITECTURES, FLAGS
-from support import start_pymoe_serve, wait_until, with_slots_for
+from support import call, start_pymoe_serve, wait_until, with_slots_for
 
 STOPS = {"terminate": signal.SIGTERM, "hang up": signal.SIGHUP, "interrupt": signal.SIGINT, "kill": signal.SIGKILL}
 
@@ -43,11 +43,15 @@ class Setup:
 
         self.folder, self.variables = folder, {"ONEBIT_MOE_SCHEDULE": rng.choice(["auto", "batch", "always"])}
         if seed % 4 == 1:  # the slots then grow and shrink, with the memory that the others leave idle
-            self.variables |= with_slots_for(0.6, self.flags, "CPU", folder, {"ONEBIT_MOE_PROMPT_STORE": "1G"})
+            self.variables |= with_slots_for(0.6, self.flags, "CPU", folder, self.plan)
         else:
             self.flags += ["--moe-slots", slots]
         if rng.random() < 0.2:  # nothing can be stored or parked
             (folder / "pymoe").touch()
+
+    def plan(self, flags, variables):
+        env = variables | {"XDG_CACHE_HOME": str(self.folder / "planning")}
+        return json.loads(call("--json", "serve", "--dry-run", *flags, env=env).stdout)
 
     def start(self):
         return start_pymoe_serve(self.folder, self.flags, self.variables)

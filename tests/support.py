@@ -62,19 +62,20 @@ def server_flags(model, device="CPU"):
     return ["-m", model, "-c", 1024, "-t", 2, "--no-repack", "--metrics", "-dev", "none" if device == "CPU" else device]
 
 
-def with_slots_for(share, flags, device, folder, others=None):
+def with_slots_for(share, flags, device, folder, ask=budget.ask):
     """The variables of a machine whose slots hold that share of the experts while all else is in use."""
-    variables = {"ONEBIT_MOE_SLOTS": "auto", "ONEBIT_MOE_WARM": "0", "ONEBIT_MOE_DEVICE": device} | (others or {})
+    variables = {"ONEBIT_MOE_SLOTS": "auto", "ONEBIT_MOE_WARM": "0", "ONEBIT_MOE_DEVICE": device}
     gpus = [] if device == "CPU" else [{"free_bytes": 8 << 30, "sparse_memory": True, "cpu_twin": True}]
     machine = {"usable_bytes": 8 << 30, "gpus": gpus}
     variables["ONEBIT_MOE_MACHINE"] = str(path := folder / "machine.json")
-    for _ in range(3):  # the server's caches follow the RAM
+    for _ in range(6):  # the server's caches follow the RAM, and only a streamed model has a pass
         path.write_text(json.dumps(machine))
-        pool = budget.ask(list(map(str, flags)), variables)["pools"][-1]
+        pool = ask(list(map(str, flags)), variables)["pools"][-1]
         surplus = int(pool["room_bytes"] - pool["used_bytes"] + pool["slot_bytes"] - share * pool["expert_bytes"])
+        if abs(surplus) < 0.05 * pool["expert_bytes"]:
+            return variables
         (gpus[0] if gpus else machine)["free_bytes" if gpus else "usable_bytes"] -= surplus
-    path.write_text(json.dumps(machine))
-    return variables
+    raise AssertionError(f"no machine leaves the slots {share} of the experts")
 
 
 def light_flags(model):

@@ -197,3 +197,10 @@ def test_plan_and_serve_say_when_a_draft_would_pay(tiny, tmp_path):
 
     assert hint in serve() and "should answer" not in serve("--spec-type", "draft-mtp")
     assert "should answer" not in serve("--moe-slots", 8, ONEBIT_MOE_RAM="0", ONEBIT_MOE_PACE="0.1")
+
+
+def test_an_mtp_heads_hidden_states_count_for_every_token_of_a_batch(tmp_path):
+    call_json("sample", "synthetic", path := tmp_path / "mtp.gguf", "--routes", "generated", "--mtp")
+    flags = ["serve", "-m", path, "--dry-run", "-dev", "none", "--spec-type", "draft-mtp", "-c", 32768, "-ub", 512]
+    short, long = (call_json(*flags, "-b", batch)["memory"]["companions"] for batch in (2048, 32768))
+    assert long - short == (32768 - 2048) * synthetic.GEOMETRIES["tiny"]["embd"] * 4

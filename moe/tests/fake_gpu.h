@@ -19,6 +19,7 @@ struct FakeWire {
     std::deque<std::pair<uint64_t, std::function<void()>>> calls;  // each with the time of its end
     Bus::Ticket done = 0;
     uint64_t free_at = 0;
+    int own_waits = 0;  // that took time. Only reads into the tier and the CPU's share wait like that
 };
 
 class FakeGpu final : public DeviceStore, public Bus {
@@ -79,6 +80,11 @@ public:
     void wait(Ticket ticket) override {
         if (const uint64_t end = end_of(ticket); end && wire_->gb_per_s) wire_->environment->sleep_until(end);
         land(ticket);
+    }
+
+    void wait_for_own(Ticket ticket) override {
+        if (wire_->gb_per_s && !has_landed(ticket)) ++wire_->own_waits;
+        wait(ticket);
     }
 
     bool has_landed(Ticket ticket) override {

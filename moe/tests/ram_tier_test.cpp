@@ -104,3 +104,26 @@ TEST_CASE("a turn passes through the slots: what the answers use stays, and litt
     answer();
     CHECK(rig.stats().misses == misses);
 }
+
+TEST_CASE("a turn's reads do not wait for a narrow bus") {
+    Simulated simulated(ToyModel(16, 64, 2, 1120));
+    const uint64_t all = simulated.index.total_bytes();
+    Rig rig =
+        simulated.start({"SLOTS=200", "PREFETCH=0", "WARM=0", format("RAM=%" PRIu64 "b", all / 2)}, Slots::DuplexGpu);
+    rig.wire->gb_per_s = 3 * (simulated.machine.faults().gb_per_s = 0.01);
+    std::minstd_rand random;
+    for (int turn = 0; turn < 4; ++turn) {
+        for (int token = 0; token < 20; ++token) REQUIRE(rig.run_random(random, 1, 1) > 0);
+        const int waits = rig.wire->own_waits;
+        const uint64_t read = rig.stats().bytes_read;
+        REQUIRE(rig.run_pass(2, [seed = random()](int layer, int micro_batch) {
+            std::minstd_rand own(seed + 2 * layer + micro_batch);
+            std::vector<int32_t> ids;
+            for (int token = 0; token < 16; ++token) ids.insert(ids.end(), {int(own() % 32), int(32 + own() % 32)});
+            return ids;
+        }) > 0);
+        CHECK(rig.stats().bytes_read - read > all / 5);
+        CHECK(rig.wire->own_waits - waits < 5);
+        MESSAGE(rig.wire->own_waits - waits);
+    }
+}

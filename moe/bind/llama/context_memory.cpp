@@ -4,6 +4,7 @@
 #include "bind/llama/growing_cells.h"
 #include "bind/llama/hooks.h"
 #include "bind/llama/model_stream.h"
+#include "engine/plan/plan.h"
 #include "llama-context.h"
 #include "llama-model.h"
 
@@ -16,6 +17,10 @@ void hook::memory_created(llama_context& context) {
     own.model = stream;
     own.cells = std::make_unique<GrowingCells>(context.get_memory(), *stream->weights);
     own.checkpoints = std::make_unique<IdleMemory::Account>(stream->streamer()->idle_memory(), IdleMemory::kRam);
+}
+
+bool hook::has_room_for_hidden_states(const llama_context& context) {
+    return !context.get_model().moe_stream || context.n_batch() <= kSmallestBatch;
 }
 
 void claim_for_checkpoints(llama_context& context, uint64_t bytes) {

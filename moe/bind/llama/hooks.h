@@ -44,6 +44,9 @@ size_t moe_cache_size(const llama_model& model, size_t asked);
 // Once a context has its memory.
 void memory_created(llama_context& context);
 
+// The hidden states for an MTP head have a row for each token of a batch. A pass's would take the place of slots.
+bool has_room_for_hidden_states(const llama_context& context);
+
 // Their batches begin and end one at a time, so there is no pipeline.
 bool has_workers(const llama_model& model);
 

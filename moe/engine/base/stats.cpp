@@ -1,7 +1,6 @@
 #include "engine/base/stats.h"
 
 #include <algorithm>
-#include "engine/base/tune.h"  // DBG
 
 namespace moe {
 
@@ -119,7 +118,6 @@ std::string Report::prometheus() const {
         metric("lent_bytes", "Memory of the slots and the RAM tier that the machine has for now", double(lent_bytes));
     out += metric("ram_slots", "Experts that fit in the RAM tier", ram_slots);
     out += metric("ram_resident", "Experts in the RAM tier", ram_resident);
-    out += metric("land_wait_ms", "", g_land_wait / 1e6) + metric("land_copy_ms", "", g_land_copy / 1e6);  // DBG
     out += metric("held_experts", "Experts in a slot or in the RAM tier", held_experts);
     out += metric("idle_bytes", "Memory of the slots and the RAM tier that its owners may claim", double(idle_bytes));
     out += metric("direct_io", "1 if reads bypass the page cache", direct_io);

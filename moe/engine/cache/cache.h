@@ -3,7 +3,6 @@
 // One thread at a time takes routes and leases. Any thread may call the rest.
 #pragma once
 
-#include "engine/base/tune.h"
 #include "engine/cache/hot_set.h"
 #include "engine/cache/supply.h"
 

@@ -40,10 +40,10 @@ void Cache::judge_passed_of(int layer) {
     heats_.clear();
     for (Key key = first; key < end; ++key) {
         if (directory_.slot_of(key) != kNoSlot)
-            heats_.push_back(policy.heat(key) * (keys_[key].stay == Stay::Settled ? TUNE("SM", kMargin) : 1));
+            heats_.push_back(policy.heat(key) * (keys_[key].stay == Stay::Settled ? kMargin : 1));
     }
     const size_t share = int64_t(directory_.capacity(bank)) * shape_.experts / shape_.keys_in(bank);
-    float least = TUNE("SH", kLeastHeat);
+    float least = kLeastHeat;
     if (share < heats_.size()) {
         std::nth_element(heats_.begin(), heats_.begin() + share, heats_.end(), std::greater());
         least = std::max(least, heats_[share]);

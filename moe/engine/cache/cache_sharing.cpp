@@ -8,6 +8,8 @@ constexpr int kCandidatesOfLayer = 2;
 // A move costs about what a miss does, so an expert must be expected back this many times as soon as the one that
 // leaves.
 constexpr float kMargin = 2, kMarginWithWriteBack = 4;
+// And within about three tokens: after a prompt, nearly any expert would outlive those that it has left in the slots.
+constexpr float kLeastHeatWithWriteBack = 0.3f;
 
 }  // namespace
 
@@ -120,7 +122,7 @@ void Cache::promote() {
         const bool can = shape_.bank_of(key) == bank && !keys_[key].loading && (!parts || supply_.in_ram(key));
         return can ? directory_.policy().heat(key) : -1;
     };
-    const float margin = supply_.writes_back(bank) ? TUNE("PM", kMarginWithWriteBack) : kMargin;
+    const bool writes_back = supply_.writes_back(bank);
     const double part_ns = supply_.bus_rate(bank).ns_for(supply_.bytes(layer_)) / std::max(1, parts);
     const double spare_ns = split_.spare_ns(supply_.now_ns());
     promoted_.clear();
@@ -134,11 +136,11 @@ void Cache::promote() {
         if (backlog_ns > 0 && backlog_ns + cost_ns > spare_ns) break;
         candidates_.erase(std::next(best).base());
         if (whole(key)) continue;
-        if (directory_.free_slots(bank) + slots_on_loan() <= headroom(bank) &&
-            directory_.policy().heat(key) < TUNE("PH", 0))
-            break;
         const bool is_filling = directory_.free_slots(bank) + slots_on_loan() > headroom(bank);
-        if (!is_filling && !directory_.would_outlive(key, margin)) break;
+        const bool is_lukewarm = writes_back && rank(key) > 0 && rank(key) < kLeastHeatWithWriteBack;
+        if (!is_filling &&
+            (is_lukewarm || !directory_.would_outlive(key, writes_back ? kMarginWithWriteBack : kMargin)))
+            break;
         promoted_.push_back({key, now_, supply_.hold(key, worth_, true)});
         has_slot ? directory_.pin(key) : void(admit_empty(key));
         backlog_ns += cost_ns;

@@ -1,7 +1,6 @@
 #include "engine/cache/ram_tier.h"
 
 #include <cstring>
-#include "engine/base/tune.h"  // DBG
 
 namespace moe {
 namespace {
@@ -9,17 +8,15 @@ namespace {
 constexpr int kFewestPieces = 4;
 constexpr int kCandidates = 64;     // the coldest of these is nearly as cold as the coldest of all
 constexpr int kStride = 1'000'003;  // a prime, so the hand reaches every place. Neighbours are often of one layer
-// A read into a place waits for its last move, and so do the reads behind it. What was just written back is often cold.
+// A read into a place waits until it is vacated, and so do the reads behind it. What was just written back is often
+// cold.
 constexpr float kWorthOfAMove = kAboveAnyHeat / 4;
 
 // The driver's pinned memory may refuse a direct read, and must not be a late one's target.
 void land(const Read& read, uint64_t at, const uint8_t* data, size_t size) {
     const auto& part = static_cast<const RamTier::PartRead&>(read);
-    const auto t0 = std::chrono::steady_clock::now();  // DBG
-    part.place->bus->wait_for_own(part.place->last_move);
-    const auto t1 = std::chrono::steady_clock::now();  // DBG
+    part.place->bus->wait_for_own(part.place->vacated_by);
     memcpy(part.memory + at, data, size);
-    g_land_wait += (t1 - t0).count(), g_land_copy += (std::chrono::steady_clock::now() - t1).count();  // DBG
 }
 
 }  // namespace
@@ -133,6 +130,7 @@ RamTier::Place* RamTier::give(Place& place, Key key) {
     ++occupied_;
     place.key = key;
     place.pins = 1;
+    place.vacated_by = place.last_move;
     for (int i = 0; i < parts_of(place); ++i)
         place.parts[i].aim(index_, shape_.layer_of(key), shape_.expert_of(key), i);
     return place_of_[key] = &place;

@@ -36,6 +36,9 @@ public:
         bool lent = false;  // it goes once it is unpinned
         Bus* bus = nullptr;
         std::atomic<Bus::Ticket> last_move{0};
+        // The last move of the expert before. A read waits for that alone, and not for the upload of its own first
+        // part.
+        Bus::Ticket vacated_by = 0;
         Bus::Ticket filled_by = 0;  // the last download, which whoever reads the memory waits for
         PartRead parts[kMaxParts];
     };

@@ -59,6 +59,7 @@ struct Footprint {
     uint64_t checkpoint_bytes = 0;  // one, of one sequence
     uint64_t kept_per_token = 0;    // between the stages of one pass; 0 if it has none
     uint64_t live_per_token = 0;    // the part of that which moves at each cut
+    uint64_t hidden_per_token = 0;  // of a batch, in RAM for an MTP head
     uint64_t program_bytes = 0;
 };
 using Measure = std::function<Footprint(const Trial&)>;

@@ -117,6 +117,7 @@ double gpu_room(const Machine& machine, const Footprint& footprint, int pool) {
 Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& trial, Footprint measured,
                   uint32_t batch) {
     if (trial.experts_on_cpu) fill_cards(machine, trial, measured);
+    measured.pools[kHostPool].companions += batch * measured.hidden_per_token;
     Plan plan;
     plan.trial = trial;
     plan.footprint = std::move(measured);

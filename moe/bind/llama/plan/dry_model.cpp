@@ -16,6 +16,7 @@ namespace {
 constexpr uint64_t kProgramBytes = 48 * MiB;        // code, stacks and the HTTP server
 constexpr uint64_t kBytesPerVocabularyEntry = 600;  // the tokenizer's tables, logits and samplers
 constexpr uint64_t kDriverBytes = 256 * MiB;
+constexpr uint64_t kCopiesOfHiddenStates = 6;  // that upstream makes of what it feeds to an MTP head
 const std::list<Workers::Worker> kNoWorkers;
 
 // A draft has no settings.
@@ -182,6 +183,10 @@ void DryModel::add_draft(llama_model& target, llama_context& context, Footprint&
     params.ctx_other = &context;
     for (const auto& [type, sizes] : llama_get_memory_breakdown(open(draft_ ? *draft_ : target, params).get()))
         footprint.pools[pool_of(type)].companions += (draft_ ? sizes.model : 0) + sizes.context + sizes.compute;
+    if (params.ctx_type != LLAMA_CONTEXT_TYPE_MTP) return;
+    const uint64_t row = footprint.hidden_per_token = target.hparams.n_embd_out() * sizeof(float);
+    footprint.pools[kHostPool].companions += kCopiesOfHiddenStates * std::max(params.n_ubatch, kUsualMicroBatch) * row;
+    if (const int pool = pool_of(target.dev_output())) footprint.pools[pool].companions += kSmallestBatch * row;
 }
 
 }  // namespace moe

@@ -78,23 +78,34 @@ public:
         return status;
     }
 
-    // In upstream's batches, so that it comes to the same state, and each checkpoint has its own.
+    // In upstream's batches, so that it comes to the same state, and each checkpoint has its own. Upstream copies
+    // the hidden states of what it is fed several times, so a long batch goes a few micro-batches at a time.
     bool feed_draft(int first) {
         const std::vector<Break*> breaks = breaks_in_view(first);
-        if (breaks.empty()) return common_speculative_process(contexts_.speculation, batch_.view);
-        const int count = batch_.view.size();
+        const int count = batch_.view.size(), micro_batch = int(llama_n_ubatch(&context_));
+        const int most = contexts_.draft && can_move_hidden_states(context_)
+                             ? micro_batch * std::clamp(kFedAtOnce / micro_batch, 1, 4)
+                             : count;
+        if (breaks.empty() && count <= most) return common_speculative_process(contexts_.speculation, batch_.view);
         const auto begin = batch_.tokens.begin() + first;
         const auto prompt = std::find_if(begin, begin + count, [](const auto& token) { return token.is_prompt; });
         const auto of_drafted_tokens = save_hidden_states(context_, int(prompt - begin));
         int from = first;
-        const auto feed_until = [&](int end) {
-            if (from == end) return true;
+        const auto feed = [&](int end) {
             if (from > first) move_hidden_states(context_, from - first, end - from);
             batch_.render(from, end - from);
             from = end;
             const bool succeeded = common_speculative_process(contexts_.speculation, batch_.view);
             if (contexts_.draft) llama_synchronize(contexts_.draft);
             return succeeded;
+        };
+        const auto feed_until = [&](int end) {
+            while (from < end) {
+                // Upstream takes one row of each drafting request from the piece in which it lies.
+                const int drafted = std::max(0, int(prompt - batch_.tokens.begin()) - from);
+                if (!feed(std::min(end, from + most + drafted / micro_batch * micro_batch))) return false;
+            }
+            return true;
         };
         for (Break* each : breaks) {
             if (!feed_until(each->after)) return false;
@@ -114,6 +125,8 @@ public:
     std::atomic<int> tokens_done{0}, tokens_left{0};
 
 private:
+    static constexpr int kFedAtOnce = 512;  // tokens, as the plan has it
+
     struct Pending {
         std::shared_ptr<common_prompt_checkpoint> checkpoint;
         std::pair<llama_pos, llama_pos> covered{INT32_MAX, INT32_MAX};
