@@ -203,4 +203,4 @@ def test_an_mtp_heads_hidden_states_count_for_every_token_of_a_batch(tmp_path):
     call_json("sample", "synthetic", path := tmp_path / "mtp.gguf", "--routes", "generated", "--mtp")
     flags = ["serve", "-m", path, "--dry-run", "-dev", "none", "--spec-type", "draft-mtp", "-c", 32768, "-ub", 512]
     short, long = (call_json(*flags, "-b", batch)["memory"]["companions"] for batch in (2048, 32768))
-    assert long - short == (32768 - 2048) * synthetic.GEOMETRIES["tiny"]["embd"] * 4
+    assert long - short == (32768 - 2048) * TINY["embd"] * 4

@@ -124,6 +124,5 @@ TEST_CASE("a turn's reads do not wait for a narrow bus") {
         }) > 0);
         CHECK(rig.stats().bytes_read - read > all / 5);
         CHECK(rig.wire->own_waits - waits < 5);
-        MESSAGE(rig.wire->own_waits - waits);
     }
 }
