@@ -1,6 +1,7 @@
 // Lets uploads and downloads run in two lanes, and look to the caller as if each call came after the one before.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <map>
@@ -48,18 +49,19 @@ public:
     // Whether that call and all before it are. From any thread.
     bool is_done(uint64_t ticket, Finished finished) {
         if (ticket <= known_done_) return true;
-        const uint64_t calls = calls_until_[ticket / 2 % kRemembered];  // a later ticket's, if this one is very old
-        if (int32_t(finished[0] - uint32_t(calls)) < 0 || int32_t(finished[1] - uint32_t(calls >> 32)) < 0)
-            return false;
+        if (calls_left(ticket, 0, finished) || calls_left(ticket, 1, finished)) return false;
         known_done_ = ticket;  // a race can only lower it
         return true;
     }
 
     // The same for its own lane alone.
     bool has_landed(uint64_t ticket, Finished finished) {
-        const int lane = ticket % 2;
-        return is_done(ticket, finished) ||
-               int32_t(finished[lane] - uint32_t(calls_until_[ticket / 2 % kRemembered] >> 32 * lane)) >= 0;
+        return is_done(ticket, finished) || calls_left(ticket, ticket % 2, finished) == 0;
+    }
+
+    // Of that lane's, up to the ticket, or up to a later one if it is very old.
+    uint32_t calls_left(uint64_t ticket, int lane, Finished finished) const {
+        return std::max(0, int32_t(uint32_t(calls_until_[ticket / 2 % kRemembered] >> 32 * lane) - finished[lane]));
     }
 
 private:

@@ -90,13 +90,12 @@ public:
         const bool spin = device_->properties.deviceType != vk::PhysicalDeviceType::eCpu;
         const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(spin);
         for (; !order_.is_done(ticket, seen()); std::this_thread::yield()) {
-            const uint64_t next[] = {count_done(lanes_[0]) + 1, count_done(lanes_[1]) + 1};
-            if (order_.is_done(ticket, {uint32_t(next[0] - 1), uint32_t(next[1] - 1)})) break;
-            if (std::chrono::steady_clock::now() < deadline) continue;
+            uint64_t until[] = {count_done(lanes_[0]), count_done(lanes_[1])};
+            const Order::Finished finished = {uint32_t(until[0]), uint32_t(until[1])};
+            if (order_.is_done(ticket, finished) || std::chrono::steady_clock::now() < deadline) continue;
+            for (const int lane : {0, 1}) until[lane] += order_.calls_left(ticket, lane, finished);
             const vk::Semaphore both[] = {*lanes_[0].timeline, *lanes_[1].timeline};
-            if (device_->device.waitSemaphores({vk::SemaphoreWaitFlagBits::eAny, 2, both, next}, UINT64_MAX) !=
-                vk::Result::eSuccess)
-                return false;
+            if (device_->device.waitSemaphores({{}, 2, both, until}, UINT64_MAX) != vk::Result::eSuccess) return false;
         }
         return true;
     }
