@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 from narrow_models import ARCHITECTURES, FLAGS
-from support import call, start_pymoe_serve, wait_until, with_slots_for
+from support import call_json, start_pymoe_serve, wait_until, with_slots_for
 
 STOPS = {"terminate": signal.SIGTERM, "hang up": signal.SIGHUP, "interrupt": signal.SIGINT, "kill": signal.SIGKILL}
 
@@ -43,6 +43,8 @@ class Setup:
 
         self.folder, self.variables = folder, {"ONEBIT_MOE_SCHEDULE": rng.choice(["auto", "batch", "always"])}
         if seed % 4 == 1:  # the slots then grow and shrink, with the memory that the others leave idle
+            self.flags += ["--kv-unified", "-c", 12288, "--kv-unified-per-slot", self.longest]
+            self.flags += ["-b", micro_batch]  # a pass would take more memory than these experts do
             self.variables |= with_slots_for(0.6, self.flags, "CPU", folder, self.plan)
         else:
             self.flags += ["--moe-slots", slots]
@@ -51,7 +53,7 @@ class Setup:
 
     def plan(self, flags, variables):
         env = variables | {"XDG_CACHE_HOME": str(self.folder / "planning")}
-        return json.loads(call("--json", "serve", "--dry-run", *flags, env=env).stdout)
+        return call_json("serve", "--dry-run", *flags, env=env)
 
     def start(self):
         return start_pymoe_serve(self.folder, self.flags, self.variables)
