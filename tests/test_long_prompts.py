@@ -1,5 +1,6 @@
 """The server in a long prompt: its checkpoints, its progress, and a client that leaves."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -157,3 +158,15 @@ def test_progress_is_reported_within_a_batch(models, faults):
     assert 0 < during["prompt_tokens_done"] < later["prompt_tokens_done"] < total
     assert all(gauges["prompt_tokens_done"] + gauges["prompt_tokens_left"] == total for gauges in (during, later))
     assert after["prompt_tokens_left"] == 0 and after["one_pass_tokens"] == total
+
+
+def test_a_head_that_is_fed_in_pieces_guesses_as_after_whole_batches(architectures, tmp_path):
+    add_mtp_head(architectures / "qwen35moe-moe.gguf", model := tmp_path / "mtp.gguf")
+    flags = [*light_flags(model), "-c", 256, "-ub", 16, "--spec-type", "draft-mtp", "--spec-draft-p-min", 0, "-v"]
+    guesses = []
+    for batch, variables in ((64, {}), (256, {}), (4096, {"ONEBIT_MOE_SLOTS": "75%"})):  # a piece has 64 tokens
+        with Server([*flags, "-c", max(256, batch), "-b", batch], variables | ALWAYS_DRAFTS) as server:
+            server.complete(tokens_for(200, 100), 12)
+            server.stop()
+            guesses.append(re.findall(r"draft candidate.*", server.log()))
+    assert len(guesses[0]) > 20 and guesses[0] == guesses[1] == guesses[2]

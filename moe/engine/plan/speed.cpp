@@ -21,7 +21,7 @@ struct Window {
     double advance, experts;
 };
 constexpr Window kWindows[] = {{1.71, 1.75}, {2.21, 2.4}, {2.57, 3.05}};
-constexpr double kDraftingShare = 0.15;  // of a token's compute, for each drafted one: the head, and a wider batch
+constexpr double kDraftingShare = 0.35;  // of a token's compute, for each drafted one: the head, and a wider batch
 
 // Of all the experts: those that are used and not held, if what is held is the likeliest.
 double missing(double used, double held) {
