@@ -1,6 +1,6 @@
 """What `pymoe serve` says before it becomes llama-server, which alone can say that it is serving."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from pymoe import budget, native, network, stream
