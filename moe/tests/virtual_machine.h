@@ -103,7 +103,7 @@ private:
     const uint32_t alignment_;
     uint64_t now_ = kSecond;
     int in_flight_ = 0;
-    Fiber* running_ = nullptr;  // or else the test
+    Fiber* running_ = nullptr;              // or else the test
     std::map<std::string, int> in_a_step_;  // workers, by name
     std::multimap<uint64_t, std::function<void()>> events_;
     std::map<std::string, std::shared_ptr<Faults>> faults_;
