@@ -123,6 +123,7 @@ void Cache::promote() {
         return can ? directory_.policy().heat(key) : -1;
     };
     const bool writes_back = supply_.writes_back(bank);
+    const float margin = writes_back ? kMarginWithWriteBack : kMargin;
     const double part_ns = supply_.bus_rate(bank).ns_for(supply_.bytes(layer_)) / std::max(1, parts);
     const double spare_ns = split_.spare_ns(supply_.now_ns());
     promoted_.clear();
@@ -130,17 +131,16 @@ void Cache::promote() {
         const auto best =
             std::max_element(candidates_.rbegin(), candidates_.rend(), [&](Key a, Key b) { return rank(a) < rank(b); });
         const Key key = *best;
-        if (rank(key) < 0 || directory_.unpinned_slots(bank) == 0) break;
+        const float heat = rank(key);
+        if (heat < 0 || directory_.unpinned_slots(bank) == 0) break;
         const bool has_slot = directory_.slot_of(key) != kNoSlot;
         const double cost_ns = part_ns * (parts - (has_slot ? count_parts(key, Read::State::Ready) : 0));
         if (backlog_ns > 0 && backlog_ns + cost_ns > spare_ns) break;
         candidates_.erase(std::next(best).base());
         if (whole(key)) continue;
         const bool is_filling = directory_.free_slots(bank) + slots_on_loan() > headroom(bank);
-        const bool is_lukewarm = writes_back && rank(key) > 0 && rank(key) < kLeastHeatWithWriteBack;
-        if (!is_filling &&
-            (is_lukewarm || !directory_.would_outlive(key, writes_back ? kMarginWithWriteBack : kMargin)))
-            break;
+        const bool is_lukewarm = writes_back && heat > 0 && heat < kLeastHeatWithWriteBack;
+        if (!is_filling && (is_lukewarm || !directory_.would_outlive(key, margin))) break;
         promoted_.push_back({key, now_, supply_.hold(key, worth_, true)});
         has_slot ? directory_.pin(key) : void(admit_empty(key));
         backlog_ns += cost_ns;

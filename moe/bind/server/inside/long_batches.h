@@ -5,6 +5,7 @@
 #include <set>
 
 #include "bind/server/slot_state.h"
+#include "engine/plan/plan.h"
 
 namespace moe {
 
@@ -84,7 +85,7 @@ public:
         const std::vector<Break*> breaks = breaks_in_view(first);
         const int count = batch_.view.size(), micro_batch = int(llama_n_ubatch(&context_));
         const int most = contexts_.draft && can_move_hidden_states(context_)
-                             ? micro_batch * std::clamp(kFedAtOnce / micro_batch, 1, 4)
+                             ? micro_batch * std::clamp(int(kUsualMicroBatch) / micro_batch, 1, 4)
                              : count;
         if (breaks.empty() && count <= most) return common_speculative_process(contexts_.speculation, batch_.view);
         const auto begin = batch_.tokens.begin() + first;
@@ -125,8 +126,6 @@ public:
     std::atomic<int> tokens_done{0}, tokens_left{0};
 
 private:
-    static constexpr int kFedAtOnce = 512;  // tokens, as the plan has it
-
     struct Pending {
         std::shared_ptr<common_prompt_checkpoint> checkpoint;
         std::pair<llama_pos, llama_pos> covered{INT32_MAX, INT32_MAX};
