@@ -116,7 +116,7 @@ def test_the_names_of_machines_policies_and_contenders(tiny):
 
 @pytest.mark.parametrize(("name", "keys"), released("json").items(), ids=list(released("json")))
 def test_json_keys(name, keys, running, tmp_path):
-    keys = {key for key in keys if "demand." not in key}  # the planner's own terms, which no doc shows
+    keys = {key for key in keys if not key.endswith(".uploads_again")}  # the planner's own, which no doc showed
     assert (keys | {"lost"}) - interface.json_keys(name, running, tmp_path) == {"lost"}
 
 

@@ -182,6 +182,7 @@ TEST_CASE("a draft pays where compute is the limit, and not where the drive is")
         return estimate_speed(demand, machine.drive_rate, Habits::of(Habits::Like::Usual, demand.active));
     };
     CHECK(speed("nvidia-96-64").draft_gain > 1.1);  // enough for the hint
+    CHECK(speed("nvidia-96-64").drafted == 1);
     CHECK(speed("nvidia-8-16").draft_gain < 1.05);
 }
 
