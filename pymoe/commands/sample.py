@@ -1,5 +1,7 @@
 import argparse
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +11,10 @@ from pymoe.commands import Result, add_json_flag, number
 from pymoe.display import size
 from pymoe.errors import Error, InputError
 from pymoe.files import drafting
-from pymoe.samples import drafts, hybrid, synthetic
-from pymoe.samples.routes import generate
+from pymoe.samples import drafts, giants, hybrid, limits, synthetic
 
-MOST_LAYERS, MOST_EXPERTS = 512, 1024  # llama.cpp's
+MOST_LAYERS = 512  # llama.cpp's
+SIZES = tuple(synthetic.GEOMETRIES["tiny"])  # a flag each
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     real.add_argument("--quant", default="Q4_K_M", choices=("Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"))
     made = kinds.add_parser("synthetic", help="write a model with random weights")
     made.add_argument("out", type=Path)
-    made.add_argument("--geometry", choices=synthetic.GEOMETRIES, default="tiny")
+    made.add_argument("--geometry", choices=[*synthetic.GEOMETRIES, *giants.GIANTS], default="tiny")
     made.add_argument(
         "--routes", help="a trace for the model to replay, which sets layers, experts and top-k; or the word generated"
     )
@@ -36,8 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     made.add_argument("--window", type=number(1), metavar="TOKENS", help="give three layers in four a sliding window")
     made.add_argument("--table", metavar="SIZE", help="write a hybrid model with per-layer embeddings of this size")
     made.add_argument("--dense", metavar="SIZE", help="widen a hybrid model until its dense weights take this much")
+    made.add_argument("--header-only", action="store_true", help="leave a hole for the weights: enough to plan with")
     made.add_argument("--seed", type=number(0), default=0)
-    for key in synthetic.GEOMETRIES["tiny"]:
+    for key in SIZES:
         made.add_argument(f"--{key.replace('_', '-')}", type=number(1))
     for kind in (real, made):
         add_json_flag(kind)
@@ -52,19 +55,14 @@ def most_used(layers: int) -> int:
 
 def check_geometry(g: dict[str, int]) -> None:
     """Refuses what llama.cpp could not load. A quantized row is whole blocks of 256, and a head is 128 wide."""
-    for flag, holds, rule in (
+    limits.check(
+        g,
         ("embd", g["embd"] % 256 == 0, "a multiple of 256"),
         ("ff", g["ff"] % 256 == 0, "a multiple of 256"),
         ("heads", g["heads"] % 2 == 0, "even"),
-        ("kv_heads", g["heads"] % g["kv_heads"] == 0, f"a divisor of --heads ({g['heads']})"),
         ("layers", g["layers"] <= MOST_LAYERS, f"at most {MOST_LAYERS}"),
-        ("experts", g["experts"] <= MOST_EXPERTS, f"at most {MOST_EXPERTS}"),
-        ("used", g["used"] <= g["experts"], f"at most --experts ({g['experts']})"),
         ("used", g["used"] <= most_used(g["layers"]), f"at most {most_used(g['layers'])} with {g['layers']} layers"),
-        ("vocab", g["vocab"] > synthetic.FIRST, f"above {synthetic.FIRST}"),
-    ):
-        if not holds:
-            raise InputError(f"--{flag.replace('_', '-')} must be {rule}, not {g[flag]}")
+    )
 
 
 def weight_bytes(
@@ -76,17 +74,28 @@ def weight_bytes(
     return synthetic.bytes_of(hybrid.tensors(geometry, table, None, rng, mtp, shared_ff))
 
 
-def write_synthetic(args: argparse.Namespace) -> Path:
-    geometry, routes = dict(synthetic.GEOMETRIES[args.geometry]), None
-    if args.routes and args.routes != "generated":
-        from pymoe.traces import Trace
+@contextmanager
+def drafting_model(args: argparse.Namespace, needed: int) -> Iterator[Path]:
+    if args.out.exists():
+        raise InputError(f"{args.out} exists already")
+    with drafting(args.out) as draft:
+        if not args.header_only and needed > (free := shutil.disk_usage(draft.parent).free):
+            raise Error(f"cannot write {args.out}: no space left for its {size(needed)}, with {size(free)} free")
+        yield draft
 
-        trace = Trace(Path(args.routes))
-        routes = trace.routes()
-        geometry |= {"layers": routes.shape[1], "used": routes.shape[2], "experts": trace.summary["experts"]}
-    geometry |= {key: getattr(args, key) for key in geometry if getattr(args, key)}
+
+def write_giant(args: argparse.Namespace, sizes: dict[str, int], routes: np.ndarray | None, table: int | None) -> None:
+    for flag in ("mtp", "window", "dense"):
+        if getattr(args, flag) is not None:
+            raise InputError(f"--{flag} does not go with --geometry {args.geometry}")
+    with drafting_model(args, giants.weight_bytes(args.geometry, table, **sizes)) as draft:
+        replayed: giants.Routes = "generated" if args.routes == "generated" else routes
+        giants.write(draft, args.geometry, replayed, args.seed, args.header_only, table, **sizes)
+
+
+def write_plain(args: argparse.Namespace, sizes: dict[str, int], routes: np.ndarray | None, table: int | None) -> None:
+    geometry = synthetic.GEOMETRIES[args.geometry] | sizes
     check_geometry(geometry)
-    table = None if args.table is None else native.parse_size(args.table)
     if table is not None and args.window:
         raise InputError("--table does not go with --window")
     shared_ff = None
@@ -94,19 +103,26 @@ def write_synthetic(args: argparse.Namespace) -> Path:
         if table is None:
             raise InputError("--dense needs --table: only a hybrid model has shared experts to widen")
         shared_ff = hybrid.shared_ff_for(geometry, table, native.parse_size(dense))
-    if args.out.exists():
-        raise InputError(f"{args.out} exists already")
-    with drafting(args.out) as draft:
-        needed, free = weight_bytes(geometry, table, args.mtp, shared_ff), shutil.disk_usage(draft.parent).free
-        if needed > free:
-            raise Error(f"cannot write {args.out}: no space left for its {size(needed)}, with {size(free)} free")
+    with drafting_model(args, weight_bytes(geometry, table, args.mtp, shared_ff)) as draft:
         if args.routes == "generated":
-            shape = synthetic.most_steps(geometry), geometry["layers"], geometry["experts"], geometry["used"]
-            routes = generate(*shape, seed=args.seed)
+            routes = synthetic.generated_routes(geometry, args.seed, args.header_only)
         if table is None:
-            synthetic.write(draft, geometry, routes, args.seed, args.mtp, args.window)
+            synthetic.write(draft, geometry, routes, args.seed, args.mtp, args.window, args.header_only)
         else:
-            hybrid.write(draft, geometry, table, routes, args.seed, args.mtp, shared_ff)
+            hybrid.write(draft, geometry, table, routes, args.seed, args.mtp, shared_ff, args.header_only)
+
+
+def write_synthetic(args: argparse.Namespace) -> Path:
+    sizes, routes = {}, None
+    if args.routes and args.routes != "generated":
+        from pymoe.traces import Trace
+
+        trace = Trace(Path(args.routes))
+        routes = trace.routes()
+        sizes = {"layers": routes.shape[1], "used": routes.shape[2], "experts": trace.summary["experts"]}
+    sizes |= {key: getattr(args, key) for key in SIZES if getattr(args, key)}
+    table = None if args.table is None else native.parse_size(args.table)
+    (write_giant if args.geometry in giants.GIANTS else write_plain)(args, sizes, routes, table)
     return args.out
 
 

@@ -17,7 +17,8 @@ from gguf import GGUFValueType as Value
 
 from pymoe.errors import InputError
 from pymoe.samples import bulk, synthetic
-from pymoe.samples.synthetic import HEAD, Tensor
+from pymoe.samples.synthetic import HEAD, Keys, Tensor
+from pymoe.samples.weights import Weights
 
 TABLE = "per_layer_token_embd.weight"
 STREAMS, LOW_RANK = 4, 32  # of the hyper-connections
@@ -27,6 +28,22 @@ BLOCK, BLOCK_BYTES = gguf.GGML_QUANT_SIZES[Type.IQ4_NL]
 FEWEST_ROWS, MOST_ROWS = 1024, 2**31 - 1
 WIDE_TYPE = Type.Q8_0  # of widened shared experts: the most bytes for the least arithmetic and activations
 WIDTH_STEP, WIDEST = 256, 2**17
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a geometry leaves open."""
+
+    head: int  # the width of one in attention. Those of the indexer and the recurrence are HEAD wide
+    key_heads: int  # of the recurrence
+    value_heads: int
+    low_rank: int
+    shared_ff: int
+    table_layer: int
+
+
+def shape_of(g: dict[str, int], shared_ff: int | None) -> Shape:
+    return Shape(HEAD, g["kv_heads"], g["heads"], LOW_RANK, shared_ff or g["ff"], table_layer=0)
 
 
 @dataclass(frozen=True)
@@ -65,40 +82,30 @@ def attends(g: dict[str, int], layer: int) -> bool:
     return layer == g["layers"] or not (layer + 1) % ATTENTION_INTERVAL
 
 
-def tensors(
-    g: dict[str, int],
-    table_bytes: int,
-    routes: np.ndarray | None,
-    rng: np.random.Generator,
-    mtp: float | None = None,
-    shared_ff: int | None = None,
+def dense_tensors(
+    g: dict[str, int], shape: Shape, weights: Weights, draft_head: bool = False, shared_type: Type = Type.Q4_K
 ) -> Iterator[Tensor]:
-    """The table comes last. `shared_ff` widens the shared experts."""
-    embd, heads = g["embd"], g["heads"]
-    ff, shared_type = (shared_ff, WIDE_TYPE) if shared_ff else (g["ff"], Type.Q4_K)
-    wide, values, convolved = STREAMS * embd, heads * HEAD, (2 * g["kv_heads"] + heads) * HEAD
-
-    def quantized(name: str, *shape: int, kind: Type = Type.Q4_K) -> Tensor:
-        return f"{name}.weight", shape, kind, lambda: synthetic.random_blocks(rng, shape, kind)
-
-    def normal(name: str, *shape: int) -> Tensor:
-        return f"{name}.weight", shape, Type.F32, lambda: rng.standard_normal(shape, np.float32) / shape[-1] ** 0.5
-
-    def filled(name: str, count: int, value: float = 1) -> Tensor:
-        return name, (count,), Type.F32, lambda: np.full(count, value, np.float32)
+    """All but the embeddings, the output head, the routers, the routed experts and the table."""
+    embd, head, heads = g["embd"], shape.head, shape.value_heads
+    wide, values, convolved = STREAMS * embd, heads * HEAD, (2 * shape.key_heads + heads) * HEAD
+    quantized, normal, filled = weights.quantized, weights.normal, weights.filled
 
     def mixer(name: str) -> Iterator[Tensor]:
         yield filled(f"{name}_norm.weight", wide)
-        yield quantized(f"{name}_down", LOW_RANK, wide)
-        yield normal(f"{name}_up", wide, LOW_RANK)
+        yield quantized(f"{name}_down", shape.low_rank, wide)
+        if shape.low_rank < gguf.QK_K:
+            yield normal(f"{name}_up", wide, shape.low_rank)
+        else:
+            yield quantized(f"{name}_up", wide, shape.low_rank)
 
     def attention(blk: str) -> Iterator[Tensor]:
-        yield quantized(blk + "attn_q", 2 * values, embd)  # with its gate
-        yield from (quantized(f"{blk}attn_{n}", g["kv_heads"] * HEAD, embd) for n in "kv")
-        yield quantized(blk + "attn_output", embd, values)
+        yield quantized(blk + "attn_q", 2 * g["heads"] * head, embd)  # with its gate
+        yield from (quantized(f"{blk}attn_{n}", g["kv_heads"] * head, embd) for n in "kv")
+        yield quantized(blk + "attn_output", embd, g["heads"] * head)
         yield quantized(blk + "indexer.q_proj", INDEXER_HEADS * HEAD, embd)
         yield quantized(blk + "indexer.k_proj", HEAD, embd)
-        yield from (filled(f"{blk}{n}_norm.weight", HEAD) for n in ("attn_q", "attn_k", "indexer.q", "indexer.k"))
+        yield from (weights.norm(f"{blk}attn_{n}", head) for n in "qk")
+        yield from (weights.norm(f"{blk}indexer.{n}", HEAD) for n in "qk")
 
     def recurrence(blk: str) -> Iterator[Tensor]:
         yield quantized(blk + "attn_qkv", convolved, embd)
@@ -110,6 +117,34 @@ def tensors(
         yield filled(blk + "ssm_norm.weight", HEAD)
         yield quantized(blk + "ssm_out", embd, values)
 
+    yield from mixer("output_hc")
+    for i in range(g["layers"] + draft_head):
+        blk = f"blk.{i}."
+        for name in (blk + "hc_attn", blk + "hc_ffn"):
+            yield from mixer(name)
+            yield normal(f"{name}_inject", STREAMS, wide)
+        yield from attention(blk) if attends(g, i) else recurrence(blk)
+        yield normal(blk + "ffn_gate_inp_shexp", embd)
+        yield from weights.feed_forward(blk, "_shexp", shape.shared_ff, embd, kind=shared_type)
+    if draft_head:
+        yield filled(f"blk.{g['layers']}.nextn.hnorm.weight", wide)
+        yield from mixer(f"blk.{g['layers']}.nextn.hc_head")
+    ple = f"blk.{shape.table_layer}.ple_"
+    yield quantized(ple + "key", wide, embd)
+    yield quantized(ple + "value", embd, embd)
+    yield from (filled(f"{ple}norm_{n}.weight", wide) for n in ("key", "query", "conv"))
+    yield normal(ple + "conv1d", wide, KERNEL)
+
+
+def tensors(
+    g: dict[str, int],
+    table_bytes: int,
+    routes: np.ndarray | None,
+    rng: np.random.Generator,
+    mtp: float | None = None,
+    shared_ff: int | None = None,
+) -> Iterator[Tensor]:
+    """The table comes last. `shared_ff` widens the shared experts."""
     shared = (
         "token_embd.weight",
         "output.weight",
@@ -119,24 +154,9 @@ def tensors(
         "eh_proj.weight",
     )
     yield from (t for t in synthetic.tensors(g, routes, rng, mtp) if t[0].endswith(shared) and "attn" not in t[0])
-    yield from mixer("output_hc")
-    for i in range(g["layers"] + (mtp is not None)):
-        blk = f"blk.{i}."
-        for name in (blk + "hc_attn", blk + "hc_ffn"):
-            yield from mixer(name)
-            yield normal(f"{name}_inject", STREAMS, wide)
-        yield from attention(blk) if attends(g, i) else recurrence(blk)
-        yield normal(blk + "ffn_gate_inp_shexp", embd)
-        yield from (quantized(f"{blk}ffn_{n}_shexp", ff, embd, kind=shared_type) for n in ("gate", "up"))
-        yield quantized(blk + "ffn_down_shexp", embd, ff, kind=shared_type)
-    if mtp is not None:
-        yield filled(f"blk.{g['layers']}.nextn.hnorm.weight", wide)
-        yield from mixer(f"blk.{g['layers']}.nextn.hc_head")
-    yield quantized("blk.0.ple_key", wide, embd)
-    yield quantized("blk.0.ple_value", embd, embd)
-    yield from (filled(f"blk.0.ple_norm_{n}.weight", wide) for n in ("key", "query", "conv"))
-    yield normal("blk.0.ple_conv1d", wide, KERNEL)
-    table = table_of(embd, table_bytes, rng)
+    shared_type = WIDE_TYPE if shared_ff else Type.Q4_K
+    yield from dense_tensors(g, shape_of(g, shared_ff), Weights(rng), mtp is not None, shared_type)
+    table = table_of(g["embd"], table_bytes, rng)
     yield TABLE, (table.rows, table.width), Type.IQ4_NL, lambda: table
 
 
@@ -153,30 +173,19 @@ def shared_ff_for(g: dict[str, int], table_bytes: int, dense_bytes: int) -> int:
     return WIDTH_STEP * round(np.interp(dense_bytes, (low, high), (1, WIDEST // WIDTH_STEP)))
 
 
-def write(
-    path: str | Path,
-    g: dict[str, int],
-    table_bytes: int,
-    routes: np.ndarray | None = None,
-    seed: int = 0,
-    mtp: float | None = None,
-    shared_ff: int | None = None,
-) -> None:
-    if g["layers"] < ATTENTION_INTERVAL:
-        raise InputError(f"a hybrid model needs at least {ATTENTION_INTERVAL} layers, not {g['layers']}")
-    rng, routes = np.random.default_rng(seed), synthetic.fit_routes(g, routes, mtp is not None)
-    table = table_of(g["embd"], table_bytes, rng)
-    w = synthetic.start(path, "qwen4exp", g, routes, draft_head=mtp is not None)
-    for key, number in {
-        "expert_shared_feed_forward_length": shared_ff or g["ff"],
+def keys(g: dict[str, int], shape: Shape, table: Table, draft_head: bool = False) -> Keys:
+    share = table.rows // table.heads
+    pools = [INDEXER_POOL * attends(g, i) for i in range(g["layers"] + draft_head)]
+    return {
+        "expert_shared_feed_forward_length": shape.shared_ff,
         "full_attention_interval": ATTENTION_INTERVAL,
         "ssm.conv_kernel": KERNEL,
-        "ssm.inner_size": g["heads"] * HEAD,
+        "ssm.inner_size": shape.value_heads * HEAD,
         "ssm.state_size": HEAD,
-        "ssm.time_step_rank": g["heads"],
-        "ssm.group_count": g["kv_heads"],
+        "ssm.time_step_rank": shape.value_heads,
+        "ssm.group_count": shape.key_heads,
         "hyper_connection.count": STREAMS,
-        "hyper_connection.low_rank": LOW_RANK,
+        "hyper_connection.low_rank": shape.low_rank,
         "attention.indexer.head_count": INDEXER_HEADS,
         "attention.indexer.key_length": HEAD,
         "attention.indexer.top_k": INDEXER_BUDGET,
@@ -185,17 +194,30 @@ def write(
         "ple.heads_per_ngram": table.heads // (NGRAM - 1),
         "ple.conv_kernel": KERNEL,
         "ple.eos_token_id": 2,
-    }.items():
-        w.add_uint32(f"qwen4exp.{key}", number)
-    share = table.rows // table.heads
-    pools = [INDEXER_POOL * attends(g, i) for i in range(g["layers"] + (mtp is not None))]
-    for key, kind, numbers in (
-        ("rope.dimension_sections", Value.INT32, [24, 20, 20, 0]),
-        ("attention.compress_ratios", Value.UINT32, pools),
-        ("ple.layers", Value.UINT32, [0]),
-        ("ple.layer_multipliers", Value.UINT64, (rng.integers(2**44, 2**45, NGRAM) | 1).tolist()),
-        ("ple.head_offsets", Value.UINT64, [head * share for head in range(table.heads)]),
-        ("ple.head_vocab_sizes", Value.UINT64, [share - head for head in range(table.heads)]),  # unlike moduli
-    ):
-        w.add_key_value(f"qwen4exp.{key}", numbers, Value.ARRAY, kind)
-    synthetic.finish(w, list(tensors(g, table_bytes, routes, rng, mtp, shared_ff)))
+        "rope.dimension_sections": (Value.INT32, [24, 20, 20, 0]),
+        "attention.compress_ratios": (Value.UINT32, pools),
+        "ple.layers": (Value.UINT32, [shape.table_layer]),
+        "ple.layer_multipliers": (Value.UINT64, (table.rng.integers(2**44, 2**45, NGRAM) | 1).tolist()),
+        "ple.head_offsets": (Value.UINT64, [head * share for head in range(table.heads)]),
+        "ple.head_vocab_sizes": (Value.UINT64, [share - head for head in range(table.heads)]),  # unlike moduli
+    }
+
+
+def write(
+    path: str | Path,
+    g: dict[str, int],
+    table_bytes: int,
+    routes: np.ndarray | None = None,
+    seed: int = 0,
+    mtp: float | None = None,
+    shared_ff: int | None = None,
+    header_only: bool = False,
+) -> None:
+    if g["layers"] < ATTENTION_INTERVAL:
+        raise InputError(f"a hybrid model needs at least {ATTENTION_INTERVAL} layers, not {g['layers']}")
+    rng, routes = np.random.default_rng(seed), synthetic.fit_routes(g, routes, mtp is not None)
+    table = table_of(g["embd"], table_bytes, rng)
+    w = synthetic.start(path, "qwen4exp", g, routes, draft_head=mtp is not None)
+    synthetic.add_keys(w, keys(g, shape_of(g, shared_ff), table, mtp is not None))
+    finish = synthetic.finish_header if header_only else synthetic.finish
+    finish(w, list(tensors(g, table_bytes, routes, rng, mtp, shared_ff)))

@@ -23,9 +23,12 @@ from typing import Any
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+from gguf import GGUFValueType as Value
 
+from pymoe import system
 from pymoe.errors import InputError
 from pymoe.samples import bulk, drafts
+from pymoe.samples.routes import generate
 
 FIRST = 259  # after <unk>, <s>, </s> and the 256 byte tokens
 CONTEXT, LONG_CONTEXT = 32768, 131072  # the first is for a geometry that gives none
@@ -48,20 +51,37 @@ GEOMETRIES = {
 HEAD = 128
 EMBEDDING = 4000  # drowns what the layers add to a replayed step
 REPLAY_KEY = "pymoe.replay_tokens"
+WEIGHT = 0.02  # the usual size of a random one
+# Where a block keeps its F16 scales, in F16s, and those that give weights of about WEIGHT.
+BLOCK_SCALES = {
+    Type.Q4_K: (0, [8e-5, 6e-4]),
+    Type.Q5_K: (0, [4e-5, 6.2e-4]),
+    Type.Q6_K: (104, [1.5e-5]),
+    Type.Q5_0: (0, [2.2e-3]),
+    Type.Q5_1: (0, [2.2e-3, -3.41e-2]),
+    Type.Q8_0: (0, [2.7e-4]),
+    Type.IQ4_NL: (0, [3e-4]),
+}
+MXFP4_VALUE, MXFP4_BIAS = 2.9, 127  # the root mean square of its values, and the exponent that stands for 1
+Keys = dict[str, Any]  # of a header, without the architecture's name
 Tensor = tuple[str, tuple[int, ...], Type, Callable[[], Any]]  # makes an array, or what has its nbytes and tofile
 
 
-def random_blocks(rng: np.random.Generator, shape: tuple[int, ...], kind: Type) -> np.ndarray:
-    """Random quantized blocks whose scales give weights of about 0.02."""
+def random_blocks(rng: np.random.Generator, shape: tuple[int, ...], kind: Type, weight: float = WEIGHT) -> np.ndarray:
+    """Random quantized blocks whose scales give weights of about that size."""
     block, size = gguf.GGML_QUANT_SIZES[kind]
     count = int(np.prod(shape)) // block
+    if block == 1:
+        return (
+            gguf.quantize(rng.standard_normal((1, count), np.float32) * weight, kind).view(np.uint8).reshape(-1, size)
+        )
     blocks = bulk.random_bytes(rng, count * size).reshape(count, size)
-    if kind == Type.Q4_K:
-        blocks.view(np.uint32)[:, 0] = np.array([8e-5, 6e-4], np.float16).view(np.uint32)
-    elif kind == Type.Q8_0:
-        blocks.view(np.float16)[:, 0] = 2.7e-4
+    if kind.name == "MXFP4":
+        blocks[:, 0] = MXFP4_BIAS + round(math.log2(weight / MXFP4_VALUE))
     else:
-        blocks.view(np.float16)[:, -1] = 1.5e-5
+        first, scales = BLOCK_SCALES[kind]
+        for place, scale in enumerate(scales, first):
+            blocks.view(np.float16)[:, place] = scale * (weight / WEIGHT)
     return blocks
 
 
@@ -84,6 +104,13 @@ def draft_projection(embd: int, steps: int, acceptance: float, rng: np.random.Ge
     out = np.zeros((embd, 2 * embd), np.float16)
     out[step, embd + (step - 1) % steps] = scale
     out[step, step] = np.where(drafts.guess(steps, acceptance, rng).right, 0, -2 * scale)
+    return out
+
+
+def replaying_router(g: dict[str, int], routes: np.ndarray) -> np.ndarray:
+    """For one layer's routes, [steps, top-k]."""
+    out = np.zeros((g["experts"], g["embd"]), np.float32)
+    out[routes, np.arange(len(routes))[:, None]] = np.linspace(0.12, 0.08, g["used"])
     return out
 
 
@@ -114,9 +141,7 @@ def tensors(
     def router(layer: int) -> np.ndarray:
         if routes is None:
             return rng.standard_normal((experts, embd), np.float32) * 0.05
-        out = np.zeros((experts, embd), np.float32)
-        out[routes[:, layer % g["layers"]], np.arange(len(routes))[:, None]] = np.linspace(0.12, 0.08, g["used"])
-        return out
+        return replaying_router(g, routes[:, layer % g["layers"]])
 
     yield "token_embd.weight", (vocab, embd), Type.F16, lambda: table(0, EMBEDDING)
     yield "output.weight", (vocab, embd), Type.F16, lambda: table(1, 1)
@@ -143,27 +168,44 @@ def bytes_of(plan: Iterable[Tensor]) -> int:
     return sum(math.prod(gguf.quant_shape_to_byte_shape(shape, kind)) for _, shape, kind, _ in plan)
 
 
+def add_keys(w: gguf.GGUFWriter, keys: Keys) -> None:
+    """A number takes 32 bits. A list goes as its type and its items, or as a plain list of floats."""
+    adders = {bool: w.add_bool, int: w.add_uint32, float: w.add_float32, str: w.add_string, list: w.add_array}
+    for key, value in keys.items():
+        if isinstance(value, tuple):
+            w.add_key_value(f"{w.arch}.{key}", value[1], Value.ARRAY, value[0])
+        else:
+            adders[type(value)](f"{w.arch}.{key}", value)
+
+
 def start(
-    path: str | Path, architecture: str, g: dict[str, int], routes: np.ndarray | None, draft_head: bool = False
+    path: str | Path,
+    architecture: str,
+    g: dict[str, int],
+    routes: np.ndarray | None,
+    draft_head: bool = False,
+    keys: Keys | None = None,
 ) -> gguf.GGUFWriter:
-    """A writer with the metadata that every architecture needs."""
+    """A writer with the metadata that every architecture needs. `keys` adds to it, and replaces."""
     w = gguf.GGUFWriter(path, architecture)
     if routes is not None:
         w.add_uint32(REPLAY_KEY, len(routes))
-    w.add_block_count(g["layers"] + draft_head)
-    if draft_head:
-        w.add_uint32(f"{architecture}.nextn_predict_layers", 1)
-    w.add_context_length(g.get("context", CONTEXT))
-    w.add_embedding_length(g["embd"])
-    w.add_feed_forward_length(g["ff"] * g["used"])
-    w.add_expert_feed_forward_length(g["ff"])
-    w.add_expert_count(g["experts"])
-    w.add_expert_used_count(g["used"])
-    w.add_head_count(g["heads"])
-    w.add_head_count_kv(g["kv_heads"])
-    w.add_key_length(HEAD)
-    w.add_value_length(HEAD)
-    w.add_layer_norm_rms_eps(1e-6)
+    usual = {
+        "block_count": g["layers"] + draft_head,
+        **({"nextn_predict_layers": 1} if draft_head else {}),
+        "context_length": g.get("context", CONTEXT),
+        "embedding_length": g["embd"],
+        "feed_forward_length": g["ff"] * g["used"],
+        "expert_feed_forward_length": g["ff"],
+        "expert_count": g["experts"],
+        "expert_used_count": g["used"],
+        "attention.head_count": g["heads"],
+        "attention.head_count_kv": g["kv_heads"],
+        "attention.key_length": HEAD,
+        "attention.value_length": HEAD,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+    }
+    add_keys(w, usual | (keys or {}))
     vocab = vocabulary(g, routes, draft_head)
     words = [f"▁t{i}" for i in range(vocab - FIRST)]
     w.add_tokenizer_model("llama")
@@ -173,20 +215,40 @@ def start(
     return w
 
 
-def finish(w: gguf.GGUFWriter, plan: list[Tensor]) -> None:
-    """Makes and writes one tensor at a time."""
+def write_header(w: gguf.GGUFWriter, plan: list[Tensor]) -> None:
     for name, shape, kind, _ in plan:
         block, size = gguf.GGML_QUANT_SIZES[kind]
         w.add_tensor_info(name, shape, np.dtype(np.float32), int(np.prod(shape)) // block * size, raw_dtype=kind)
     w.write_header_to_file()
     w.write_kv_data_to_file()
     w.write_ti_data_to_file()
+
+
+def finish_header(w: gguf.GGUFWriter, plan: list[Tensor]) -> None:
+    """Leaves a hole for the tensors."""
+    write_header(w, plan)
+    assert w.fout
+    sizes = w.fout[0].tell(), *(bytes_of([tensor]) for tensor in plan)
+    system.end_in_hole(w.fout[0], sum(w.ggml_pad(size, w.data_alignment) for size in sizes))
+    w.close()
+
+
+def finish(w: gguf.GGUFWriter, plan: list[Tensor]) -> None:
+    """Makes and writes one tensor at a time."""
+    write_header(w, plan)
     for *_, make in plan:
         data = make()
         if isinstance(data, np.ndarray) and data.nbytes > bulk.LARGE:
             data = bulk.Mapped(data)
         w.write_tensor_data(data)
     w.close()
+
+
+def generated_routes(g: dict[str, int], seed: int, header_only: bool = False) -> np.ndarray:
+    """A header needs only their number."""
+    if header_only:
+        return np.zeros((most_steps(g), g["layers"], g["used"]), np.int64)
+    return generate(most_steps(g), g["layers"], g["experts"], g["used"], seed)
 
 
 def fit_routes(g: dict[str, int], routes: np.ndarray | None, draft_head: bool = False) -> np.ndarray | None:
@@ -207,6 +269,7 @@ def write(
     seed: int = 0,
     mtp: float | None = None,
     window: int | None = None,
+    header_only: bool = False,
 ) -> None:
     """`mtp` adds a draft head, and is the share of its guesses that are right.
 
@@ -216,4 +279,4 @@ def write(
     w = start(path, "qwen3moe" if mtp is None and not window else "mellum", g, routes, draft_head=mtp is not None)
     if window:
         w.add_sliding_window(window)
-    finish(w, list(tensors(g, routes, np.random.default_rng(seed), mtp)))
+    (finish_header if header_only else finish)(w, list(tensors(g, routes, np.random.default_rng(seed), mtp)))
