@@ -64,6 +64,9 @@ if(PYMOE_TEST_TOOLS)
     list(JOIN also_moe ": case LLM_ARCH_" cases)
     string(REPLACE "case LLM_ARCH_K2_HORIZON:\n            return true" "case LLM_ARCH_K2_HORIZON: case LLM_ARCH_${cases}: return true"
            source "${source}")
+    string(REPLACE "if (arch == LLM_ARCH_MUSE_SPARK) {"
+           "if (arch == LLM_ARCH_NEMOTRON_H_MOE) ms.add_kv(LLM_KV_MOE_LATENT_SIZE, n_embd/2); if (arch == LLM_ARCH_MUSE_SPARK) {"
+           source "${source}")
     file(WRITE ${PROJECT_BINARY_DIR}/write-architectures.in "${source}")
     file(COPY_FILE ${PROJECT_BINARY_DIR}/write-architectures.in ${PROJECT_BINARY_DIR}/write-architectures.cpp ONLY_IF_DIFFERENT)
     add_executable(write-architectures ${PROJECT_BINARY_DIR}/write-architectures.cpp)
@@ -76,6 +79,12 @@ if(PYMOE_TEST_TOOLS)
     target_compile_options(stream-without-llama PRIVATE ${MOE_WARNINGS})
     target_link_libraries(stream-without-llama PRIVATE moe-ggml)
     install(PROGRAMS $<TARGET_FILE:stream-without-llama> DESTINATION ${native})
+
+    add_executable(dry-load ${PROJECT_SOURCE_DIR}/tests/dry_load.cpp)
+    bind(dry-load ${PYMOE_LLAMA_DIR}/src ${PYMOE_LLAMA_DIR}/ggml/src)
+    target_compile_options(dry-load PRIVATE -O0)
+    target_link_libraries(dry-load PRIVATE llama moe-ggml)
+    install(PROGRAMS $<TARGET_FILE:dry-load> DESTINATION ${native})
 
     add_executable(twin ${PROJECT_SOURCE_DIR}/tests/twin.cpp)
     target_compile_options(twin PRIVATE ${MOE_WARNINGS})

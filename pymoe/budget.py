@@ -104,6 +104,7 @@ class Plan(Record):
     decode_compute_s: float  # a token, without reads, by the same model
     prompt_compute_s: float
     split: str  # which machine has which layers, if there are workers
+    reread_layers: int = field(default=0, kw_only=True)  # whose experts a long prompt reads for every micro-batch
     idle_bytes: int = field(default=0, kw_only=True)  # of `memory`, which hold experts until they are needed
     idle_tier_bytes: int = field(default=0, kw_only=True)  # the part of those that is added to `tier_bytes`
     context_cost: float = field(default=1, kw_only=True)  # `cost`, over that with a context of 32,768

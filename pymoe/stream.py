@@ -139,6 +139,8 @@ class Stats:
     promoted: int = 0
     cpu_twin: list[dict[str, Any]] = field(default_factory=list, hash=False)
     """How the CPU's kernels compared with a card's at load, for each type and shape."""
+    router_checks: int = 0
+    router_errors: int = 0
 
     @property
     def hit_rate(self) -> float:

@@ -13,14 +13,13 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
-import gguf
 import numpy as np
 
 import pymoe
 from pymoe import budget, cli, drives, hub, native
 from pymoe.bench.server import Server
 from pymoe.quality import identical
-from pymoe.samples import synthetic
+from pymoe.samples import giants, synthetic
 
 ROOT = Path(__file__).parents[1]
 TINY = synthetic.GEOMETRIES["tiny"]
@@ -40,14 +39,28 @@ def tokens_for(count, vocabulary=TINY["vocab"], seed=0):
     return np.random.default_rng(seed).integers(3, vocabulary, count).tolist()
 
 
+def hole_for(shape, kind):
+    size = synthetic.bytes_of([("", shape, kind, None)])
+    return SimpleNamespace(nbytes=size, tofile=lambda file: file.truncate(file.seek(size, os.SEEK_CUR)))
+
+
+def write_hollow_giant(path, name):
+    """Only its experts are holes."""
+    take, experts = giants.blocks.Pools.take, giants.GIANTS[name].sizes["experts"]
+
+    def blocks(pools, shape, kind):
+        return hole_for(shape, kind) if len(shape) == 3 and shape[0] == experts else take(pools, shape, kind)
+
+    with mock.patch.object(giants.blocks.Pools, "take", blocks):
+        giants.write(path, name)
+
+
 def write_hollow(path, geometry, types=None):
     """A synthetic model whose experts are holes in a sparse file. `types` gives some of them another type, by name."""
     make, usual = synthetic.random_blocks, synthetic.tensors
 
     def blocks(random, shape, kind):
-        size = int(np.prod(shape)) // 256 * gguf.GGML_QUANT_SIZES[kind][1]
-        hole = SimpleNamespace(nbytes=size, tofile=lambda file: file.truncate(file.seek(size, os.SEEK_CUR)))
-        return hole if len(shape) == 3 else make(random, shape, kind)
+        return hole_for(shape, kind) if len(shape) == 3 else make(random, shape, kind)
 
     def tensors(*arguments):
         for name, shape, kind, data in usual(*arguments):

@@ -20,9 +20,12 @@ from pymoe.traces import Trace
 PAGE = ROOT / "docs/models.md"
 EXPERTS = native.lib.String(rb"ffn_(gate|up|gate_up|down)_exps\.weight")
 ENCODERS = {"llada-moe-moe", "nomic-bert-moe-moe", "rnd1-moe"}
-WITHOUT_ONE_PASS = {f"{name}-moe" for name in ("deepseek4", "deepseek41", "inkling2", "llada-moe", "rnd1")}
-# Plain attention, a sliding window with sinks and biases, and recurrent layers.
-WHOLLY_ON_LAVAPIPE = {"qwen3moe-moe", "gpt-oss-moe", "qwen35moe-moe"}
+WITHOUT_ONE_PASS = {f"{name}-moe" for name in ("llada-moe", "rnd1")}
+UNPREDICTED = {"zaya1-moe"}
+UNPREDICTED_ON_A_GPU = {"metis16-moe", "muse-spark-moe", "zonos3-moe"}
+ROUTED_BEFORE_ATTENTION = {"smallthinker-moe"}  # the predictor's input has been through it
+# Plain attention, a sliding window with sinks and biases, recurrent layers, and state around the experts.
+WHOLLY_ON_LAVAPIPE = {"qwen3moe-moe", "gpt-oss-moe", "qwen35moe-moe", "inkling2-moe"}
 TRAITS = {
     "fused gate and up": r"ffn_gate_up_exps\.weight",
     "expert biases": r"_exps\.bias",
@@ -87,6 +90,28 @@ def test_every_architecture(architectures, device, monkeypatch):
         except (AssertionError, pymoe.Error) as error:
             failures[path.stem] = repr(error)[:200]
     assert len(moe_models(architectures)) > 50
+    assert not failures
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_given_a_routers_own_input_the_predictor_names_its_experts(
+    architectures, tmp_path, device, monkeypatch, caplog
+):
+    """Its weights have 8 bits, so a near tie may go the other way. Chance would name a quarter."""
+    failures, whole = {}, native.model_params
+    for path in moe_models(architectures):
+        in_part = is_software(device) and path.stem not in WHOLLY_ON_LAVAPIPE
+        monkeypatch.setattr(native, "model_params", experts_alone_on_vulkan if in_part else whole)
+        caplog.clear()
+        stream = pymoe.Stream(slots="50%", warm=False, device=device, trace=tmp_path / path.stem)
+        with pymoe.Model(path, stream, device, **sizes_for(path)) as model:
+            model.logits(tokens_for(24, 100), 4)
+        stats, said = model.stats, "prediction is off" in caplog.text
+        wrong = 0.2 if path.stem in ROUTED_BEFORE_ATTENTION else 0.05
+        predicts = stats.router_checks >= 24 and stats.router_errors <= wrong * stats.router_checks
+        is_off = path.stem in UNPREDICTED or (device != "CPU" and path.stem in UNPREDICTED_ON_A_GPU)
+        if (predicts, said) != (not is_off, is_off):
+            failures[path.stem] = stats.router_errors, stats.router_checks, said
     assert not failures
 
 

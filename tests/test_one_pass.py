@@ -145,7 +145,7 @@ def test_two_vulkan_devices_take_one_pass(tmp_path):
     assert "Vulkan0" in log and "Vulkan1" in log
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "jamba", "qwen35moe", "qwen4exp"])
+@pytest.mark.parametrize("name", ["gpt-oss", "jamba", "qwen35moe", "qwen4exp", "deepseek4", "deepseek41", "inkling2"])
 def test_windows_that_reuse_cells_recurrent_state_and_an_edited_prompt(architectures, name):
     flags = [*server_flags(architectures / f"{name}-moe.gguf"), "-np", 1, "-b", 1024, "-ub", 64]
     flags += ["--override-kv", f"{name}.context_length=int:1024"]
@@ -158,6 +158,20 @@ def test_windows_that_reuse_cells_recurrent_state_and_an_edited_prompt(architect
             counters = server.counters()
     assert replies[0] == replies[1]
     assert counters["one_pass_tokens"] > 700 and counters["evictions"] > 0
+
+
+@pytest.mark.parametrize("device", GPUS)
+@pytest.mark.parametrize("one_pass", ["1", "always"])
+def test_experts_in_the_middle_of_an_update_of_state(architectures, device, one_pass):
+    """The first of all cuts precedes the GPU's part. Without flash attention even a short mask is kept in bands."""
+    flags = [*server_flags(architectures / "inkling2-moe.gguf", device), "-np", 1, "-ub", 16, "-fa", "off"]
+    replies = []
+    for variables in ({}, {"ONEBIT_MOE_SLOTS": "50%", "ONEBIT_MOE_ONE_PASS": one_pass}):
+        with Server([*flags, "--no-warmup"], variables) as server:
+            replies.append(server.complete(tokens_for(52, 100), 1, n_probs=5)["completion_probabilities"])
+            counters = server.counters()
+    assert replies[0] == replies[1]
+    assert counters["one_pass_tokens"] >= 48 and counters["evictions"] > 0
 
 
 @pytest.mark.parametrize("kind", ["lora", "mtp"])

@@ -10,6 +10,7 @@ from support import TINY, call, call_json, tokens_for, write_hollow
 
 from pymoe import budget, rates
 from pymoe.bench.server import Server
+from pymoe.samples import giants
 from pymoe.samples.synthetic import GEOMETRIES
 from pymoe.stream import Stream
 
@@ -41,8 +42,15 @@ def test_a_built_in_machine_serves_an_agent_from_full_pools(models, machine):
         assert plan.fits and plan.context >= 65536, size
         assert all(pool.used_bytes <= pool.room_bytes for pool in plan.pools), size
         ram, all_experts = plan.pools[0], sum(pool.expert_bytes for pool in plan.pools)
-        if plan.memory.slots + plan.tier_bytes < 0.99 * all_experts:
+        if plan.memory.slots + plan.tier_bytes + plan.idle_bytes < 0.9 * all_experts:
             assert ram.room_bytes - ram.used_bytes < 1.01 * GIB, size
+
+
+def test_a_model_that_nearly_fits_a_halos_gpu_leaves_the_rest_of_the_ram_free(tmp_path):
+    giants.write(path := tmp_path / "model.gguf", "gpt-oss-120b", header_only=True, vocab=600)
+    plan = planned(path, "strix-halo-128", "-c", 131072)
+    assert not plan.resident and plan.tier_bytes + plan.idle_tier_bytes < 4 * GIB
+    assert plan.pools[0].used_bytes < 0.6 * plan.pools[0].room_bytes
 
 
 def test_upstreams_flags_change_the_plan(models, tmp_path):

@@ -16,6 +16,7 @@ from pymoe.bench.worker import Worker
 from pymoe.samples import hybrid, synthetic
 
 DEEP = TINY | {"layers": 8}
+ARCHITECTURES = ["jamba", "gpt-oss", "qwen4exp", "deepseek4", "deepseek41", "inkling2"]
 RESTLESS = {"ONEBIT_MOE_SLOTS": "50%", "ONEBIT_MOE_WARM": "0", "ONEBIT_MOE_SCHEDULE": "always"}
 
 
@@ -27,7 +28,7 @@ def models(tmp_path_factory, architectures):
     hybrid.write(paths["hybrid"], DEEP, table_bytes=1 << 20)
     synthetic.write(paths["windowed"], DEEP, window=32)
     add_mtp_head(architectures / "qwen35moe-moe.gguf", paths["mtp"])
-    return paths | {name: architectures / f"{name}-moe.gguf" for name in ("jamba", "gpt-oss", "qwen4exp")}
+    return paths | {name: architectures / f"{name}-moe.gguf" for name in ARCHITECTURES}
 
 
 def flags_for(model, *more):
@@ -109,7 +110,7 @@ def check_replay(flags, faults, variables=RESTLESS, resident_flags=None, **sizes
     return counters, answers
 
 
-@pytest.mark.parametrize("kind", ["plain", "hybrid", "windowed", "jamba", "gpt-oss", "qwen4exp"])
+@pytest.mark.parametrize("kind", ["plain", "hybrid", "windowed", *ARCHITECTURES])
 def test_a_resident_replay_gives_the_same_answers(models, faults, kind):
     counters, _ = check_replay(flags_for(models[kind]), faults, RESTLESS | {"ONEBIT_MOE_ONE_PASS": "always"})
     assert counters["one_pass_tokens"] >= 400 and counters["turn_batches"] > 0
@@ -145,14 +146,14 @@ def test_a_head_that_does_not_draft_reads_no_expert(models):
     assert counters["decode_tokens"] == 4 and counters["misses"] > 0  # the head's would count too
 
 
-@pytest.mark.parametrize("kind", ["windowed", "hybrid", "plain"])
+@pytest.mark.parametrize("kind", ["windowed", "inkling2", "hybrid", "plain"])
 @pytest.mark.parametrize("device", GPUS)
 def test_a_replay_on_a_gpu(models, windowed, faults, device, kind):
-    if is_software(device) and kind != "windowed":
+    if is_software(device) and kind in ("hybrid", "plain"):
         pytest.skip("too slow without a GPU")
     variables = RESTLESS | {"ONEBIT_MOE_DEVICE": device, "ONEBIT_MOE_ONE_PASS": "always"}
     if is_software(device):
-        model, sizes = windowed, {"prompt": 70, "talk": 4, "edits": False}
+        model, sizes = windowed if kind == "windowed" else models[kind], {"prompt": 70, "talk": 4, "edits": False}
     else:
         model, sizes = models[kind], {}
     counters, _ = check_replay(flags_for(model, "-dev", device), faults, variables, **sizes)

@@ -33,7 +33,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Capacity, bytes, share, drive_rate)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Offer, device, capacity, free_bytes, memory_rate, compute_rate, blocks)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Shape, experts, top_k, bank_of_layer, capacity)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RouterNames, weights, norm, bias, selection_bias, mixer_down, mixer_up, gating,
-                                   groups, groups_used, epsilon)
+                                   groups, groups_used, epsilon, tapped, unnormed, normed_twice)
 
 // Throws an Error for text that is not JSON, or is nested too deeply to be handled.
 Json parse_message(std::string_view text);

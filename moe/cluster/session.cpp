@@ -120,8 +120,9 @@ void Session::describe(const Json& message) {
     const RouterNames names = message.at("names");
     const int experts = index_->layers[layer].experts;
     const auto router = setup_.model.tensors.find(names.weights);
-    if (router == setup_.model.tensors.end()) return;  // in a shard that it lacks
-    require(router->second.shape[1] == experts && names.groups >= 0 && names.groups_used >= 0 &&
+    const bool has_router = router != setup_.model.tensors.end();
+    if (!has_router && !names.weights.empty()) return;  // in a shard that it lacks
+    require((!has_router || router->second.shape[1] == experts) && names.groups >= 0 && names.groups_used >= 0 &&
                 (names.groups <= 1 || (experts % names.groups == 0 && names.groups_used <= names.groups)),
             "a message names an unknown router");
     if (routers_.emplace(layer, names).second && streamer_) experts_.describe_router(layer, names);

@@ -24,6 +24,13 @@ struct ggml_expert_route {
     bool cpu_helps;                       // each of the layer's matmuls will do the CPU's share
 };
 
+// A GPU's slots for one part. Slot n lies in binding n / each, a tensor whose third dimension counts slots.
+struct ggml_expert_bank {
+    const struct ggml_tensor* bindings;
+    int32_t each;
+    int32_t slots;  // that a matmul can count on
+};
+
 struct ggml_expert_stream;
 
 // Multiplies by some rows of one part of the `position`th expert in the CPU's share. Several threads call it at once.
@@ -52,12 +59,13 @@ struct ggml_expert_calls {
     // Waits for this tensor's part of one of them.
     const void* (*expert)(struct ggml_expert_stream*, int32_t position);
 
-    // GPU slots. Unless this is negative the layer needs no hand-over: its experts lie in order from that slot.
-    int32_t (*home)(struct ggml_expert_stream*, const struct ggml_tensor* ids);
+    // GPU slots. Unless this is negative the layer needs no hand-over: its experts lie in order from that slot,
+    // in one binding.
+    int32_t (*home)(struct ggml_expert_stream*);
     // The same, and if so it counts the route as served.
     int32_t (*skip_route)(struct ggml_expert_stream*, const struct ggml_tensor* ids);
     // Pins a pass, waits for its parts before `parts` and writes each id's slot in the bank, or -1. With several
-    // passes those start at this tensor's. True if the other parts have arrived too.
+    // passes those start at this tensor's. True if the other parts have arrived too. With one pass, `parts` may be 0.
     bool (*remap)(struct ggml_expert_stream*, int32_t pass, int32_t parts, int32_t* slots);
     // Whether this layer has had to wait for a drive lately.
     bool (*stalls)(struct ggml_expert_stream*);
@@ -76,8 +84,8 @@ struct ggml_expert_stream {
     const struct ggml_expert_calls* call;
     void* owner;
     int32_t layer, part, parts;
-    struct ggml_tensor* bank;  // the GPU tensor whose third dimension counts slots, or null
-    uint32_t handle;           // 0 until it is registered
+    const struct ggml_expert_bank* bank;  // null for slots in RAM
+    uint32_t handle;                      // 0 until it is registered
     // From cpu_twin.h: the largest batch in which the CPU may compute all of this layer's parts, and this one's order.
     int32_t twin_tokens, twin_order;
 };

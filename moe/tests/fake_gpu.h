@@ -24,8 +24,9 @@ struct FakeWire {
 
 class FakeGpu final : public DeviceStore, public Bus {
 public:
-    FakeGpu(const Layer& like, int slots, std::shared_ptr<FakeWire> wire = std::make_shared<FakeWire>())
-        : wire_(std::move(wire)) {
+    FakeGpu(const Layer& like, int slots, std::shared_ptr<FakeWire> wire = std::make_shared<FakeWire>(),
+            int binding_slots = kMaxExperts)
+        : wire_(std::move(wire)), each_(binding_slots) {
         for (const Part& part : like.parts) parts_.emplace_back(slots, std::vector<uint8_t>(part.bytes));
     }
 
@@ -43,11 +44,17 @@ public:
         land_writes();
     }
 
+    int binding_slots() const override { return each_; }
     void resize(int slots) override {
         settle();
         if (slots > most_slots) throw Error("the device has no room");
-        most_at_once = std::max<int>(most_at_once, parts_[0].size() + slots);
-        for (auto& part : parts_) part.assign(slots, std::vector<uint8_t>(part[0].size(), 0xEE));
+        const int kept = slots == this->slots() ? slots : std::min(slots, this->slots()) / each_ * each_;
+        most_at_once = std::max(most_at_once, this->slots() + slots - kept);
+        for (auto& part : parts_) {
+            const std::vector<uint8_t> fresh(part[0].size(), 0xEE);
+            part.resize(kept);
+            part.resize(slots, fresh);
+        }
     }
     void back(int slots) override {
         settle();
@@ -127,6 +134,7 @@ private:
     }
 
     const std::shared_ptr<FakeWire> wire_;
+    const int each_;
     std::vector<std::vector<std::vector<uint8_t>>> parts_;
     std::vector<std::vector<uint8_t>> ram_;
     std::mutex& mutex_ = wire_->mutex;

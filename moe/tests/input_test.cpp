@@ -78,7 +78,9 @@ TEST_CASE("a layout stays inside its budget and its bindings") {
     CHECK(contains(error_of([&] { lay("0"); }), "the smallest value that works is 2"));
     const Layout split = lay("100%", {0, false, 0, 9120 * 32});
     CHECK(split.slots() == 128);
-    CHECK(split.banks.size() == 4);
+    CHECK(split.banks.size() == 2);
+    for (const Bank& bank : split.banks) CHECK(bank.binding_slots == (bank.layers[0] ? 32 : 48));  // whole layers
+    CHECK(lay("50%", {0, false, 0, 9120 * 5}).bank(1).binding_slots == 5);
     CHECK(contains(error_of([&] { require_room(split, 100, 50, "RAM"); }), "at most 57"));
 }
 

@@ -46,6 +46,21 @@ TEST_CASE("a GPU's bank frees its memory before it takes other, and what is lent
     CHECK(rig.run_random(random, 12, 0.4f) > 0);
 }
 
+TEST_CASE("the bindings that a GPU's bank keeps whole keep their experts") {
+    Simulated simulated(ToyModel(8, 16, 2, 1120));
+    Rig rig(simulated.machine, simulated.model, simulated.index, settings_of({"SLOTS=100%", "ELASTIC=1"}), Slots::Gpu,
+            {}, 0, 16 * 1312);
+    std::minstd_rand random;
+    REQUIRE(rig.run_random(random, 200, 1) == 8 * 16);
+    simulated.machine.available = 100 * MiB;
+    simulated.machine.pass(kSecond);
+    int resident = 0;
+    for (const auto& count : rig.stats().resident) resident += count;
+    CHECK((missing_bytes(rig) > 0 && resident >= 2 * 16));
+    CHECK(rig.run_random(random, 12, 0.4f) > 0);
+    for (const auto& gpu : rig.gpus) CHECK(gpu->most_at_once <= 64 + 1);
+}
+
 TEST_CASE("slots in RAM are lent when commit runs short though RAM does not, and are used again afterwards") {
     Simulated simulated(ToyModel(8, 16, 2, 20000));
     Rig rig = simulated.start({"SLOTS=100%", "ELASTIC=1"});

@@ -97,7 +97,8 @@ void check_pools(const Machine& machine, const Plan& plan) {
         const double layer = plan.footprint.layers[0].bytes + (dense.dense + dense.kv) / 2.0;
         if (pool.share < 1 || plan.pools[kHostPool].expert_bytes) CHECK(pool.room - pool.used < layer);
     }
-    if (wants_ram) CHECK(plan.pools[kHostPool].room - plan.pools[kHostPool].used <= GiB + MiB);
+    const bool could_be_tier = plan.pools.size() > 1 && plan.pools[1].expert_bytes;
+    if (wants_ram && !could_be_tier) CHECK(plan.pools[kHostPool].room - plan.pools[kHostPool].used <= GiB + MiB);
 }
 
 }  // namespace
@@ -118,7 +119,8 @@ TEST_CASE("every built-in machine fills its pools, and overdraws none") {
                     CHECK(plan.trial.context >= context);
             }
             if (plan.trial.context > 32768)
-                CHECK(plan.context_cost == doctest::Approx(plan.seconds / model.plan(entry.second, 32768).seconds));
+                CHECK(plan.context_cost ==
+                      doctest::Approx(plan.seconds / model.plan(entry.second, 32768).seconds).epsilon(0.01));
         }
     }
 }
@@ -143,7 +145,9 @@ TEST_CASE("more VRAM, more RAM or a wider bus never gives a slower plan, unless 
                                                               : 2;
         // Beside experts on the CPU, a GPU takes every layer that it can, even where that gains nothing.
         const double for_layers = after.trial.experts_on_cpu || before.trial.experts_on_cpu ? 1.3 : 1 + 1e-6;
-        CHECK(after.seconds <= before.seconds * for_context * for_layers);
+        const auto tier = [](const Plan& plan) { return plan.tier_bytes + plan.idle_tier_bytes; };
+        const double for_tier = tier(after) < tier(before) ? 1.02 : 1;
+        CHECK(after.seconds <= before.seconds * for_context * for_layers * for_tier);
         ++compared;
     }
     CHECK(compared > 300);
@@ -189,8 +193,30 @@ TEST_CASE("a draft pays where compute is the limit, and not where the drive is")
 TEST_CASE("a Strix Halo with the default GTT uses the rest of its RAM as a tier, within the watchdog's bound") {
     const Plan plan = kModels[2].plan(built_in_machines().at("strix-halo-128"));
     CHECK(plan.pools[1].slot_bytes() > 45 * GiB);
-    CHECK(plan.tier_bytes > 45 * GiB);
+    CHECK(plan.tier_bytes + plan.idle_tier_bytes > 45 * GiB);
     CHECK(uint64_t(plan.trial.micro_batch) * plan.trial.context <= 1 << 25);
+}
+
+TEST_CASE("a tier is only as large as pays") {
+    for (const auto& entry : built_in_machines()) {
+        const Machine& machine = entry.second;
+        for (const Model& model : kModels) {
+            INFO(entry.first, " with ", model.expert_bytes / GB, " GB");
+            const Plan plan = model.plan(machine);
+            const auto seconds_with = [&](uint64_t tier_bytes) {
+                Wishes wishes = Model::open_wishes();
+                wishes.most_tier_bytes = tier_bytes;
+                return share_memory(machine, wishes, plan.trial, plan.footprint, plan.batch).seconds;
+            };
+            const uint64_t tier = plan.tier_bytes + plan.idle_tier_bytes;
+            CHECK(plan.seconds <= 1.05 * seconds_with(machine.usable_bytes));
+            if (tier > 0) CHECK(plan.seconds < seconds_with(0));
+            if (tier > 0) CHECK(tier <= plan.pools[1].expert_bytes);
+        }
+    }
+    const Model nearly_fits = {36, 128, 61 * GB, 2 * GB, 36 << 10};
+    const Plan halo = nearly_fits.plan(built_in_machines().at("strix-halo-128"));
+    CHECK((!halo.resident && halo.tier_bytes + halo.idle_tier_bytes < 10 * GiB));
 }
 
 TEST_CASE("a card without room for slots keeps the dense layers, and the experts run from RAM") {

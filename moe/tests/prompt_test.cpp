@@ -106,15 +106,51 @@ TEST_CASE("a layer of a size of its own gets room for all its experts, or else i
     model.tensors[3 * 4].bytes /= 2;
     model.tensors[3 * 4].shape[0] /= 2;
     const Index index = model.install(machine);
-    for (const int slots : {3 * kExperts, 8 * kExperts}) {
+    for (const int slots : {3 * kExperts - 1, 3 * kExperts, 8 * kExperts}) {
         CAPTURE(slots);
-        const bool ample = slots > 3 * kExperts;
+        const bool ample = slots >= 3 * kExperts;
         machine.offsets.clear();
         Rig rig(machine, model, index, settings_of({format("SLOTS=%d", slots), "CHUNK_KB=0"}));
         CHECK(rig.layout.slots() == slots);
         CHECK((rig.layout.bank(4).slots == kExperts) == ample);
         REQUIRE(rig.run_pass(4, using_only(kExperts)) > 0);
         CHECK(machine.offsets.size() / 3 <= size_t(kLayers + (ample ? 0 : 4)) * kExperts);
+    }
+}
+
+TEST_CASE("an odd layer for which the slots have no room waits in the RAM tier") {
+    VirtualMachine machine;
+    ToyModel model(kLayers, kExperts, 2, 1120);
+    model.tensors[3 * 4].bytes /= 2;
+    model.tensors[3 * 4].shape[0] /= 2;
+    const Index index = model.install(machine);
+    const std::string ram = format("RAM=%dK", int(index.total_bytes() / 2 / KiB));
+    Rig rig(machine, model, index, settings_of({format("SLOTS=%d", 2 * kExperts + 8), "CHUNK_KB=0", "WARM=0", ram}),
+            Slots::Gpu);
+    REQUIRE(rig.layout.bank(4).slots < kExperts);
+    CHECK(has_room_for(rig.streamer->live_shape(), 4, 5));
+    REQUIRE(rig.run_pass(4, using_only(kExperts)) > 0);
+    CHECK(machine.offsets.size() / 3 - rig.stats().ram_filled <= size_t(kLayers) * kExperts);
+}
+
+TEST_CASE("room for two layers is enough for a pass, however small a binding is") {
+    std::minstd_rand random(3);
+    for (int round = 0; round < rounds(200); ++round) {
+        CAPTURE(round);
+        const int count = 3 + random() % 90, experts = 32 << random() % 5, odd_percent = random() % 100;
+        const uint64_t sizes[] = {MiB + random() % (30 * MiB), MiB + random() % (30 * MiB)};
+        std::vector<LayerSlots> layers;
+        std::vector<Stop> stops;
+        for (int layer = 0; layer < count; ++layer) {
+            const int kind = int(random() % 100) < odd_percent;
+            layers.push_back(
+                {{0, false}, experts, kind, sizes[kind], int(1 + 2 * GiB / sizes[kind] / (1 + round % 9))});
+            stops.push_back({layer, true});
+        }
+        const double budget = (2 + random() % 300 / 100.) * experts * std::max(sizes[0], sizes[1]);
+        const Layout layout = lay_out(layers, {Budget::Unit::Bytes, budget});
+        CHECK(layout.bytes() <= budget);
+        CHECK(Stages(layout.shape(8), stops, 16, Stages::Cuts::ByRoutes).cramped_layers() == 0);
     }
 }
 

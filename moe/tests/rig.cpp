@@ -10,20 +10,21 @@ namespace {
 
 constexpr int kRewrittenPart = 2;  // host slots add 1 to its first byte, so a rewrite done twice or never shows
 
-Placement placement_of(Slots slots, double idle_share) {
+Placement placement_of(Slots slots, double idle_share, uint64_t binding_bytes) {
     Placement placement{0, slots == Slots::Host};
     placement.idle_share = idle_share;
+    if (slots != Slots::Host) placement.max_tensor_bytes = binding_bytes;
     return placement;
 }
 
 }  // namespace
 
 Rig::Rig(Environment& environment, const ToyModel& toy, Index installed, const Settings& settings, Slots slots,
-         std::vector<Mirror> mirrors, double idle_share)
+         std::vector<Mirror> mirrors, double idle_share, uint64_t binding_bytes)
     : model(toy),
       index(std::move(installed)),
-      layout(lay_out(index, std::vector(index.layers.size(), placement_of(slots, idle_share)), *settings.slots,
-                     settings.per_layer)) {
+      layout(lay_out(index, std::vector(index.layers.size(), placement_of(slots, idle_share, binding_bytes)),
+                     *settings.slots, settings.per_layer)) {
     const Log log = [this](const std::string& line) {
         const std::lock_guard lock(log_mutex_);
         lines_.push_back(line);
@@ -32,8 +33,9 @@ Rig::Rig(Environment& environment, const ToyModel& toy, Index installed, const S
     Stores stores = make_host_stores(index, layout, UINT64_MAX, false, log);
     for (size_t i = 0; i < stores.size(); ++i) {
         if (slots != Slots::Host) {
+            const Bank& bank = layout.banks[i];
             gpus.push_back(
-                std::make_shared<FakeGpu>(index.layers[layout.banks[i].layers[0]], layout.banks[i].sure_slots(), wire));
+                std::make_shared<FakeGpu>(index.layers[bank.layers[0]], bank.sure_slots(), wire, bank.binding_slots));
             stores[i] = {nullptr, gpus.back(), gpus.back(), idle_share == 0, slots == Slots::DuplexGpu};
         } else {
             stores[i].host->on_arrival(kRewrittenPart, [this](uint8_t* data) { ++*data, ++rewrites; });
@@ -63,7 +65,9 @@ bool Rig::matches(int layer, int expert, int part, const uint8_t* data) const {
 int Rig::run_layer(int layer, const std::vector<int32_t>& ids, const std::vector<float>& input) {
     const int top_k = index.top_k, tokens = int(ids.size()) / top_k;
     compute();
-    const int home = gpus.empty() ? -1 : streamer->skip_route(layer, top_k, tokens);
+    const int home = gpus.empty() ? -1 : streamer->skip_route(layer, top_k);
+    const int each = layout.bank(layer).binding_slots;
+    if ((was_at_home_ = home >= 0)) REQUIRE(home / each == (home + index.experts - 1) / each);
     const bool shares = cpu_helps && home < 0 && tokens <= 8;
     if (home < 0)
         streamer->route(layer, ids.data(), top_k * sizeof(int32_t), top_k, tokens, {input.data(), input.size()},
@@ -142,7 +146,7 @@ int Rig::run_random(std::minstd_rand& random, int tokens, float drift, Streamer:
             ids.insert(ids.end(), order.begin(), order.begin() + index.top_k);
         }
         served += run_layer(layer, ids, streamer->wants_input(layer) ? input : std::vector<float>());
-        distinct += int(std::set(ids.begin(), ids.end()).size());
+        distinct += was_at_home_ ? index.top_k : int(std::set(ids.begin(), ids.end()).size());
     }
     if (std::string cause = streamer->end_batch(); !cause.empty()) return error = std::move(cause), -1;
     REQUIRE(served == tokens * index.top_k * layers);

@@ -13,7 +13,8 @@ class Rig {
 public:
     // Adds the mirrors that the settings name. With idle slots, a GPU has memory of its own.
     Rig(Environment& environment, const ToyModel& model, Index index, const Settings& settings,
-        Slots slots = Slots::Host, std::vector<Mirror> mirrors = {}, double idle_share = 0);
+        Slots slots = Slots::Host, std::vector<Mirror> mirrors = {}, double idle_share = 0,
+        uint64_t binding_bytes = UINT64_MAX);
 
     // Each router scores the experts by its input's values.
     void describe_routers();
@@ -57,6 +58,7 @@ private:
     void start_cpu_share(int layer, int part);
     bool matches(int layer, int expert, int part, const uint8_t* data) const;
 
+    bool was_at_home_ = false;  // the last layer, which then counts as one token
     int shared_layer_ = 0;
     std::vector<int32_t> shared_;
     std::vector<uint8_t> matched_;  // by position in that

@@ -45,11 +45,11 @@ TEST_CASE("a prediction uses the target layer's norm, biases, gating and groups"
     to.bias = {0, 0, 0, 2.5};
     CHECK(ranking(to, to, {4, 3, 2, 1}) == std::vector{0, 3});
     to = identity_router();
-    to.gating = Router::Gating::Sigmoid;
+    to.gating = Gating::Sigmoid;
     to.selection_bias = {0, 0, 0.2f, 0};  // outweighs the squashed scores, but not the logits
     CHECK(ranking(to, to, {4, 3, 2, 1}) == std::vector{2, 0});
     to = identity_router();
-    to.gating = Router::Gating::Identity;
+    to.gating = Gating::Identity;
     to.groups = 2;
     to.groups_used = 1;
     CHECK(ranking(to, to, {4, 0, 3, 2}) == std::vector{2, 3});
@@ -61,7 +61,8 @@ TEST_CASE("hyper-connection streams go through the target's mixer") {
     for (const float open : {1.f, -1.f}) {  // the gate lets one stream through and shuts the other
         const float first = 50 * open, second = -50 * open;
         to.mixer = Router::Mixer{Matrix(std::vector<float>(8, 1), 8),
-                                 Matrix({first, first, first, first, second, second, second, second}, 1), 1e-6f};
+                                 Matrix({first, first, first, first, second, second, second, second}, 1)};
+        to.epsilon = 1e-6f;
         CHECK(ranking(to, to, {4, 3, 0, 0, 0, 0, 30, 40}) == (open > 0 ? std::vector{0, 1} : std::vector{3, 2}));
     }
 }

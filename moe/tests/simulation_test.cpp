@@ -71,7 +71,9 @@ uint64_t run_schedule(const ToyModel& model, int seed, Totals& totals, int least
     Settings settings = draw_settings(machine, least_slots);
     const bool lends = machine.draw(2), tier_lends = lends && slots != Slots::Host && settings.elastic;
     if (lends) settings.idle = {machine.draw(40 * KiB), tier_lends ? *settings.ram_bytes / 2 : 0};
-    Rig rig(machine, model, index, settings, slots, mirrors, lends ? 0.3 : 0);
+    const uint64_t binding_bytes = machine.draw(2) ? UINT64_MAX : (2 + machine.draw(24)) * KiB;
+    Rig rig(machine, model, index, settings, slots, mirrors, lends ? 0.3 : 0, binding_bytes);
+    totals["in several bindings"] += rig.layout.banks[0].slots > rig.layout.banks[0].binding_slots;
     IdleMemory::Account in_ram(rig.streamer->idle_memory(), IdleMemory::kRam), on_gpu(rig.streamer->idle_memory(), 0);
     rig.cpu_helps = cpu_helps;
     if (cpu_helps && machine.draw(2)) rig.wire->gb_per_s = 0.01 + machine.draw(100) / 1e3;
@@ -140,9 +142,10 @@ TEST_CASE("every lease sees its own expert's bytes, whatever the drives do") {
         CAPTURE(seed);
         run_schedule(model, seed, totals);
     }
-    for (const std::string seen : {"failed", "overtaken", "dropped", "lent", "taken back", "evictions", "prefetch_hits",
-                                   "prefetch_wasted", "ram_hits", "ram_filled", "downloaded_bytes", "mirror_bytes",
-                                   "refilled", "cpu_computed", "promoted", "claimed", "passed_through"}) {
+    for (const std::string seen :
+         {"failed", "overtaken", "dropped", "lent", "taken back", "evictions", "prefetch_hits", "prefetch_wasted",
+          "ram_hits", "ram_filled", "downloaded_bytes", "mirror_bytes", "refilled", "cpu_computed", "promoted",
+          "claimed", "passed_through", "in several bindings"}) {
         CAPTURE(seen);
         CHECK((count < 400 || totals[seen] > 0));
     }

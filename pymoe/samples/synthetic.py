@@ -170,7 +170,13 @@ def bytes_of(plan: Iterable[Tensor]) -> int:
 
 def add_keys(w: gguf.GGUFWriter, keys: Keys) -> None:
     """A number takes 32 bits. A list goes as its type and its items, or as a plain list of floats."""
-    adders = {bool: w.add_bool, int: w.add_uint32, float: w.add_float32, str: w.add_string, list: w.add_array}
+    adders: dict[type, Callable[[str, Any], None]] = {
+        bool: w.add_bool,
+        int: w.add_uint32,
+        float: w.add_float32,
+        str: w.add_string,
+        list: w.add_array,
+    }
     for key, value in keys.items():
         if isinstance(value, tuple):
             w.add_key_value(f"{w.arch}.{key}", value[1], Value.ARRAY, value[0])

@@ -139,7 +139,7 @@ def has_route(router: Server, path: str) -> bool:
 
 def flags(command: str) -> set[str]:
     usage = call(*command.split(), "--help").stdout
-    choices = ",".join(re.findall(r"{([\w,-]+)}", usage))
+    choices = ",".join(re.findall(r"{([\w,.-]+)}", usage))
     return {*flags_in(usage), *filter(None, choices.split(","))}
 
 

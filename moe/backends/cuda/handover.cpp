@@ -23,12 +23,13 @@ ggml_expert_stream* stream_of(const ggml_tensor* node) {
 }
 
 char* slot_address(const ggml_expert_stream* stream, int32_t slot) {
-    return static_cast<char*>(stream->bank->data) + slot * stream->bank->nb[2];
+    const ggml_tensor& binding = stream->bank->bindings[slot / stream->bank->each];
+    return static_cast<char*>(binding.data) + slot % stream->bank->each * binding.nb[2];
 }
 
-char* home_of(const ggml_tensor* weights, const ggml_tensor* ids) {
+char* home_of(const ggml_tensor* weights) {
     ggml_expert_stream* stream = ggml_expert_stream_of(weights);
-    const int32_t first = stream->call->home(stream, ids);
+    const int32_t first = stream->call->home(stream);
     return first < 0 ? nullptr : slot_address(stream, first);
 }
 
@@ -36,7 +37,7 @@ char* home_of(const ggml_tensor* weights, const ggml_tensor* ids) {
 bool cpu_may_help(const ggml_expert_stream* stream, int64_t experts, const ggml_tensor* ids) {
     const int64_t rows = ggml_nelements(ids);
     return ids->ne[1] <= stream->twin_tokens && rows <= Exchange::kMostRows && experts <= UINT16_MAX &&
-           std::min(experts, rows) <= stream->bank->ne[2];
+           std::min(experts, rows) <= stream->bank->slots;
 }
 
 bool overlap(const ggml_tensor* a, const ggml_tensor* b) {
@@ -115,11 +116,11 @@ void Handover::multiply(const ggml_tensor* node, const ggml_tensor* gate, ggml_t
                         const std::optional<Epilogue>& twin) try {
     ggml_expert_stream* const stream = stream_of(node);
     Step step{*node, node->src[2]};
-    step.home = home_of(node->src[0], step.ids);
+    step.home = home_of(node->src[0]);
     if (step.home) {
         perform(step, false);
         const ggml_tensor weights = placed_at(node->src[0], step.home);
-        const ggml_tensor gates = gate ? placed_at(gate, home_of(gate, step.ids)) : ggml_tensor();
+        const ggml_tensor gates = gate ? placed_at(gate, home_of(gate)) : ggml_tensor();
         return kernel(&weights, gate ? &gates : nullptr, result);
     }
     const bool is_new = stream->call->claim(stream, step.ids);
@@ -327,7 +328,7 @@ bool Handover::is_outdated(const Script& script) {
     return script.spoiled || std::any_of(script.steps.begin(), script.steps.end(), [](const Step& step) {
                ggml_expert_stream* const stream = stream_of(&step.node);
                if (step.arrived && !step.route.input && stream->call->input(stream, &step.node)) return true;
-               return !is_choice(&step.node) && home_of(step.node.src[0], step.ids) != step.home;
+               return !is_choice(&step.node) && home_of(step.node.src[0]) != step.home;
            });
 }
 

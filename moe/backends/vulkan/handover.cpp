@@ -4,6 +4,9 @@
 // the host. Recording goes on while the GPU runs them. Just before the next submission the host
 // takes the ids, pins, waits for the drive and writes the slots. Nothing is ever submitted that
 // waits for the host, so a stalled read leaves the GPU idle and cannot trip the driver's watchdog.
+//
+// A matmul is upstream's kernel once for each of the bank's bindings, on the rows whose experts lie in it.
+#include <numeric>
 #include <utility>
 
 #include "backends/passes.h"
@@ -17,6 +20,9 @@ namespace {
 
 constexpr int kMostDecodeTokens = 8;  // upstream's limit for its matrix-vector kernels
 constexpr size_t kAlignment = moe::vulkan::kBindingAlignment;
+constexpr int32_t kZeroed = -1, kLeft = -2;  // ids for which the kernels compute no row
+// With more, the host waits for the route before it records, and leaves out those that it does not name.
+constexpr int kMostBindingsUnseen = 4;
 constexpr auto kSpin = std::chrono::milliseconds(2);
 
 class Handover {
@@ -30,7 +36,7 @@ public:
         return *static_cast<Handover*>(ctx->expert_handover.get());
     }
 
-    bool holds_submit() const { return !served_ && route_.tokens <= kMostDecodeTokens; }
+    bool holds_submit() const { return (!served_ || filled_ < stages_) && route_.tokens <= kMostDecodeTokens; }
 
     void choose(vk_context& commands, ggml_tensor* node) {
         ggml_expert_stream* stream = ggml_expert_stream_of(node);
@@ -39,7 +45,7 @@ public:
         post(commands, stream, node, nullptr);
         const vk_subbuffer ids = ggml_vk_tensor_subbuffer(ctx_, node);
         commands->s->buffer->buf.copyBuffer(mail_->buffer, ids.buffer->buffer,
-                                            {{area(kChosen), ids.offset, ggml_nbytes(node)}});
+                                            {{kChosenAt, ids.offset, ggml_nbytes(node)}});
         ggml_vk_sync_buffers(ctx_, commands);
     }
 
@@ -53,19 +59,22 @@ public:
         if (home_ >= 0) return multiply_at_home(commands, graph, index, stream);
         if (may_need_passes(node, stream)) return multiply_in_passes(commands, graph, index);
 
+        if (stages_ == 0) find_bindings(stream);
         // A layer that waits for the drive runs gate and up while down is still landing.
-        const bool split =
-            stages_ == 1 && filled_ == 0 && stream->part + 1 == stream->parts && stream->call->stalls(stream);
+        const bool is_last = stream->part + 1 == stream->parts, stalls = stream->call->stalls(stream);
+        const bool split = stages_ == 1 && filled_ == 0 && is_last && stalls;
         if (split) ggml_vk_ctx_begin(device_, commands);
         if (split || stages_ == 0) open_stage(commands);
-        run_kernel(commands, graph, index, stream);
+        run_kernels(commands, graph, index, stream);
+        if (is_last && served_ && filled_ < stages_ && !stalls) submit(commands, {});  // the GPU is waiting
     }
 
 private:
-    // Areas of the mail buffer, each as large as a route. The first two are mirrored on the device.
-    enum Area { kEarlySlots, kLateSlots, kChosen, kAreas };
-
-    size_t area(int which) const { return which * area_bytes_; }
+    // The mail buffer has areas as large as a route: the chosen ids, and each stage's slots for each binding. The
+    // device has a copy of it.
+    static constexpr size_t kChosenAt = 0;
+    static constexpr int kStages = 2;
+    size_t area(int stage, size_t nth_binding) const { return (1 + stage * bindings_ + nth_binding) * area_bytes_; }
     template <class Value>
     Value* mail(size_t offset) const {
         return reinterpret_cast<Value*>(static_cast<uint8_t*>(mail_->ptr) + offset);
@@ -155,8 +164,10 @@ private:
         served_ = false;
         stages_ = filled_ = 0;
         area_bytes_ = GGML_PAD(route_bytes(), kAlignment);
-        grow_host(mail_, area(kAreas));
-        grow(slot_memory_, area(kChosen));
+        bindings_ = (stream->bank->slots + stream->bank->each - 1) / stream->bank->each;
+        grow_host(mail_, area(kStages, 0));
+        grow(slot_memory_, area(kStages, 0));
+        slots_.resize(size_t(route_.top_k) * route_.tokens);
         hold(commands);
     }
 
@@ -171,7 +182,7 @@ private:
         const auto start = std::chrono::steady_clock::now();
         wait_for_fence();
         route_.waited_ns = std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
-        stream_->call->route(stream_, &route_, mail<int32_t>(area(kChosen)));
+        stream_->call->route(stream_, &route_, mail<int32_t>(kChosenAt));
     }
 
     // Runs before the commands that follow a hand-over are submitted.
@@ -184,110 +195,126 @@ private:
                 send(commands, {});
                 commands->seqs.push_back(std::move(late));
             }
-            all_there = fill(stream_, filled_, 0, stream_->parts - (stages_ - filled_ - 1));
+            all_there = stream_->call->remap(stream_, 0, stream_->parts - (stages_ - filled_ - 1), slots_.data());
+            fill(filled_, true);
         }
     }
 
-    // Points slots_ at the next area, which the host fills before these commands run.
+    void find_bindings(ggml_expert_stream* stream) {
+        used_.resize(bindings_);
+        std::iota(used_.begin(), used_.end(), 0);
+        if (bindings_ <= (route_.tokens <= kMostDecodeTokens ? kMostBindingsUnseen : 1)) return;
+        serve();
+        stream->call->remap(stream, 0, 0, slots_.data());
+        note_bindings();
+    }
+
+    // At least one, whose kernel zeroes the rows without a slot.
+    void note_bindings() {
+        std::vector<bool> named(bindings_);
+        for (const int32_t slot : slots_) {
+            if (slot >= 0) named[slot / stream_->bank->each] = true;
+        }
+        used_.clear();
+        for (int binding = 0; binding < bindings_; ++binding) {
+            if (named[binding]) used_.push_back(binding);
+        }
+        if (used_.empty()) used_ = {0};
+    }
+
+    // The host fills its areas before these commands run.
     void open_stage(vk_context& commands) {
-        use_area(commands, stages_++);
+        use_areas(commands, stages_++);
         hold(commands);
     }
 
-    void use_area(vk_context& commands, int which) {
-        slots_.type = GGML_TYPE_I32;
-        slots_.buffer = slot_memory_.get();
-        slots_.data = static_cast<uint8_t*>(ggml_backend_buffer_get_base(slots_.buffer)) + area(which);
-        slots_.ne[0] = route_.top_k;
-        slots_.ne[1] = route_.tokens;
-        slots_.ne[2] = slots_.ne[3] = 1;
-        slots_.nb[0] = sizeof(int32_t);
-        slots_.nb[1] = route_.top_k * sizeof(int32_t);
-        slots_.nb[2] = slots_.nb[3] = route_bytes();
-        if (ggml_vk_memory_of(&slots_)->ptr) return;
-        ggml_vk_buffer_copy_async(commands, ggml_vk_memory_of(&slots_), area(which), mail_, area(which), route_bytes());
+    void use_areas(vk_context& commands, int stage) {
+        stage_ = stage;
+        vk_buffer& memory = ggml_vk_memory_of(slot_memory_.get());
+        if (memory->ptr) return;
+        ggml_vk_buffer_copy_async(commands, memory, area(stage, 0), mail_, area(stage, 0), used_.size() * area_bytes_);
         ggml_vk_sync_buffers(ctx_, commands);
     }
 
-    bool fill(ggml_expert_stream* stream, int which, int pass, int parts) {
-        const bool all_there = stream->call->remap(stream, pass, parts, mail<int32_t>(area(which)));
-        if (auto* mapped = static_cast<uint8_t*>(ggml_vk_memory_of(&slots_)->ptr))
-            memcpy(mapped + area(which), mail<void>(area(which)), route_bytes());
-        return all_there;
+    void fill(int stage, bool zeroes) {
+        const int32_t each = stream_->bank->each;
+        auto* const mapped = static_cast<uint8_t*>(ggml_vk_memory_of(slot_memory_.get())->ptr);
+        for (size_t nth = 0; nth < used_.size(); ++nth) {
+            int32_t* id = mail<int32_t>(area(stage, nth));
+            const int32_t first = used_[nth] * each, without_slot = zeroes && nth == 0 ? kZeroed : kLeft;
+            for (const int32_t slot : slots_)
+                *id++ = slot < 0 ? without_slot : slot >= first && slot - first < each ? slot - first : kLeft;
+            if (mapped) memcpy(mapped + area(stage, nth), mail<void>(area(stage, nth)), route_bytes());
+        }
+    }
+
+    // Upstream's kernel, with other weights and ids.
+    void run_kernel(vk_context& commands, const ggml_cgraph* graph, int index, ggml_tensor weights, ggml_tensor ids) {
+        ggml_tensor** const sources = graph->nodes[index]->src;
+        ggml_tensor *const own_weights = std::exchange(sources[0], &weights),
+                           *own_ids = std::exchange(sources[2], &ids);
+        ggml_vk_mul_mat_id(ctx_, commands, graph, index);
+        sources[0] = own_weights;
+        sources[2] = own_ids;
     }
 
     // The node's own ids, on the part of the bank that is its layer.
     void multiply_at_home(vk_context& commands, const ggml_cgraph* graph, int index, const ggml_expert_stream* stream) {
-        ggml_tensor* node = graph->nodes[index];
-        ggml_tensor layer = *stream->bank;
+        const ggml_tensor* node = graph->nodes[index];
+        ggml_tensor layer = stream->bank->bindings[home_ / stream->bank->each];
         layer.ne[2] = node->src[0]->ne[2];
         layer.nb[3] = layer.ne[2] * layer.nb[2];
-        layer.data = static_cast<uint8_t*>(layer.data) + home_ * layer.nb[2];
-        ggml_tensor* weights = std::exchange(node->src[0], &layer);
-        ggml_vk_mul_mat_id(ctx_, commands, graph, index);
-        node->src[0] = weights;
+        layer.data = static_cast<uint8_t*>(layer.data) + home_ % stream->bank->each * layer.nb[2];
+        run_kernel(commands, graph, index, layer, *node->src[2]);
     }
 
-    // Upstream's kernel, with the bank for the weights and the slots for the ids.
-    void run_kernel(vk_context& commands, const ggml_cgraph* graph, int index, ggml_expert_stream* stream) {
-        ggml_tensor* node = graph->nodes[index];
-        ggml_tensor* weights = std::exchange(node->src[0], stream->bank);
-        ggml_tensor* ids = std::exchange(node->src[2], &slots_);
-        ggml_vk_mul_mat_id(ctx_, commands, graph, index);
-        node->src[0] = weights;
-        node->src[2] = ids;
+    void run_kernels(vk_context& commands, const ggml_cgraph* graph, int index, const ggml_expert_stream* stream) {
+        ggml_tensor ids = {};
+        ids.type = GGML_TYPE_I32;
+        ids.buffer = slot_memory_.get();
+        ids.ne[0] = route_.top_k;
+        ids.ne[1] = route_.tokens;
+        ids.ne[2] = ids.ne[3] = 1;
+        ids.nb[0] = sizeof(int32_t);
+        ids.nb[1] = route_.top_k * sizeof(int32_t);
+        ids.nb[2] = ids.nb[3] = route_bytes();
+        for (size_t nth = 0; nth < used_.size(); ++nth) {
+            ids.data = static_cast<uint8_t*>(ggml_backend_buffer_get_base(ids.buffer)) + area(stage_, nth);
+            run_kernel(commands, graph, index, stream->bank->bindings[used_[nth]], ids);
+        }
     }
 
-    // The kernel zeroes the rows of other passes, so later passes go to scratch and their own rows are copied over.
+    // The first zeroes the rows of the others.
     void multiply_in_passes(vk_context& commands, const ggml_cgraph* graph, int index) {
-        ggml_tensor* node = graph->nodes[index];
-        ggml_expert_stream* stream = ggml_expert_stream_of(node->src[0]);
+        ggml_expert_stream* stream = ggml_expert_stream_of(graph->nodes[index]->src[0]);
         serve();
         const int passes = stream->call->passes(stream);
         for (int pass = 0; pass < passes; ++pass) {
             submit(commands, fence_);  // whatever reads these slots must be done
             wait_for_fence();
-            use_area(commands, kEarlySlots);
-            fill(stream, kEarlySlots, pass, passes == 1 ? stream->parts : stream->part + 1);
+            stream->call->remap(stream, pass, passes == 1 ? stream->parts : stream->part + 1, slots_.data());
+            note_bindings();
+            fill(0, pass == 0);
+            use_areas(commands, 0);
             ggml_vk_sync_buffers(ctx_, commands);
-            if (pass == 0) {
-                run_kernel(commands, graph, index, stream);
-                continue;
-            }
-            grow(scratch_, ggml_nbytes(node));
-            const ggml_tensor result = *node;
-            node->buffer = scratch_.get();
-            node->data = ggml_backend_buffer_get_base(node->buffer);
-            run_kernel(commands, graph, index, stream);
-            const vk::Buffer from = ggml_vk_memory_of(node)->buffer;
-            *node = result;
-            copy_rows(commands, from, node);
+            run_kernels(commands, graph, index, stream);
         }
-    }
-
-    void copy_rows(vk_context& commands, vk::Buffer from, const ggml_tensor* node) {
-        const vk_subbuffer to = ggml_vk_tensor_subbuffer(ctx_, node);
-        const int32_t* slots = mail<int32_t>(area(kEarlySlots));
-        rows_.clear();
-        for (size_t row = 0; row < size_t(ggml_nrows(node)); ++row) {
-            if (slots[row] >= 0) rows_.emplace_back(row * node->nb[1], to.offset + row * node->nb[1], node->nb[1]);
-        }
-        ggml_vk_sync_buffers(ctx_, commands);
-        if (!rows_.empty()) commands->s->buffer->buf.copyBuffer(from, to.buffer->buffer, rows_);
     }
 
     ggml_backend_vk_context* const ctx_;
     vk_device device_;
     const vk::Fence fence_;
     vk_buffer inbox_, mail_;  // from the GPU, and to it
-    ggml_backend_buffer_ptr slot_memory_, scratch_;
+    ggml_backend_buffer_ptr slot_memory_;
     std::vector<vk_buffer> outgrown_host_;
     std::vector<ggml_backend_buffer_ptr> outgrown_;
-    std::vector<vk::BufferCopy> rows_;
 
     ggml_expert_stream* stream_ = nullptr;
     ggml_expert_route route_ = {};
-    ggml_tensor slots_ = {};
+    std::vector<int32_t> slots_;  // of its ids, in the bank
+    int bindings_ = 1;
+    std::vector<int> used_;  // those of them that get a kernel
+    int stage_ = 0;          // that is being recorded
     size_t area_bytes_ = 0;
     int32_t home_ = -1;  // the claimed layer's first slot, if it needs no hand-over
     bool served_ = true;

@@ -44,6 +44,9 @@ inline void ggml_vk_show_copies_to_host(vk::CommandBuffer commands) {
                              {});
 }
 
+inline vk_buffer& ggml_vk_memory_of(ggml_backend_buffer_t buffer) {
+    return static_cast<ggml_backend_vk_buffer_context*>(buffer->context)->dev_buffer;
+}
 inline vk_buffer& ggml_vk_memory_of(const ggml_tensor* tensor) {
-    return static_cast<ggml_backend_vk_buffer_context*>(tensor->buffer->context)->dev_buffer;
+    return ggml_vk_memory_of(tensor->buffer);
 }

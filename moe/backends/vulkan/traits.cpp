@@ -4,10 +4,15 @@
 #include "backends/vulkan/hooks.h"
 #include "backends/vulkan/limits.h"
 #include "platform/gpu_memory.h"
+#include "platform/platform.h"
 
 ggml_device_traits ggml_vk_device_traits(ggml_backend_dev_t device) {
     constexpr uint64_t kSharedMargin = uint64_t(2) << 30;
     ggml_device_traits traits = moe::vulkan::common_traits(device);
+    // Upstream's setting, for a driver that fails at large allocations.
+    const moe::Variables variables = moe::process_variables();
+    if (const char* block = variables("GGML_VK_SUBALLOCATION_BLOCK_SIZE"))
+        traits.max_tensor_bytes = std::clamp<uint64_t>(strtoull(block, nullptr, 10), 1 << 20, traits.max_tensor_bytes);
     ggml_backend_dev_props properties;
     ggml_backend_dev_get_props(device, &properties);
     const size_t number = static_cast<ggml_backend_vk_device_context*>(device->context)->device;

@@ -16,10 +16,9 @@ const ggml_tensor* input(ggml_expert_stream* stream, const ggml_tensor* node) {
     if (!streamer(stream).wants_input(stream->layer)) return nullptr;
     StreamedWeights::Routing& routing = StreamedWeights::of(stream).routing(stream->layer);
     const bool matmul = node->op == GGML_OP_MUL_MAT_ID;
-    const ggml_tensor* tensor = node->src[!matmul ? 2 : routing.mixed ? 3 : 1];
+    const ggml_tensor* tensor = node->src[!matmul ? 2 : routing.tapped ? 3 : 1];
     const int64_t tokens = node->ne[matmul ? 2 : 1];
     if (!tensor || tensor->type != GGML_TYPE_F32 || !ggml_is_contiguous(tensor)) return nullptr;
-    if (!routing.mixed && ggml_nrows(tensor) != tokens) return nullptr;  // already weighted for each expert
     routing.input_width = int(ggml_nelements(tensor) / tokens);
     return tensor;
 }
@@ -62,9 +61,9 @@ const ggml_expert_calls kExpertCalls = {
         return streamer(s).lease().experts.data();
     },
     [](ggml_expert_stream* s, int32_t position) -> const void* { return streamer(s).wait(position, s->part); },
-    [](ggml_expert_stream* s, const ggml_tensor* ids) { return streamer(s).home(s->layer, int(ids->ne[1])); },
+    [](ggml_expert_stream* s) { return streamer(s).home(s->layer); },
     [](ggml_expert_stream* s, const ggml_tensor* ids) -> int32_t {
-        return streamer(s).skip_route(s->layer, int(ids->ne[0]), int(ids->ne[1]));
+        return streamer(s).skip_route(s->layer, int(ids->ne[0]));
     },
     [](ggml_expert_stream* s, int32_t pass, int32_t parts, int32_t* slots) {
         return streamer(s).remap(pass, s->part, parts, slots);

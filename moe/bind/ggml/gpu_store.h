@@ -1,8 +1,9 @@
-// Slots in GPU memory, laid out as expert tensors whose third dimension counts slots.
+// Slots in GPU memory, laid out as expert tensors whose third dimension counts slots: one for each part and binding.
 #pragma once
 
 #include "bind/ggml/sparse_buffer.h"
 #include "bind/ggml/transfers.h"
+#include "include/expert_stream.h"
 
 namespace moe {
 
@@ -14,11 +15,13 @@ public:
              const std::shared_ptr<PieceStock>& stock, bool force_staging);
     ~GpuStore() override { transfers_->drain(); }
 
-    ggml_tensor* tensor(int part) const { return tensors_[part]; }
+    // Null if its experts have no such part.
+    const ggml_expert_bank* bank(size_t part) const { return part < parts_.size() ? &parts_[part].bank : nullptr; }
 
     void write(int slot, int part, uint64_t at, const uint8_t* data, size_t size) override;
     void expect_writes_from(const std::vector<std::shared_ptr<Pages>>& sources) override { transfers_->adopt(sources); }
     void flush() override { transfers_->flush(); }
+    int binding_slots() const override { return each_; }
     void resize(int slots) override;
     void back(int slots) override;
     void settle() override { transfers_->settle(); }
@@ -32,18 +35,26 @@ public:
     bool has_landed(Ticket ticket) override { return transfers_->has_landed(ticket); }
 
 private:
+    // Each tensor stays the same object, which the streams and the copy queue point to.
+    struct Bindings {
+        std::vector<ggml_tensor> tensors;
+        std::vector<ggml_backend_buffer_ptr> buffers;
+        std::vector<uint8_t*> mapped;
+        ggml_expert_bank bank;
+    };
+
     void give_memory(int slots);
+    ggml_backend_buffer_ptr allocate_for(ggml_tensor& tensor) const;
     void give_sparse_memory(const Bank& bank, int fewest_slots, const std::shared_ptr<PieceStock>& stock);
     uint64_t bytes_of(int slots, size_t part) const;
+    ggml_copy locate(int slot, int part) const;
     Ticket move(const std::vector<Move>& moves, bool to_device);
 
     const std::shared_ptr<Transfers> transfers_;
     const bool force_staging_;
-    ggml_context_ptr context_;
+    const int each_;
     std::vector<std::unique_ptr<SparseBuffer>> sparse_;  // by part, or none
-    std::vector<ggml_backend_buffer_ptr> buffers_;
-    ggml_tensor* tensors_[kMaxParts] = {};
-    uint8_t* mapped_[kMaxParts] = {};
+    std::vector<Bindings> parts_;
     std::vector<ggml_copy> copies_;
 };
 

@@ -12,8 +12,8 @@ Budget provisional_budget(const Index& index) {
     return {Budget::Unit::Count, double(std::max(2 * index.experts, int(index.layers.size())))};
 }
 
-uint64_t tier_bytes(const Index& index, const Layout& layout, uint64_t asked) {
-    const std::vector<int> places = count_places(index, layout, asked);
+uint64_t tier_bytes(const Layout& layout, uint64_t asked) {
+    const std::vector<int> places = count_places(layout, asked);
     uint64_t bytes = 0;
     for (size_t i = 0; i < places.size(); ++i) bytes += places[i] * layout.banks[i].slot_bytes;
     return bytes;
@@ -36,7 +36,7 @@ StreamedWeights::StreamedWeights(Environment& environment, Index index, const Pl
     layout_ =
         lay_out(index_, placements, provisional ? provisional_budget(index_) : *settings.slots, settings.per_layer);
     banks_.resize(layout_.banks.size());
-    open_idle_pools(settings);
+    if (!options.dry) open_idle_pools(settings);
     Stores stores = options.dry ? Stores() : make_stores(options);
     connect(placeholders, options.dry);
     if (options.dry) return;
@@ -50,8 +50,10 @@ StreamedWeights::StreamedWeights(Environment& environment, Index index, const Pl
                                            open_mirrors(environment, index_, options.shard_names, settings, log), log);
     if (index_.layers.empty()) return;
     const Report now = report();
-    log(format("streaming with %d of %d experts (%s) in slots on %s%s", now.slots, index_.total_experts(),
-               format_size(now.slot_bytes).c_str(), now.device.c_str(), repacked ? ", repacked" : ""));
+    const int bindings = layout_.bindings();
+    const std::string spread = bindings > int(layout_.banks.size()) ? format(", in %d bindings", bindings) : "";
+    log(format("streaming with %d of %d experts (%s) in slots on %s%s%s", now.slots, index_.total_experts(),
+               format_size(now.slot_bytes).c_str(), now.device.c_str(), spread.c_str(), repacked ? ", repacked" : ""));
     if (settings.subst > 0)
         log(format("ONEBIT_MOE_SUBST=%g substitutes missing experts: the results are not exact", settings.subst));
 }
@@ -89,11 +91,11 @@ Stores StreamedWeights::make_stores(Options& options) {
         throw Error(format("ONEBIT_MOE_RAM asks for %s and %s is available: lower it", format_size(useful).c_str(),
                            format_size(options.available_ram).c_str()));
     }
-    if (tier_bytes(index_, layout_, asked) + layout_.sure_bytes() > options.available_ram) {
+    if (tier_bytes(layout_, asked) + layout_.sure_bytes() > options.available_ram) {
         uint64_t& idle = options.settings.idle.most_in_tier;
         idle = minus(idle, std::exchange(asked, useful) - useful);
     }
-    const uint64_t available = minus(options.available_ram, tier_bytes(index_, layout_, asked));
+    const uint64_t available = minus(options.available_ram, tier_bytes(layout_, asked));
 
     Stores stores = make_host_stores(index_, layout_, available, true, options.log);
     for (ggml_backend_dev_t device : devices_) {
@@ -113,7 +115,7 @@ Stores StreamedWeights::make_stores(Options& options) {
                                                           idle_pool(device) ? idle_pool(device)->stock : nullptr,
                                                           options.settings.staging);
             stores[i] = {nullptr, store, store, traits.unified, traits.duplex};
-            for (int part = 0; part < kMaxParts; ++part) banks_[i][part] = store->tensor(part);
+            for (int part = 0; part < kMaxParts; ++part) banks_[i][part] = store->bank(part);
         }
     }
     return stores;
@@ -149,7 +151,7 @@ void StreamedWeights::connect(const Placeholders& placeholders, bool dry) {
 // Only for banks with a RAM tier under them.
 void StreamedWeights::admit_twins(const Settings& settings, const Log& log) {
     if (settings.cpu_share == 0 || !settings.overlap) return;
-    const std::vector<int> places = count_places(index_, layout_, settings.ram_bytes.value_or(0));
+    const std::vector<int> places = count_places(layout_, settings.ram_bytes.value_or(0));
     for (Stream& stream : streams_) {
         if (places[layout_.bank_of_layer[stream.layer]] == 0) continue;
         const Twins::OfLayer twins =

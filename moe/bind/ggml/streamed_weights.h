@@ -28,7 +28,7 @@ public:
     };
     // What a layer's graph looks like, as far as the calls need to know.
     struct Routing {
-        std::atomic<bool> mixed{false};   // the predictor's input is the matmul's fourth source
+        std::atomic<bool> tapped{false};  // the predictor's input is the matmul's fourth source
         std::atomic<bool> logits{false};  // the probabilities have yet to go through a softmax
         int input_width = 0;
     };
@@ -46,7 +46,7 @@ public:
     const std::vector<ggml_backend_dev_t>& devices() const { return devices_; }
     ggml_backend_dev_t device_of(const Bank& bank) const { return devices_[bank.placement.device]; }
     // Null for a bank in RAM.
-    ggml_tensor* bank_tensor(int bank, int part) const { return banks_[bank][part]; }
+    const ggml_expert_bank* bank(int number, int part) const { return banks_[number][part]; }
     // Null for a device without a bank of its own memory.
     Transfers* transfers(ggml_backend_dev_t device) const;
     // Where a context on that device leaves the memory that it does not use yet. Null if no expert could have it.
@@ -82,7 +82,7 @@ private:
     const Index index_;
     std::vector<ggml_backend_dev_t> devices_;  // Placement::device counts in here
     Layout layout_;
-    std::vector<std::array<ggml_tensor*, kMaxParts>> banks_;
+    std::vector<std::array<const ggml_expert_bank*, kMaxParts>> banks_;
     std::map<ggml_backend_dev_t, std::shared_ptr<Transfers>> transfers_;
     std::map<ggml_backend_dev_t, IdlePool> idle_pools_;
     std::vector<ggml_backend_buffer_ptr> empty_buffers_;

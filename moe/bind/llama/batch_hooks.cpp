@@ -116,7 +116,7 @@ void route_for_copy(ggml_expert_stream* stream, ggml_backend_t backend, const gg
 std::string start_workers(llama_context& context) try {
     const llama_model& model = context.get_model();
     if (model.moe_stream && model.moe_stream->workers)
-        model.moe_stream->workers->start(context.n_batch() * live_bytes_per_token(model));
+        model.moe_stream->workers->start(context.n_batch() * live_bytes_per_token(context));
     return "";
 } catch (const std::exception& error) {
     return error.what();
@@ -206,7 +206,9 @@ ggml_status hook::run_batch(llama_context& context, const llama_ubatch& batch, g
         const auto run = [&] {
             if (streamed.stage) return void(status = own.pass->compute(compute, passed));
             status = compute();
-            ggml_backend_sched_synchronize(context.get_sched());
+            // Upstream builds the next graph meanwhile.
+            if (stream->workers || stream->table || !stream->streamer()->may_end_early())
+                ggml_backend_sched_synchronize(context.get_sched());
             passed(nullptr, nullptr);
         };
         error = stream->workers ? stream_with_workers(context, *stream, streamed, run)

@@ -15,7 +15,7 @@ std::vector<llama_kv_cache*> growing_caches(llama_memory_i* memory) {
     const MemoryParts parts(memory, false);
     std::vector<llama_kv_cache*> caches;
     for (llama_kv_cache* cache : parts.appended) {
-        if (parts.divisible && cache->n_stream == 1 && !cache->v_trans && cache->n_swa == 0) caches.push_back(cache);
+        if (parts.divisible() && cache->n_stream == 1 && !cache->v_trans && cache->n_swa == 0) caches.push_back(cache);
     }
     return caches;
 }

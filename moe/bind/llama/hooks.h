@@ -43,6 +43,8 @@ size_t moe_cache_size(const llama_model& model, size_t asked);
 
 // Once a context has its memory.
 void memory_created(llama_context& context);
+// While the scheduler has its largest graph.
+void graph_reserved(llama_context& context);
 
 // The hidden states for an MTP head have a row for each token of a batch. A pass's would take the place of slots.
 bool has_room_for_hidden_states(const llama_context& context);
@@ -53,14 +55,12 @@ bool has_workers(const llama_model& model);
 // Building a graph.
 
 struct Routing {
-    ggml_tensor *experts, *input, *router, *router_bias, *selection_bias, *selection, *probabilities;
+    ggml_tensor *experts, *input, *selection, *probabilities;
     int gating;
     int64_t top_k;
 };
-// Notes a layer's router for the predictor. Returns the substituting top-k, or null to use the router's own.
+// The substituting top-k, or null to use the router's own.
 ggml_tensor* route(const llm_graph_context& graph, const Routing& routing);
-// Gives a matmul the extra source that predicting from hyper-connections needs.
-void tap(const llama_model& model, ggml_tensor* matmul);
 // Throws for a graph that upstream would abort on.
 void graph_built(const llm_graph_context& built);
 

@@ -118,7 +118,8 @@ void open(llama_model& model, llama_model_loader& loader, const llama_model_para
     // Upstream would leave a large per-layer embedding table on the drive for some devices only.
     if (loader.lazy.mode == LLAMA_LAZY_MODE_AUTO) loader.lazy.mode = LLAMA_LAZY_MODE_ON;
     std::optional<PlannedLoad> plan;
-    if (settings.slots->unit == Budget::Unit::Auto && !loader.no_alloc) plan = take_plan(params, path, splits, given);
+    if (settings.slots->unit == Budget::Unit::Auto && (!loader.no_alloc || given.planned))
+        plan = take_plan(params, path, splits, given);
     if (plan && plan->resident && settings.trace.empty()) return;  // only the streamer sees the routes
 
     // A mapping would page experts in, and raise SIGBUS if the file shrank.

@@ -4,6 +4,7 @@
 #include "bind/llama/exactly.h"
 #include "llama-kv-cache-dsa-iswa.h"
 #include "llama-kv-cache-dsa.h"
+#include "llama-kv-cache-dsv4.h"
 #include "llama-kv-cache-iswa.h"
 #include "llama-kv-cache-msa.h"
 #include "llama-kv-cache.h"
@@ -40,9 +41,25 @@ void MemoryParts::add(llama_memory_i* memory) {
     } else if ((indexed = exactly<llama_memory_hybrid_idx>(memory))) {
         both(indexed->mem_attn, indexed->mem_recr);
         add(indexed->mem_idx.get());
-    } else {
-        divisible = false;
+    } else if (!(compressing = exactly<llama_kv_cache_dsv4>(memory))) {
+        known = false;
     }
+}
+
+bool can_rewind(llama_memory_i* memory) {
+    return memory && MemoryParts(memory, false).known;
+}
+
+std::unordered_set<const ggml_tensor*> appended_tensors(llama_memory_i* memory) {
+    const MemoryParts parts(memory, false);
+    std::vector<llama_kv_cache*> caches = parts.appended;
+    if (const auto* rows = parts.compressing) caches = {rows->get_csa(), rows->get_hca(), rows->get_lid()};
+    std::unordered_set<const ggml_tensor*> tensors;
+    for (const llama_kv_cache* cache : caches) {
+        if (parts.indexed && cache == parts.indexed->mem_idx.get()) continue;  // its pooled keys are renewed
+        for (const auto& layer : cache->layers) tensors.insert({layer.k, layer.v});
+    }
+    return tensors;
 }
 
 }  // namespace moe

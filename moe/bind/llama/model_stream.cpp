@@ -68,7 +68,6 @@ void ModelStream::allocate(const llama_model& model) {
     for (const auto& entry : placeholders) entries.push_back(tensors.at(entry.first));
     Index index(shards, entries, top_k);
     index.partial = bool(workers);
-    described.resize(index.layers.size());
     options.choice.usual = [&](int block) {
         return on_cpu && on_cpu(block) ? ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)
                                        : model.dev_layer(block);

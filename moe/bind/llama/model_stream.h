@@ -5,6 +5,8 @@
 
 #include "bind/ggml/pass/keep.h"
 #include "bind/ggml/streamed_table.h"
+#include "bind/llama/hooks.h"
+#include "bind/llama/router_graph.h"
 #include "bind/llama/routers.h"
 #include "bind/rpc/workers.h"
 #include "platform/platform.h"
@@ -48,7 +50,8 @@ struct ModelStream : ModelFiles {
     std::vector<int> blocks;           // with streamed experts, on any machine. A pass numbers its layers by these
     ggml_context_ptr context;
     StreamedWeights::Placeholders placeholders;
-    std::deque<std::atomic<bool>> described;  // by layer: whether a graph has shown its router
+    std::mutex taps_mutex;
+    std::map<int, Tap> taps;  // by block, once a graph has shown its router
 
     const uint64_t process = process_id();
     std::atomic<int> warm_ups{0};
@@ -75,6 +78,7 @@ struct ContextStream {
     std::unique_ptr<IdleMemory::Account> checkpoints;
     bool decoding = false;
     Keep keep;
+    uint64_t live_per_token = 0;  // the most that a pass may have, between two stages
     // Of the batch that is under way.
     bool warming_up = false;
     BatchWatch* watch = nullptr;

@@ -62,6 +62,7 @@ void graph_built(const llm_graph_context& built) {
     if (embeddings && built.pooling_type != LLAMA_POOLING_TYPE_RANK && embeddings->ne[0] < model.hparams.n_embd_out())
         throw Error("llama.cpp cannot give embeddings of this architecture: leave out --embeddings");
     if (model.moe_stream && model.moe_stream->table) model.moe_stream->table->replace_lookups(graph);
+    tap_routers(model, graph);
     run_shared_experts_early(model, graph);
 }
 

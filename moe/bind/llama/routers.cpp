@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "bind/llama/model_stream.h"
 #include "llama-model.h"
 #include "platform/platform.h"
 
@@ -25,66 +26,71 @@ std::vector<float> read_floats(const ModelFiles& files, const std::string& name,
     return values;
 }
 
-Router::Gating gating_of(int function) {
-    switch (function) {
-        case LLAMA_EXPERT_GATING_FUNC_TYPE_SIGMOID:
-            return Router::Gating::Sigmoid;
-        case LLAMA_EXPERT_GATING_FUNC_TYPE_SQRT_SOFTPLUS:
-            return Router::Gating::SqrtSoftplus;
-        case LLAMA_EXPERT_GATING_FUNC_TYPE_SOFTMAX_WEIGHT:
-            return Router::Gating::Identity;
-        default:
-            return Router::Gating::Softmax;
+// By block.
+std::map<int, RoutedLayer> routed_layers(ggml_cgraph* graph) {
+    std::map<int, RoutedLayer> layers;
+    for (int place = 0; place < ggml_graph_n_nodes(graph); ++place) {
+        const ggml_tensor* node = ggml_graph_node(graph, place);
+        if (node->op != GGML_OP_MUL_MAT_ID || strstr(node->src[0]->name, "_down_")) continue;
+        if (!ggml_expert_stream_of(node->src[0]) && !(node->src[0]->flags & kRemoteFlag)) continue;
+        RoutedLayer& layer =
+            layers.try_emplace(*expert_block(node->src[0]->name), RoutedLayer{graph, {}}).first->second;
+        // A model that loops comes to a layer again.
+        if (layer.matmuls.empty() || layer.first()->src[2] == node->src[2]) layer.matmuls.push_back(place);
     }
+    return layers;
 }
 
-std::string name_of(const ggml_tensor* tensor) {
-    return tensor ? tensor->name : "";
+Tap describe(ModelStream& stream, const llama_model& model, int block, const RoutedLayer& layer) {
+    const FoundRouter found = find_router(layer, model, block, stream.fuses);
+    if (stream.options.dry) return found.tap;
+    if (found.tap == Tap::None) {
+        if (stream.options.settings.prefetch != 0)
+            stream.log_once(
+                "prediction is off: this architecture's router has an input that its experts' hand-over cannot bring");
+    } else if (const ggml_expert_stream* own = ggml_expert_stream_of(layer.first()->src[0])) {
+        describe_router(*stream.weights, stream, own->layer, found.names);
+    } else {
+        stream.workers->describe_router(block, found.names);
+    }
+    return found.tap;
 }
 
 }  // namespace
 
-const ggml_tensor* find_norm(const ggml_tensor* node) {
-    for (int steps = 0; node && steps < 32; ++steps, node = node->src[0]) {
-        if (node->op == GGML_OP_MUL && node->src[0]->op == GGML_OP_RMS_NORM) return node;
-        if (node->op == GGML_OP_MUL_MAT) break;
+void tap_routers(const llama_model& model, ggml_cgraph* graph) {
+    ModelStream* const stream = model.moe_stream.get();
+    if (!stream || stream->inherited()) return;
+    const std::lock_guard lock(stream->taps_mutex);
+    for (const auto& [block, layer] : routed_layers(graph)) {
+        if (!stream->taps.count(block)) stream->taps[block] = describe(*stream, model, block, layer);
+        const Tap tap = stream->taps[block];
+        if (tap == Tap::None || tap == Tap::ExpertsInput) continue;
+        ggml_tensor *const tensor = layer.tensor(tap), *ids = layer.first()->src[2];
+        for (const int place : layer.matmuls) ggml_graph_node(graph, place)->src[3] = tensor;
+        if (ggml_expert_stream_of(ids)) ids->src[2] = tensor;
     }
-    return nullptr;
-}
-
-// Most architectures pass their router in; the others have theirs under the usual name.
-std::optional<RouterNames> name_router(const ModelFiles& files, const llama_model& model, int block, int experts,
-                                       const hook::Routing& routing) {
-    const llama_layer& weights = model.layers[block];
-    const std::string router = name_of(routing.router ? routing.router : weights.ffn_gate_inp);
-    const auto found = files.tensors.find(router);
-    if (found == files.tensors.end() || found->second.shape[1] != experts || found->second.shape[2] != 1) return {};
-
-    const ggml_tensor* normed = find_norm(routing.input);
-    const bool mixed = model.arch == LLM_ARCH_QWEN4EXP && normed && normed->src[1] == weights.hc_ffn_norm;
-    return RouterNames{router,
-                       name_of(normed ? normed->src[1] : nullptr),
-                       name_of(routing.router_bias),
-                       name_of(routing.selection_bias),
-                       name_of(weights.hc_ffn_down_inject ? weights.hc_ffn_down_inject : weights.hc_ffn_down),
-                       name_of(mixed ? weights.hc_ffn_up : nullptr),
-                       routing.gating,
-                       int(model.hparams.n_expert_groups),
-                       int(model.hparams.n_group_used),
-                       model.hparams.f_norm_rms_eps};
 }
 
 void describe_router(StreamedWeights& weights, const ModelFiles& files, int layer, const RouterNames& names) {
-    weights.routing(layer).mixed = names.mixed();
+    weights.routing(layer).tapped = names.tapped;
     weights.streamer()->predictor().describe_router(layer, [names, &files](const Impatience& impatient) {
         const auto floats = [&](const std::string& name) { return read_floats(files, name, impatient); };
         const auto matrix = [&](const std::string& name) {
-            return Matrix(floats(name), int(files.tensors.at(name).shape[0]));
+            return name.empty() ? Matrix() : Matrix(floats(name), int(files.tensors.at(name).shape[0]));
         };
-        Router result{matrix(names.weights),   floats(names.norm), floats(names.bias), floats(names.selection_bias),
-                      gating_of(names.gating), names.groups,       names.groups_used,  {}};
-        if (names.mixed())
-            result.mixer = Router::Mixer{matrix(names.mixer_down), matrix(names.mixer_up), names.epsilon};
+        Router result{matrix(names.weights),
+                      floats(names.norm),
+                      floats(names.bias),
+                      floats(names.selection_bias),
+                      names.gating,
+                      names.groups,
+                      names.groups_used,
+                      names.epsilon,
+                      names.unnormed,
+                      names.normed_twice,
+                      {}};
+        if (!names.mixer_up.empty()) result.mixer = Router::Mixer{matrix(names.mixer_down), matrix(names.mixer_up)};
         return result;
     });
 }

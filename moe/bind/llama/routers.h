@@ -3,17 +3,14 @@
 #pragma once
 
 #include "bind/ggml/streamed_weights.h"
-#include "bind/llama/hooks.h"
 #include "engine/predict/router_names.h"
+
+struct llama_model;
 
 namespace moe {
 
-// The MUL(RMS_NORM(x), weights) that a router's input comes from, through any reshaping and mixing.
-const ggml_tensor* find_norm(const ggml_tensor* node);
-
-// Nothing if the block has no router of the usual kind.
-std::optional<RouterNames> name_router(const ModelFiles& files, const llama_model& model, int block, int experts,
-                                       const hook::Routing& routing);
+// Describes the routers that this graph is the first to show, and has its matmuls bring the predictor's input along.
+void tap_routers(const llama_model& model, ggml_cgraph* graph);
 // `files` must outlive `weights`.
 void describe_router(StreamedWeights& weights, const ModelFiles& files, int layer, const RouterNames& names);
 // Those of the layers that route by token id.

@@ -3,6 +3,7 @@
 #include "bind/llama/cell_data.h"
 #include "bind/llama/memory_parts.h"
 #include "llama-context.h"
+#include "llama-kv-cache-dsv4.h"
 #include "llama-kv-cache.h"
 #include "llama-memory-hybrid-idx.h"
 #include "llama-memory-recurrent.h"
@@ -102,11 +103,11 @@ SequenceState::SequenceState(llama_context& context, llama_seq_id sequence, bool
 SequenceState::~SequenceState() = default;
 
 bool SequenceState::divisible() const {
-    return parts_->divisible;
+    return parts_->divisible();
 }
 
 bool SequenceState::has_head() const {
-    return !parts_->divisible || parts_->recurrent || !parts_->windows.empty();
+    return !parts_->divisible() || parts_->recurrent || !parts_->windows.empty();
 }
 
 llama_pos SequenceState::first_in_head() const {
@@ -119,8 +120,10 @@ int SequenceState::room() const {
     const auto cells_of = [&](const llama_kv_cache* cache) -> auto& {
         return cache->v_cells[cache->seq_to_stream[parts_->sequence]];
     };
-    int room = parts_->divisible ? INT32_MAX : 0;
-    for (const llama_kv_cache* cache : parts_->appended)
+    int room = parts_->known ? INT32_MAX : 0;
+    std::vector<llama_kv_cache*> appended = parts_->appended;
+    if (parts_->compressing) appended.push_back(parts_->compressing->get_raw()->get_base());
+    for (const llama_kv_cache* cache : appended)
         room = std::min<int>(room, cells_of(cache).size() - cells_of(cache).get_used());
     // A window's ring is sized for each sequence's window and a micro-batch. A cell is free once it has left every
     // window.
@@ -144,7 +147,7 @@ int SequenceState::room() const {
 size_t SequenceState::write_cells(llama_pos first, llama_pos end, std::string& bytes) const {
     PieceWriter out;
     size_t fewest = SIZE_MAX;
-    if (!parts_->divisible) parts_->context.get_memory()->state_write(out, parts_->sequence, 0);
+    if (!parts_->divisible()) parts_->context.get_memory()->state_write(out, parts_->sequence, 0);
     for (const llama_kv_cache* cache : parts_->appended) {
         const Cells cells = cells_of(*cache, parts_->sequence, first, end);
         fewest = std::min(fewest, cells.size());
@@ -157,7 +160,7 @@ size_t SequenceState::write_cells(llama_pos first, llama_pos end, std::string& b
 
 void SequenceState::read_cells(std::string_view bytes, llama_pos end) {
     PieceSource in(bytes);
-    if (!parts_->divisible) parts_->context.get_memory()->state_read(in, parts_->sequence, 0);
+    if (!parts_->divisible()) parts_->context.get_memory()->state_read(in, parts_->sequence, 0);
     for (llama_kv_cache* cache : parts_->appended) {
         read(*cache, parts_->sequence, false, in);
         cache->seq_rm(parts_->sequence, end, -1);

@@ -48,15 +48,19 @@ StreamedWeights::Options WorkerExperts::size_slots(const Index& index, uint64_t 
         Footprint footprint;
         footprint.pools.resize(1 + !on_cpu);
         footprint.pools.back().dense = buffer_bytes;
-        footprint.context = 1;
+        footprint.context = footprint.sequence_context = kShortContext;
+        footprint.top_k = index.top_k;
         footprint.program_bytes = other_bytes + kProgramBytes + (on_cpu ? 0 : kDriverBytes);
         for (const Layer& layer : index.layers) {
             const uint64_t bytes = layer.experts * whole.bank(int(footprint.layers.size())).slot_bytes;
-            footprint.layers.push_back({!on_cpu, !on_cpu, layer.experts, bytes});
+            footprint.layers.push_back(
+                {!on_cpu, !on_cpu, layer.experts, bytes, true, kind_of(layer, settings.per_layer)});
         }
         Wishes wishes;
         wishes.most_tier_bytes = settings.ram_bytes.value_or(UINT64_MAX);
-        const Plan plan = share_memory(machine_, wishes, {1, 1}, footprint, 1);
+        const Trial usual{kShortContext, kUsualMicroBatch};
+        const Plan plan =
+            with_paying_tier(machine_, wishes, share_memory(machine_, wishes, usual, footprint, kUsualMicroBatch));
         require(plan.fit != Plan::Fit::No,
                 "it has no memory left for experts: lower --ctx-size or --ubatch-size, or its --tensor-split");
         settings.slots = Budget{Budget::Unit::ByDevice};

@@ -104,22 +104,11 @@ bool Workers::load(const ggml_tensor* weight) {
     return worker && worker->link.ask({{"do", "load"}}, weight).value("loaded", false);
 }
 
-void Workers::describe_router(int block, const std::function<std::optional<RouterNames>(int)>& name) {
-    const std::lock_guard lock(notes_mutex_);
-    const auto [entry, first] = mixed_.try_emplace(block, false);
+void Workers::describe_router(int block, const RouterNames& names) {
     for (Worker& worker : workers_) {
-        const int layer = first ? worker.index->layer_of_block(block) : -1;
-        const std::optional<RouterNames> names = layer < 0 ? std::nullopt : name(worker.index->layers[layer].experts);
-        if (!names) continue;
-        entry->second = names->mixed();
-        worker.link.tell({{"do", "router"}, {"block", block}, {"names", *names}});
+        if (worker.index->layer_of_block(block) >= 0)
+            worker.link.tell({{"do", "router"}, {"block", block}, {"names", names}});
     }
-}
-
-bool Workers::takes_streams(const ggml_tensor* weight) {
-    const std::lock_guard lock(notes_mutex_);
-    const auto found = mixed_.find(*expert_block(weight->name));
-    return found != mixed_.end() && found->second && !strstr(weight->name, "_down_");
 }
 
 void Workers::start(uint64_t kept_bytes) {

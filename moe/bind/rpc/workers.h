@@ -46,10 +46,7 @@ public:
     void assign(const ModelFiles& files, StreamedWeights::Placeholders& placeholders, int top_k, bool dry);
     // Whether a worker has read this weight from its own drive.
     bool load(const ggml_tensor* weight);
-    // Only the first call for a block does anything.
-    void describe_router(int block, const std::function<std::optional<RouterNames>(int experts)>& name);
-    // Whether a matmul by this weight is to bring the unmixed streams along, for the predictor.
-    bool takes_streams(const ggml_tensor* weight);
+    void describe_router(int block, const RouterNames& names);
 
     // Running: workers.cpp.
 
@@ -76,9 +73,9 @@ private:
     std::list<Worker> workers_;
     std::vector<ggml_backend_dev_t> devices_;
     std::string description_;
-    std::map<int, bool> mixed_;  // by block, once described
+
     bool takes_ = false;
-    mutable std::mutex turn_, notes_mutex_;  // the second guards reports and `mixed_`
+    mutable std::mutex turn_, notes_mutex_;  // the second guards reports
     std::atomic<bool> started_{false};
     uint64_t reported_at_ = 0;
 };

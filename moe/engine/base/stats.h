@@ -38,6 +38,8 @@ public:
 
     Counter prefetched{this, "prefetched", "Experts fetched on a prediction"};
     Counter prefetch_wasted{this, "prefetch_wasted", "Predicted experts that the router did not pick"};
+    Counter router_checks{this, "router_checks", "Under a trace: experts predicted from their own layer's input"};
+    Counter router_errors{this, "router_errors", "Those of them that the router did not pick"};
     Counter refilled{this, "refilled", "Experts fetched into free slots without being asked for"};
     Counter substituted{this, "substituted", "Missing experts replaced by a substitute"};
     Counter evictions{this, "evictions", "Experts that gave up their slot"};

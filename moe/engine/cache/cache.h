@@ -98,7 +98,8 @@ public:
     // Returns how many it could. The others are in use for now.
     int lend_host_slots(int bank, int slots);
     void take_back_host_slots(int bank, int slots);
-    // Only between batches, and it empties the bank. If it throws, the bank may be left with one slot.
+    // Only between batches, and only whole bindings keep their experts. If it throws, the bank may be left with just
+    // those, or with one slot.
     void resize_device_bank(int bank, int slots);
     // Both return the bytes: about that many, and at most that many.
     uint64_t lend_tier(uint64_t bytes);
@@ -183,6 +184,7 @@ private:
     bool guess_into_ram(Key key, Urgency urgency, bool long_shot);
     void note_eviction(Key key);
     void vacate(int bank, int slots);
+    void empty_slots(int bank, Slot from, Slot until, const Worth* worth);
     void fetch(Key key, int part, Urgency urgency);
     void note_loading(Key key);
     void retire_loads();

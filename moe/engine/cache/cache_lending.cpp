@@ -71,14 +71,28 @@ void Cache::resize_device_bank(int bank, int slots) {
     const Shut shut(&(exclusive_ = true));
     const int before = directory_.capacity(bank);
     make_room(bank, before, lock, [](uint64_t waited) { return waited > kSecond; });
-    std::fill(is_whole_.begin(), is_whole_.end(), false);
-    vacate(bank, before);
-    // By way of a single slot, so that the old memory and the new are never taken together.
     DeviceStore& store = *supply_.stores()[bank].device;
-    store.resize(1);
-    directory_.keep_one(bank);
+    const int kept = std::min(before, slots) / store.binding_slots() * store.binding_slots();
+    empty_slots(bank, directory_.first_slot(bank) + kept, directory_.first_slot(bank) + before, nullptr);
+    // By way of the whole bindings that stay, so that the old memory and the new are never taken together.
+    const int between = std::max(1, kept);
+    store.resize(between);
+    directory_.keep_first(bank, between);
     store.resize(slots);
-    directory_.take_back(bank, slots - 1);
+    directory_.take_back(bank, slots - between);
+}
+
+void Cache::empty_slots(int bank, Slot from, Slot until, const Worth* worth) {
+    std::fill(is_whole_.begin(), is_whole_.end(), false);
+    directory_.drop_homes(bank);
+    for (Slot slot = from; slot < until; ++slot) {
+        const Key key = directory_.key_in(slot);
+        if (key == kNoKey) continue;
+        supply_.replace(slot, key, kNoKey, worth);
+        directory_.remove(key);
+        note_eviction(key);
+    }
+    supply_.commit();
 }
 
 uint64_t Cache::lend_tier(uint64_t bytes) {
@@ -110,16 +124,7 @@ void Cache::withdraw(int bank, int first, int end) {
             supply_.await(directory_.slot_of(key), part, lock, [](uint64_t waited) { return waited > kPatienceNs; });
     }
     retire_loads();
-    std::fill(is_whole_.begin(), is_whole_.end(), false);
-    directory_.drop_homes(bank);
-    for (Slot slot = from; slot < until; ++slot) {
-        const Key key = directory_.key_in(slot);
-        if (key == kNoKey) continue;
-        supply_.replace(slot, key, kNoKey, &worth_);
-        directory_.remove(key);
-        note_eviction(key);
-    }
-    supply_.commit();
+    empty_slots(bank, from, until, &worth_);
     if (DeviceStore* store = supply_.stores()[bank].device.get()) store->settle();
     directory_.withdraw(bank, from, until);
 }

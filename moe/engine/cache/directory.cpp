@@ -89,10 +89,15 @@ Slot Directory::lend(int bank) {
     return lent_[bank].back();
 }
 
-void Directory::keep_one(int bank) {
-    for (Slot slot = first_slot(bank) + capacity(bank); --slot > first_slot(bank);)
+void Directory::keep_first(int bank, int slots) {
+    for (Slot slot = first_slot(bank) + capacity(bank); slot-- > first_slot(bank) + slots;)
         send_away(bank, lent_[bank].emplace_back(slot), kLent);
-    free_[bank] = {first_slot(bank)};
+    forget_away(bank);
+}
+
+void Directory::forget_away(int bank) {
+    std::deque<Slot>& free = free_[bank];
+    free.erase(std::remove_if(free.begin(), free.end(), [&](Slot slot) { return away_[slot]; }), free.end());
 }
 
 void Directory::take_back(int bank, int slots) {
@@ -102,8 +107,7 @@ void Directory::take_back(int bank, int slots) {
 void Directory::withdraw(int bank, Slot first, Slot end) {
     drop_homes(bank);
     for (Slot slot = first; slot < end; ++slot) send_away(bank, slot, kWithdrawn);
-    std::deque<Slot>& free = free_[bank];
-    free.erase(std::remove_if(free.begin(), free.end(), [&](Slot slot) { return away_[slot]; }), free.end());
+    forget_away(bank);
 }
 
 // The lowest are used first, since the highest are the first to go again.

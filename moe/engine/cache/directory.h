@@ -50,8 +50,8 @@ public:
     void drop_homes(int bank);
     // Takes a free slot out of use.
     Slot lend(int bank);
-    // Lends all but the first slot of a bank that is empty.
-    void keep_one(int bank);
+    // Lends all but so many of a bank's first slots. The others must be empty.
+    void keep_first(int bank, int slots);
     Slot last_lent(int bank) const { return lent_[bank].back(); }
     // The last lent first.
     void take_back(int bank, int slots);
@@ -67,6 +67,7 @@ private:
     enum Away : uint8_t { kLent = 1, kWithdrawn = 2 };
 
     void vacate(Key key);
+    void forget_away(int bank);
     void send_away(int bank, Slot slot, Away why);
     void bring_back(int bank, Slot slot, Away why);
 

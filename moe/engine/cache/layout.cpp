@@ -8,7 +8,7 @@
 namespace moe {
 namespace {
 
-constexpr int kWideningDivisor = 3;
+constexpr int kLeastOfALayer = 16;  // a bank that gives way keeps that part of one, which is about a token's experts
 constexpr int kTokensWithoutPasses = 32;
 
 uint64_t slot_bytes(const Index& index, int layer, const Placement& placement) {
@@ -30,88 +30,105 @@ int most_slots(const Layer& layer, const Placement& placement) {
     return int(most);
 }
 
-int experts_in(const Index& index, const std::vector<int>& layers) {
-    int sum = 0;
-    for (int layer : layers) sum += index.layers[layer].experts;
-    return sum;
-}
+using Banks = std::vector<Bank*>;
 
-std::vector<Bank> group(const Index& index, const std::vector<Placement>& placements, std::optional<double> share,
-                        bool per_layer) {
-    std::map<std::pair<int, int>, std::vector<int>> alike;
-    for (int layer = 0; layer < int(index.layers.size()); ++layer) {
-        alike[{placements[layer].device, per_layer ? layer : index.layers[layer].size_class}].push_back(layer);
+std::vector<Bank> group(const std::vector<LayerSlots>& layers) {
+    std::map<std::pair<int, int>, Bank> alike;
+    for (int number = 0; number < int(layers.size()); ++number) {
+        const LayerSlots& layer = layers[number];
+        const Bank empty{{}, layer.placement, 0, 0, layer.binding_slots, 0, 1, layer.slot_bytes};
+        Bank& bank = alike.try_emplace({layer.placement.device, layer.kind}, empty).first->second;
+        bank.layers.push_back(number);
+        bank.experts += layer.experts;
+        bank.layer_experts = std::max(bank.layer_experts, layer.experts);
     }
     std::vector<Bank> banks;
-    for (const auto& [key, layers] : alike) {
-        const Placement& placement = placements[layers[0]];
-        const double fitting =
-            most_slots(index.layers[layers[0]], placement) / (share.value_or(placement.share) * index.experts + 1e-9);
-        const size_t per_bank =
-            placement.host ? layers.size() : size_t(std::clamp<double>(fitting + 1e-6, 1, kMaxBlocks));
-        const size_t count = (layers.size() + per_bank - 1) / per_bank, first = banks.size();
-        banks.resize(first + count, Bank{{}, placement, 0, 1, slot_bytes(index, layers[0], placement)});
-        // Dealt in turn: early and late layers want different shares, and only layers in one bank can trade.
-        for (size_t i = 0; i < layers.size(); ++i) banks[first + i % count].layers.push_back(layers[i]);
-    }
+    for (auto& [key, bank] : alike) banks.push_back(std::move(bank));
     return banks;
 }
 
+double cost_of(const Bank* bank, bool in_bytes) {
+    return in_bytes ? double(bank->slot_bytes) : 1;
+}
+
+double share_of(const Bank* bank) {
+    return double(bank->slots) / bank->experts;
+}
+
 // Gives one slot at a time to the bank that has the smallest share of its experts.
-void fill(const Index& index, std::vector<Bank>& banks, double room, bool in_bytes) {
-    std::vector<int> experts, most;
-    std::priority_queue<std::pair<double, int>, std::vector<std::pair<double, int>>, std::greater<>> neediest;
-    for (const Bank& bank : banks) {
-        experts.push_back(experts_in(index, bank.layers));
-        most.push_back(std::min(experts.back(), most_slots(index.layers[bank.layers[0]], bank.placement)));
-        neediest.emplace(1.0 / experts.back(), int(neediest.size()));
+void fill(const Banks& banks, double room, bool in_bytes) {
+    std::priority_queue<std::pair<double, Bank*>, std::vector<std::pair<double, Bank*>>, std::greater<>> neediest;
+    for (Bank* bank : banks) {
+        room -= bank->slots * cost_of(bank, in_bytes);
+        neediest.emplace(share_of(bank), bank);
     }
     while (!neediest.empty()) {
-        const int i = neediest.top().second;
+        Bank* const bank = neediest.top().second;
         neediest.pop();
-        const double cost = in_bytes ? banks[i].slot_bytes : 1;
-        if (banks[i].slots == most[i] || cost > room) continue;
-        room -= cost;
-        neediest.emplace(double(++banks[i].slots) / experts[i], i);
+        if (bank->slots == bank->experts || cost_of(bank, in_bytes) > room) continue;
+        room -= cost_of(bank, in_bytes);
+        ++bank->slots;
+        neediest.emplace(share_of(bank), bank);
     }
 }
 
-// A bank of a few odd layers would be too small for one of them, and a long prompt would read those for every
-// micro-batch. It takes the slots from its device's large banks, if that costs them little.
-void widen_small_banks(const Index& index, std::vector<Bank>& banks, bool in_bytes) {
-    const auto cost = [&](const Bank& bank) { return in_bytes ? double(bank.slot_bytes) : 1; };
-    const auto spare = [&](const Bank& bank) { return std::max(0, bank.slots - 2 * index.experts); };
-    const auto lacking = [&](const Bank& bank) {
-        const Layer& layer = index.layers[bank.layers[0]];
-        return layer.experts > most_slots(layer, bank.placement) ? 0 : std::max(0, layer.experts - bank.slots);
-    };
-    struct Totals {
-        double all = 0, spare = 0, lacking = 0;
-    };
-    std::map<int, Totals> devices;
-    for (const Bank& bank : banks) {
-        Totals& device = devices[bank.placement.device];
-        device.all += bank.slots * cost(bank);
-        device.spare += spare(bank) * cost(bank);
-        device.lacking += lacking(bank) * cost(bank);
+void fill_to_share(const Banks& banks) {
+    double room = 0.5;
+    for (Bank* bank : banks) {
+        bank->slots = std::clamp(int(bank->placement.share * bank->experts + 1e-6), 1, bank->experts);
+        room += bank->placement.share * bank->experts * bank->slot_bytes;
     }
-    for (auto [number, device] : devices) {
-        if (device.lacking > std::min(device.spare, device.all / kWideningDivisor)) continue;
-        std::vector<Bank*> own;
-        for (Bank& bank : banks) {
-            if (bank.placement.device == number) own.push_back(&bank);
-        }
-        for (Bank* bank : own) bank->slots += lacking(*bank);
-        const auto plenty = [&](const Bank* bank) {
-            return spare(*bank) ? double(bank->slots) / bank->layers.size() : 0;
-        };
-        while (device.lacking > 0) {
-            Bank& richest =
-                **std::max_element(own.begin(), own.end(), [&](auto a, auto b) { return plenty(a) < plenty(b); });
-            --richest.slots;
-            device.lacking -= cost(richest);
-        }
+    fill(banks, room, true);
+}
+
+// A long prompt reads a layer for every micro-batch unless its bank can hold it. So the banks of a device get room for
+// one each, at the cost of the others' shares. Where that is too much, those with the most layers do.
+void widen(Banks banks, bool in_bytes) {
+    std::stable_sort(banks.begin(), banks.end(), [](Bank* a, Bank* b) { return a->layers.size() > b->layers.size(); });
+    std::map<const Bank*, int> least;
+    double all = 0, largest = 0;
+    for (const Bank* bank : banks) {
+        all += bank->slots * cost_of(bank, in_bytes);
+        largest = std::max(largest, bank->layer_experts * cost_of(bank, in_bytes));
     }
+    double left = all;
+    for (const Bank* bank : banks)
+        left -=
+            (least[bank] = std::clamp(bank->layer_experts / kLeastOfALayer, 1, bank->slots)) * cost_of(bank, in_bytes);
+    size_t served = 0, unserved = 0;
+    for (const Bank* bank : banks) {
+        const double cost = (bank->layer_experts - least[bank]) * cost_of(bank, in_bytes);
+        (cost <= left ? served : unserved) += bank->layers.size();
+        if (cost > left) continue;
+        left -= cost;
+        least[bank] = bank->layer_experts;
+    }
+    if (unserved && (served < unserved || all < 2 * largest)) return;
+
+    double owed = 0;
+    for (Bank* bank : banks) {
+        owed += std::max(0, least[bank] - bank->slots) * cost_of(bank, in_bytes);
+        bank->slots = std::max(bank->slots, least[bank]);
+    }
+    const auto plenty = [&](const Bank* bank) { return bank->slots > least[bank] ? share_of(bank) : 0; };
+    while (owed > 0) {
+        Bank* const richest =
+            *std::max_element(banks.begin(), banks.end(), [&](Bank* a, Bank* b) { return plenty(a) < plenty(b); });
+        --richest->slots;
+        owed -= cost_of(richest, in_bytes);
+    }
+}
+
+// Only memory in one piece can be backed in part, and room for all would give each expert a fixed slot.
+void add_idle_slots(Bank& bank) {
+    const int most = std::min(bank.experts - 1, bank.binding_slots) - bank.slots;
+    bank.slots += bank.idle_slots = std::max(0, std::min(int(bank.placement.idle_share * bank.experts), most));
+}
+
+// A layer with fixed slots needs no hand-over, if it lies in one binding.
+void keep_layers_whole(Bank& bank) {
+    if (bank.slots == bank.experts && bank.binding_slots >= bank.layer_experts)
+        bank.binding_slots -= bank.binding_slots % bank.layer_experts;
 }
 
 }  // namespace
@@ -130,15 +147,24 @@ uint64_t Layout::bytes() const {
     return sum;
 }
 
+int Layout::bindings() const {
+    int sum = 0;
+    for (const Bank& bank : banks) sum += bank.bindings();
+    return sum;
+}
+
 uint64_t Layout::sure_bytes() const {
     uint64_t sum = 0;
     for (const Bank& bank : banks) sum += bank.sure_slots() * bank.slot_bytes;
     return sum;
 }
 
-Shape Layout::shape(const Index& index) const {
-    Shape shape{index.experts, index.top_k, bank_of_layer, {}};
-    for (const Bank& bank : banks) shape.capacity.push_back(bank.slots);
+Shape Layout::shape(int top_k) const {
+    Shape shape{0, top_k, bank_of_layer, {}};
+    for (const Bank& bank : banks) {
+        shape.experts = std::max(shape.experts, bank.layer_experts);
+        shape.capacity.push_back(bank.slots);
+    }
     return shape;
 }
 
@@ -150,40 +176,42 @@ void require_room(const Layout& layout, uint64_t needed, uint64_t available, con
 }
 
 Layout lay_out(const Index& index, const std::vector<Placement>& placements, Budget budget, bool per_layer) {
-    const bool in_bytes = budget.unit == Budget::Unit::Bytes;
-    double whole = 0;
-    for (int layer = 0; layer < int(index.layers.size()); ++layer) {
-        whole += double(index.layers[layer].experts) * (in_bytes ? slot_bytes(index, layer, placements[layer]) : 1);
+    std::vector<LayerSlots> layers;
+    for (const Layer& layer : index.layers) {
+        const int number = int(layers.size());
+        layers.push_back({placements[number], layer.experts, kind_of(layer, per_layer),
+                          slot_bytes(index, number, placements[number]), most_slots(layer, placements[number])});
     }
-    const double room = budget.unit == Budget::Unit::Share ? std::floor(budget.amount * whole + 1e-6) : budget.amount;
+    return lay_out(layers, budget);
+}
 
-    Layout layout;
-    const bool by_device = budget.unit == Budget::Unit::ByDevice;
-    layout.banks =
-        group(index, placements, by_device ? std::nullopt : std::optional(std::min(1.0, room / whole)), per_layer);
-    const double least = in_bytes ? layout.bytes() : layout.banks.size();
-    if (by_device) {
-        for (Bank& bank : layout.banks)
-            bank.slots = std::clamp(int(bank.placement.share * experts_in(index, bank.layers) + 1e-6), 1,
-                                    most_slots(index.layers[bank.layers[0]], bank.placement));
-    } else if (budget.unit != Budget::Unit::Auto) {  // `auto` that nobody has sized yet takes the least
-        if (room < least) {
+Layout lay_out(const std::vector<LayerSlots>& layers, Budget budget) {
+    const bool by_device = budget.unit == Budget::Unit::ByDevice, in_bytes = budget.unit == Budget::Unit::Bytes;
+    Layout layout{group(layers), {}};
+    Banks all;
+    std::map<int, Banks> devices;
+    double whole = 0;
+    for (Bank& bank : layout.banks) {
+        devices[bank.placement.device].push_back(all.emplace_back(&bank));
+        whole += bank.experts * cost_of(&bank, in_bytes);
+    }
+    if (!by_device && budget.unit != Budget::Unit::Auto) {  // `auto` that nobody has sized yet takes the least
+        const double room =
+            budget.unit == Budget::Unit::Share ? std::floor(budget.amount * whole + 1e-6) : budget.amount;
+        if (room < (in_bytes ? layout.bytes() : all.size())) {
             throw Error(
                 format("ONEBIT_MOE_SLOTS is too small for this model: the smallest value that works is %zu (%s)",
-                       layout.banks.size(), format_size(layout.bytes()).c_str()));
+                       all.size(), format_size(layout.bytes()).c_str()));
         }
-        fill(index, layout.banks, room - least, in_bytes);
+        fill(all, room, in_bytes);
     }
-    widen_small_banks(index, layout.banks, in_bytes || by_device);
-    for (Bank& bank : layout.banks) {
-        // Room for all would give each expert a fixed slot.
-        const int experts = experts_in(index, bank.layers);
-        const int most = std::min(experts - 1, most_slots(index.layers[bank.layers[0]], bank.placement));
-        bank.slots += bank.idle_slots =
-            std::max(0, std::min(int(bank.placement.idle_share * experts), most - bank.slots));
+    for (const auto& [device, banks] : devices) {
+        if (by_device) fill_to_share(banks);
+        widen(banks, in_bytes || by_device);
     }
+    for (Bank* bank : all) add_idle_slots(*bank), keep_layers_whole(*bank);
 
-    layout.bank_of_layer.resize(index.layers.size());
+    layout.bank_of_layer.resize(layers.size());
     int next_slot = 0;
     for (size_t i = 0; i < layout.banks.size(); ++i) {
         layout.banks[i].first_slot = next_slot;

@@ -19,14 +19,10 @@ void land(const Read& read, uint64_t at, const uint8_t* data, size_t size) {
     memcpy(part.memory + at, data, size);
 }
 
-}  // namespace
-
-// What the slots cannot hold comes first, and duplicates share the rest.
-std::vector<int> count_places(const Index& index, const Layout& layout, uint64_t bytes) {
+// What the slots cannot hold comes first, and duplicates share the rest. Banks that are `served` get none.
+std::vector<int> share_places(const Layout& layout, uint64_t bytes, const std::vector<int>& served) {
     const auto outside = [&](const Bank& bank) {
-        int experts = -bank.sure_slots();
-        for (int layer : bank.layers) experts += index.layers[layer].experts;
-        return bank.placement.host ? 0 : experts;
+        return bank.placement.host || served[&bank - layout.banks.data()] ? 0 : bank.experts - bank.sure_slots();
     };
     double all_outside = 0, all_inside = 0;
     for (const Bank& bank : layout.banks) {
@@ -43,6 +39,26 @@ std::vector<int> count_places(const Index& index, const Layout& layout, uint64_t
     return places;
 }
 
+}  // namespace
+
+// A bank without room for a layer first gets the places in which a long prompt's stages can wait, within half the tier.
+std::vector<int> count_places(const Layout& layout, uint64_t bytes) {
+    std::vector<int> served(layout.banks.size());
+    for (uint64_t left = bytes;;) {
+        std::vector<int> places = share_places(layout, left, served);
+        const uint64_t before = left;
+        for (size_t i = 0; i < places.size(); ++i) {
+            const Bank& bank = layout.banks[i];
+            const int needed = std::min(bank.experts, 2 * bank.layer_experts);
+            const bool lacks = !bank.placement.host && bank.sure_slots() < bank.layer_experts && places[i] < needed;
+            if (lacks && !served[i] && needed * bank.slot_bytes + bytes / 2 <= left)
+                left -= (served[i] = needed) * bank.slot_bytes;
+            places[i] += served[i];
+        }
+        if (left == before) return places;
+    }
+}
+
 RamTier::RamTier(const Index& index, const Layout& layout, const Stores& stores, uint64_t bytes)
     : index_(index),
       shape_(layout.shape(index)),
@@ -50,7 +66,7 @@ RamTier::RamTier(const Index& index, const Layout& layout, const Stores& stores,
       place_of_(shape_.keys()),
       in_slot_(shape_.keys()),
       links_(shape_.keys()) {
-    for (const int count : count_places(index, layout, bytes)) {
+    for (const int count : count_places(layout, bytes)) {
         const size_t bank = pools_.size();
         Pool& pool = pools_.emplace_back(links_);
         pool.bus = stores[bank].bus.get();

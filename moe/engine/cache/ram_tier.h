@@ -19,7 +19,7 @@ constexpr float kAboveAnyHeat = 16;
 constexpr int kPlacesForADuplicate = 10;
 
 // For each bank, out of this many bytes.
-std::vector<int> count_places(const Index& index, const Layout& layout, uint64_t bytes);
+std::vector<int> count_places(const Layout& layout, uint64_t bytes);
 
 class RamTier {
 public:

@@ -51,8 +51,9 @@ public:
     // Returns once the writes so far have landed.
     virtual void flush() = 0;
 
-    // Only between batches. It waits for all earlier writes and moves, and loses the contents. The new memory is
-    // allocated before the old is freed, so if it throws, the size is as before.
+    virtual int binding_slots() const { return kMaxExperts; }
+    // Only between batches. It waits for all earlier writes and moves, and a binding whose size changes loses its
+    // contents. The new memory is allocated before the old is freed, so if it throws, the size is as before.
     virtual void resize(int slots) = 0;
     // For a bank with idle slots, which starts without them. From now on only that many of the first slots have memory,
     // and they keep their contents. Only more can throw.

@@ -20,12 +20,13 @@ Rates completed(Rates rates) {
     return rates;
 }
 
-double share_with_twin_types(const Footprint& footprint, int pool) {
+// Of a pool's experts, by their layers.
+double share_where(const Footprint& footprint, int pool, const std::function<bool(size_t layer)>& holds) {
     double all = 0, with = 0;
-    for (const Footprint::Layer& layer : footprint.layers) {
-        if (layer.pool != pool) continue;
-        all += layer.bytes;
-        with += layer.has_twin_types ? layer.bytes : 0;
+    for (size_t i = 0; i < footprint.layers.size(); ++i) {
+        if (footprint.layers[i].pool != pool) continue;
+        all += footprint.layers[i].bytes;
+        with += holds(i) ? footprint.layers[i].bytes : 0;
     }
     return with / all;
 }
@@ -63,7 +64,7 @@ double largest_layer(const Footprint& footprint, int pool) {
 
 Demand demand_of(const Machine& machine, const Plan& plan) {
     const Footprint& footprint = plan.footprint;
-    const bool one_pass = footprint.kept_per_token && plan.fit == Plan::Fit::Yes;
+    const bool one_pass = footprint.kept_per_token && std::count(plan.reread.begin(), plan.reread.end(), false);
     Demand demand;
     demand.active = footprint.layers.empty() ? 1 : double(footprint.top_k) / footprint.layers[0].experts;
     demand.context = footprint.sequence_context;
@@ -97,12 +98,15 @@ Demand demand_of(const Machine& machine, const Plan& plan) {
         Demand::Part& part = demand.parts.emplace_back(Demand::Part{experts, share, share});
         part.batch_rate = host && gpu ? 1 / (1 / prompts.batch_rate + 1 / kCopyRate) : own.batch_rate;
         part.overlaps = host;
+        part.reread = share_where(footprint, i, [&](size_t layer) { return bool(plan.reread[layer]); });
         if (!host && gpu->worker) part.drive_rate = gpu->worker->drive_rate;
         if (host || gpu->worker) continue;
         const double places = (1 - share) * tier_share;
         part.at_hand += places - (tier_share < 1 ? std::min(share, places / kPlacesForADuplicate) : 0);
         part.upload_rate = 1 / (pinned / own.bus_rate + (1 - pinned) / kPageableRate);
-        if (gpu->has_twin && places > 0) part.for_cpu = share_with_twin_types(footprint, i);
+        if (gpu->has_twin && places > 0)
+            part.for_cpu =
+                share_where(footprint, i, [&](size_t layer) { return footprint.layers[layer].has_twin_types; });
         if (part.for_cpu) part.cpu_rate = machine.rates.memory_rate;
         const double layer = largest_layer(footprint, i), stages = std::min(2 * layer, experts);
         part.stage_room = std::min(1.0, share * experts / stages);

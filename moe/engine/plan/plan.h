@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "engine/cache/layout.h"
 #include "engine/plan/machine.h"
 #include "engine/plan/speed.h"
 
@@ -49,6 +50,7 @@ struct Footprint {
         int experts;
         uint64_t bytes;  // of slots for them all
         bool has_twin_types = true;
+        int kind = 0;  // as in LayerSlots
     };
 
     std::vector<Pool> pools;
@@ -97,6 +99,8 @@ struct Plan {
     Footprint footprint;  // with each layer where the plan puts it
     uint32_t batch = 0;
     std::vector<Pool> pools;
+    Layout layout;             // the loader's, without idle slots. A bank's device is its pool
+    std::vector<bool> reread;  // by layer: a long prompt reads its experts for every micro-batch
     bool resident = false;
     uint64_t kept_bytes = 0, tier_bytes = 0, pinnable_bytes = 0;
     uint64_t idle_ram = 0;         // of the pass and the checkpoints
@@ -113,10 +117,13 @@ struct Plan {
     int slots() const;
 };
 
-// Each is a pure function. planner.cpp tries loads, pools.cpp shares the memory out, and demand.cpp weighs the results.
+// Each is a pure function. planner.cpp tries loads, pools.cpp shares the memory out, tier.cpp trims the tier, and
+// demand.cpp weighs the results.
 Plan make_plan(const Machine& machine, const Wishes& wishes, const Measure& measure);
 Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& trial, Footprint footprint,
                   uint32_t batch);
+// The same plan, with only as large a tier as pays, unless the user has set its size.
+Plan with_paying_tier(const Machine& machine, Wishes wishes, Plan plan);
 Demand demand_of(const Machine& machine, const Plan& plan);
 
 // Of this machine itself, or null.

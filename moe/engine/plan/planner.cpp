@@ -150,7 +150,7 @@ private:
 }  // namespace
 
 Plan make_plan(const Machine& machine, const Wishes& wishes, const Measure& measure) {
-    return Planner(machine, wishes, measure).choose();
+    return with_paying_tier(machine, wishes, Planner(machine, wishes, measure).choose());
 }
 
 }  // namespace moe

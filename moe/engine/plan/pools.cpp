@@ -1,6 +1,8 @@
 #include <algorithm>
 
+#include "engine/cache/ram_tier.h"
 #include "engine/plan/plan.h"
+#include "engine/stream/stages.h"
 
 namespace moe {
 namespace {
@@ -8,7 +10,6 @@ namespace {
 constexpr uint64_t kStoreBuffers = 96 * MiB;
 constexpr int kStatesBeingStored = 4;
 constexpr uint64_t kSmallestTier = GiB;
-constexpr int kLayersInTier = 5;  // two for each of two size classes, which differ in size
 
 // Returns the bytes to set aside. They grow smoothly with RAM, so that more of it never leaves the experts less.
 double size_server_caches(const Machine& machine, const Wishes& wishes, Plan& plan) {
@@ -66,16 +67,33 @@ void lend_idle_memory(const Machine& machine, const Wishes& wishes, double outsi
         lend(plan.pools[1], plan.footprint.pools[1].growing);
 }
 
+// By the loader's own code, and with what a pass will ask of it.
+void lay_slots_out(Plan& plan) {
+    std::vector<LayerSlots> layers;
+    for (const Footprint::Layer& layer : plan.footprint.layers) {
+        const Placement placement{layer.pool, layer.pool == kHostPool, plan.pools[layer.pool].share};
+        layers.push_back({placement, layer.experts, layer.kind, layer.bytes / layer.experts});
+    }
+    plan.layout = lay_out(layers, {Budget::Unit::ByDevice});
+    Shape shape = plan.layout.shape(plan.footprint.top_k);
+    shape.places = count_places(plan.layout, plan.tier_bytes);
+    for (int layer = 0; layer < shape.layers(); ++layer) plan.reread.push_back(!has_room_for(shape, layer, layer + 1));
+    if (!pass_pays(int(std::count(plan.reread.begin(), plan.reread.end(), true)), shape.layers()))
+        plan.reread.assign(layers.size(), true);
+}
+
 Plan::Fit judge(const Plan& plan) {
     Plan::Fit fit = Plan::Fit::Yes;
     for (const Plan::Pool& pool : plan.pools) fit = pool.used > pool.room + 1 ? Plan::Fit::No : fit;
-    for (const Footprint::Layer& layer : plan.footprint.layers) {
-        const Plan::Pool& pool = plan.pools[layer.pool];
+    const auto& layers = plan.footprint.layers;
+    const bool has_pass = layers.empty() || std::count(plan.reread.begin(), plan.reread.end(), false);
+    for (size_t i = 0; i < layers.size(); ++i) {
+        const Plan::Pool& pool = plan.pools[layers[i].pool];
         // A stage can wait in the tier instead.
-        const bool has_tier = layer.pool != kHostPool && plan.tier_bytes >= kLayersInTier * layer.bytes &&
-                              2 * pool.slot_bytes() >= layer.bytes;
-        if (!has_tier && !holds_two_like(pool, layer)) fit = std::min(fit, Plan::Fit::Cramped);
-        if (pool.slot_bytes() * layer.experts < layer.bytes) fit = Plan::Fit::No;
+        const bool has_tier = layers[i].pool != kHostPool && plan.tier_bytes >= 2 * layers[i].bytes &&
+                              2 * pool.slot_bytes() >= layers[i].bytes;
+        if (!has_pass || (!has_tier && !holds_two_like(pool, layers[i]))) fit = std::min(fit, Plan::Fit::Cramped);
+        if (pool.slot_bytes() * layers[i].experts < layers[i].bytes) fit = Plan::Fit::No;
     }
     return fit;
 }
@@ -95,9 +113,7 @@ Arrangement Plan::arrangement() const {
 }
 
 int Plan::slots() const {
-    double count = 1e-6;
-    for (const Footprint::Layer& layer : footprint.layers) count += layer.experts * pools[layer.pool].share;
-    return fit == Fit::No ? 0 : int(count);
+    return fit == Fit::No ? 0 : layout.slots();
 }
 
 const Gpu* first_gpu(const Machine& machine) {
@@ -179,6 +195,7 @@ Plan share_memory(const Machine& machine, const Wishes& wishes, const Trial& tri
                                                                   pinned.dense + pinned.compute + plan.kept_bytes));
     }
     if (wishes.lends && !plan.resident) lend_idle_memory(machine, wishes, on_gpus - plan.tier_bytes, plan);
+    lay_slots_out(plan);
     plan.fit = judge(plan);
     plan.demand = demand_of(machine, plan);
     const Habits usual = Habits::of(Habits::Like::Usual, plan.demand.active);

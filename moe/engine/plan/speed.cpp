@@ -47,7 +47,8 @@ double prompt_seconds(const Demand& demand, double drive_rate, const Habits& hab
     for (const Demand::Part& part : demand.parts) {
         if (part.batch_rate) compute += micro_batches * used_by_one * part.bytes / part.batch_rate;
         const double again = missing(used, part.at_hand);
-        const double read = part.bytes * ((before > 0 || part.in_slots >= 1 ? again : used) + (passes - 1) * again);
+        const double read = part.bytes * ((before > 0 || part.in_slots >= 1 ? again : used) + (passes - 1) * again +
+                                          part.reread * (micro_batches - passes) * missing(used_by_one, part.at_hand));
         part.drive_rate ? elsewhere = std::max(elsewhere, read / part.drive_rate) : reads += read / drive_rate;
         if (!part.overlaps && passes == micro_batches) exposed = kExposedBefore;
         if (!part.upload_rate) continue;

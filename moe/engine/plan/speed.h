@@ -22,6 +22,7 @@ struct Demand {
         double batch_rate = 0;             // at which a micro-batch gets through those that it uses. 0: at once
         bool overlaps = true;              // a layer's reads, with its own compute
         double stage_room = 1;             // the share of a layer's experts that the slots hold beside the next layer's
+        double reread = 0;                 // the share of them that a pass reads for every micro-batch all the same
     };
 
     std::vector<Part> parts;

@@ -43,6 +43,12 @@ int input_width(const Router& router) {
     return router.mixer ? router.mixer->down.columns() : router.weights.columns();
 }
 
+void normalize(std::vector<float>& values, float epsilon) {
+    const float power = std::inner_product(values.begin(), values.end(), values.begin(), 0.f) / values.size();
+    const float scale = 1 / std::sqrt(power + epsilon);
+    for (float& value : values) value *= scale;
+}
+
 float sigmoid(float x) {
     return 1 / (1 + std::exp(-x));
 }
@@ -159,13 +165,18 @@ void Predictor::spoil(int from, int to, int top_k) {
     guesses_.resize(top_k);
 }
 
-// The input has been through the earlier layer's norm: swap its weights for the target's.
+// An input that has been through the earlier layer's norm has its weights swapped for the target's.
 void Predictor::renorm(const Router& from, const Router& to, const float* input) {
     input_.assign(input, input + to.weights.columns());
-    if (from.norm.size() != input_.size() || to.norm.size() != input_.size()) return;
-    for (size_t i = 0; i < input_.size(); ++i) {
-        input_[i] *= to.norm[i] * from.norm[i] / (from.norm[i] * from.norm[i] + 1e-20f);  // a division that survives 0
+    const bool has_norm = to.norm.size() == input_.size();
+    if (from.unnormed && has_norm) {
+        normalize(input_, to.epsilon);
+        for (size_t i = 0; i < input_.size(); ++i) input_[i] *= to.norm[i];
+    } else if (has_norm && from.norm.size() == input_.size()) {
+        for (size_t i = 0; i < input_.size(); ++i)  // a division that survives 0
+            input_[i] *= to.norm[i] * from.norm[i] / (from.norm[i] * from.norm[i] + 1e-20f);
     }
+    if (to.normed_twice) normalize(input_, to.epsilon);
 }
 
 void Predictor::mix(const Router& to, const float* streams) {
@@ -173,7 +184,7 @@ void Predictor::mix(const Router& to, const float* streams) {
     normed_.resize(count * width);
     for (int first = 0; first < count * width; first += width) {
         const float power = std::inner_product(streams + first, streams + first + width, streams + first, 0.f) / width;
-        const float scale = 1 / std::sqrt(power + to.mixer->epsilon);
+        const float scale = 1 / std::sqrt(power + to.epsilon);
         for (int i = first; i < first + width; ++i) normed_[i] = streams[i] * scale * to.norm[i];
     }
     to.mixer->down.multiply(normed_.data(), scratch_, low_);
@@ -190,10 +201,9 @@ void Predictor::gate(const Router& to) {
     const float top = *std::max_element(scores_.begin(), scores_.end());
     float sum = 0;
     for (float& value : scores_) {
-        if (to.gating == Router::Gating::Softmax) sum += value = std::exp(value - top);
-        if (to.gating == Router::Gating::Sigmoid) value = sigmoid(value);
-        if (to.gating == Router::Gating::SqrtSoftplus)
-            value = std::sqrt(value > 20 ? value : std::log1p(std::exp(value)));
+        if (to.gating == Gating::Softmax) sum += value = std::exp(value - top);
+        if (to.gating == Gating::Sigmoid) value = sigmoid(value);
+        if (to.gating == Gating::SqrtSoftplus) value = std::sqrt(value > 20 ? value : std::log1p(std::exp(value)));
     }
     for (float& value : scores_) value /= sum > 0 ? sum : 1;
     for (size_t i = 0; i < to.selection_bias.size(); ++i) scores_[i] += to.selection_bias[i];

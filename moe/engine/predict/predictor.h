@@ -7,6 +7,7 @@
 
 #include "engine/io/reader.h"
 #include "engine/predict/corrector.h"
+#include "engine/predict/router_names.h"
 
 namespace moe {
 
@@ -26,20 +27,20 @@ private:
     std::vector<float> scales_;
 };
 
+// One without weights only says what its layer's input is.
 struct Router {
-    // Softmax keeps the order of the logits, which is all that matters without a selection bias.
-    enum class Gating { Softmax, Sigmoid, SqrtSoftplus, Identity };
-
     Matrix weights;
     std::vector<float> norm;  // the weights of the RMS norm before it; each list may be empty
     std::vector<float> bias, selection_bias;
     Gating gating = Gating::Softmax;
     int groups = 0, groups_used = 0;
+    float epsilon = 0;
+    bool unnormed = false;      // its layer hands over the residual, before that norm
+    bool normed_twice = false;  // the second time without weights
 
     // With hyper-connections the input is several residual streams, which a low-rank gate mixes.
     struct Mixer {
         Matrix down, up;
-        float epsilon = 0;
     };
     std::optional<Mixer> mixer;
 };

@@ -31,7 +31,8 @@ Prefetcher::Prefetcher(Environment& environment, const Index& index, const Setti
       })) {}
 
 bool Prefetcher::wants_input(int layer) const {
-    return !broken_ && (observer_ || active()) && predictor_.knows(layer) && layer + 1 < int(index_.layers.size());
+    const bool has_use = observer_ || (active() && layer + 1 < int(index_.layers.size()));
+    return !broken_ && has_use && predictor_.knows(layer);
 }
 
 // A layer that routes by token id needs no guess.
@@ -65,6 +66,19 @@ void Prefetcher::routed(const Visit& visit, const float* input, size_t count, co
         is_posted_ = worker_ != nullptr;
     }
     worker_ ? worker_->wake() : work(posted_, impatient);
+    if (observer_ && count && !broken_) check(visit, input, int(count) / visit.tokens);
+}
+
+// Given a layer's own input, the predictor should name its route.
+void Prefetcher::check(const Visit& visit, const float* input, int width) {
+    for (int token = 0; token < visit.tokens; ++token) {
+        const auto& guesses = predictor_.guess(visit.layer, visit.layer, input + token * width, width, visit.top_k);
+        const int32_t* const route = visit.ids + token * visit.top_k;
+        for (int rank = 0; rank < std::min<int>(visit.top_k, guesses.size()); ++rank) {
+            ++stats_.router_checks;
+            stats_.router_errors += !std::count(route, route + visit.top_k, guesses[rank].expert);
+        }
+    }
 }
 
 void Prefetcher::end_decode_batch(uint64_t elapsed_ns) {
@@ -92,7 +106,8 @@ uint64_t Prefetcher::step() {
 
 void Prefetcher::work(const Task& task, const Impatience& impatient) try {
     predictor_.load_tables(impatient);
-    if (task.input.empty()) return look_past_the_token(task);
+    if (!task.input.empty()) predictor_.load(task.layer, impatient);
+    if (task.layer + 1 == int(index_.layers.size())) return look_past_the_token(task);
     look_ahead(task, impatient);
     if (is_posted_) return;
     const Stopwatch stopwatch(environment_, stats_.predict_ns);
@@ -126,7 +141,6 @@ bool Prefetcher::pays_to_go_on(int ahead) {
 
 void Prefetcher::predict(const Task& task, int ahead, bool fetch, const Impatience& impatient) {
     const int target = task.layer + ahead, width = int(task.input.size()) / task.tokens;
-    predictor_.load(task.layer, impatient);
     predictor_.load(target, impatient);
     const Stopwatch stopwatch(environment_, stats_.predict_ns);
     // A guess from further back gets a second look, with a better input, one layer on.

@@ -50,6 +50,7 @@ private:
     bool incomplete(int layer) const { return stats_.resident[layer] < index_.layers[layer].experts; }
 
     uint64_t stall_ns() const { return stats_.wait_ns - stats_.cpu_wait_ns; }
+    void check(const Visit& visit, const float* input, int width);
     uint64_t step();
     void work(const Task& task, const Impatience& impatient);
     void look_ahead(const Task& task, const Impatience& impatient);

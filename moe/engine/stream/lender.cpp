@@ -124,10 +124,12 @@ void Lender::lend(uint64_t bytes) {
         done += (slots > 0 ? cache_.lend_host_slots(bank, slots) : 0) * layout_.banks[bank].slot_bytes;
         lendable[bank] = 0;
     }
-    // A GPU's buffer loses its contents as it shrinks, so a few banks give much.
+    // A GPU's binding loses its contents as it shrinks, so a few give much.
     while (done < bytes && sum(lendable)) {
         const int bank = int(std::max_element(lendable.begin(), lendable.end()) - lendable.begin());
-        const int slots = std::min(cache_.lendable(bank), (layout_.banks[bank].slots - cache_.lent(bank)) / 2);
+        const Bank& giver = layout_.banks[bank];
+        const int step = std::max(giver.binding_slots / 2, int((bytes - done) / giver.slot_bytes) + 1);
+        const int slots = std::min({cache_.lendable(bank), (giver.slots - cache_.lent(bank)) / 2, step});
         if (!resize(bank, -slots)) break;
         done += slots * layout_.banks[bank].slot_bytes;
         lendable[bank] = cache_.lendable(bank) * layout_.banks[bank].slot_bytes;

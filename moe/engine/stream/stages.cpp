@@ -19,14 +19,16 @@ bool fits(const Shape& shape, int first, int end, double divisor) {
     return true;
 }
 
+}  // namespace
+
 // A bank that is too small can have them uploaded for each micro-batch, from a tier that holds the next ones too.
-bool fits_somewhere(Shape shape, int first, int end) {
-    for (size_t bank = 0; bank < shape.places.size(); ++bank)
-        shape.capacity[bank] = std::max(shape.capacity[bank], shape.places[bank] / 2);
+bool has_room_for(Shape shape, int first, int end) {
+    for (int bank = 0; bank < int(shape.places.size()); ++bank) {
+        const int places = shape.places[bank];
+        shape.capacity[bank] = std::max(shape.capacity[bank], places < shape.keys_in(bank) ? places / 2 : places);
+    }
     return fits(shape, first, end, 1);
 }
-
-}  // namespace
 
 Stages::Stages(Shape shape, const std::vector<Stop>& stops, int micro_batches, Cuts cuts)
     : shape_(std::move(shape)), cuts_(cuts), start_(stops.at(0).layer) {
@@ -37,7 +39,7 @@ Stages::Stages(Shape shape, const std::vector<Stop>& stops, int micro_batches, C
     longest_ = std::min(micro_batches / kMicroBatchesPerLayer, stops.back().layer / kFewestStages + 1);
     for (size_t i = 0; i < ends_.size() && cuts != Cuts::Everywhere; ++i) {
         const int first = i ? ends_[i - 1] : start_;
-        cramped_layers_ += fits_somewhere(shape_, first, ends_[i]) ? 0 : ends_[i] - first;
+        cramped_layers_ += has_room_for(shape_, first, ends_[i]) ? 0 : ends_[i] - first;
     }
     stage_ = {start_, cuts == Cuts::Blind ? end_of_stage_from(start_, true) : ends_[0]};
     stage_.ahead = end_of_stage_from(stage_.end, cuts == Cuts::Blind);

@@ -21,6 +21,12 @@ struct Stop {
     bool can_cut;  // just before its experts
 };
 
+// Whether these layers' experts can stay at hand for a stage.
+bool has_room_for(Shape shape, int first, int end);
+inline bool pass_pays(int cramped_layers, int layers) {
+    return 2 * cramped_layers <= layers;
+}
+
 // Chooses each stage as the one before it runs. A cut lies just after a router, so a stage of one layer has all its
 // routes before it starts. A longer one costs the host less, but has to read its other layers whole.
 class Stages {
@@ -35,7 +41,7 @@ public:
 
     // Those between two cuts whose experts fit neither in the slots nor in the RAM tier, and so are read again.
     int cramped_layers() const { return cramped_layers_; }
-    bool possible() const { return 2 * cramped_layers_ <= ends_.back() - start_; }
+    bool possible() const { return pass_pays(cramped_layers_, ends_.back() - start_); }
     // The layers before which a stage may start.
     std::vector<int> cuts() const { return {ends_.begin(), ends_.end() - 1}; }
 

@@ -61,6 +61,7 @@ void Streamer::begin_batch(Batch batch) noexcept {
     batch_thread_ = std::this_thread::get_id();
     batch_start_ = environment_.now_ns();
     remap_before_ = stats_.remap_ns;
+    handovers_before_ = stats_.handovers;
     visit_.prompt = (batch_.tokens > settings_.max_batch && !batch_.decode) || batch_.stage;
     if (batch_.stage && batch_.stage->opens) opening_ = batch_.stage->opens;
     if (sweeps() && (!batch_.stage || batch_.stage->opens)) sweep_.begin_prompt();
@@ -107,19 +108,20 @@ std::string Streamer::end_batch() {
     return std::exchange(error_, "");
 }
 
-// Only one token's distinct experts can be counted without seeing them.
-int Streamer::home(int layer, int tokens) {
+int Streamer::home(int layer) {
     Slot first = kNoSlot;
-    if (tokens == 1 && !trace_ && !batch_.dry) attempt([&] { first = cache_.whole_layer(layer); });
-    const uint64_t alignment = layout_.bank(layer).placement.binding_alignment;
-    const auto bindable = [&](const Part& part) { return part.tensor.bytes % alignment == 0; };
+    if (!trace_ && !batch_.dry) attempt([&] { first = cache_.whole_layer(layer); });
+    const Bank& bank = layout_.bank(layer);
+    const auto bindable = [&](const Part& part) { return part.tensor.bytes % bank.placement.binding_alignment == 0; };
     const std::vector<Part>& parts = index_.layers[layer].parts;
     if (first == kNoSlot || !std::all_of(parts.begin(), parts.end(), bindable)) return -1;
-    return first - layout_.bank(layer).first_slot;
+    first -= bank.first_slot;
+    return first % bank.binding_slots + index_.layers[layer].experts <= bank.binding_slots ? first : -1;
 }
 
-int Streamer::skip_route(int layer, int top_k, int tokens) {
-    const int first = home(layer, tokens);
+// Only one token's distinct experts can be counted without seeing them.
+int Streamer::skip_route(int layer, int top_k) {
+    const int first = home(layer);
     if (first >= 0) stats_.hits += top_k;
     return first;
 }
@@ -242,6 +244,7 @@ bool Streamer::arrived(int part) const {
 
 bool Streamer::remap(int pass, int part, int parts, int32_t* slots) {
     pin(pass, {part, parts});
+    if (parts == 0) return write_slots(part, slots), false;
     if (!arrived(parts - 1) || visit_.prompt) {  // free while we wait
         tell_prefetcher();
         look_ahead();
@@ -257,7 +260,11 @@ bool Streamer::remap(int pass, int part, int parts, int32_t* slots) {
             cache_.await_sent({part, parts});
         });
     stats_.wait_ns += stats_.copy_wait_ns - copy_wait_before;
+    write_slots(part, slots);
+    return all_there;
+}
 
+void Streamer::write_slots(int part, int32_t* slots) {
     const int first_slot = layout_.bank(visit_.layer).first_slot;
     for (size_t i = 0; i < lease_->experts.size() && !failed_; ++i)
         slot_of_expert_[lease_->experts[i]] = lease_->slots[i] - first_slot;
@@ -267,7 +274,6 @@ bool Streamer::remap(int pass, int part, int parts, int32_t* slots) {
     for (int32_t id : ids_) *slots++ = id < 0 ? kNoSlot : slot_of_expert_[id];
     for (int32_t expert : lease_->experts) slot_of_expert_[expert] = kNoSlot;
     for (const Lease::InRam& each : lease_->in_ram) slot_of_expert_[each.expert] = kNoSlot;
-    return all_there;
 }
 
 bool Streamer::wait_for(const std::function<void(const Impatience&)>& reads) {

@@ -48,11 +48,15 @@ public:
     void begin_batch(Batch batch) noexcept;
     // The error, or nothing.
     std::string end_batch();
+    // Whether this batch may end before its GPU does: it has pinned nothing, and no one will take its slots away.
+    bool may_end_early() const {
+        return visit_.prompt && !batch_.dry && !lender_ && stats_.handovers == handovers_before_;
+    }
 
     // If this is not negative, the layer needs no route: its experts lie in order from that slot of their bank.
-    int home(int layer, int tokens);
+    int home(int layer);
     // The same, and if so it counts the route as served.
-    int skip_route(int layer, int top_k, int tokens);
+    int skip_route(int layer, int top_k);
     bool wants_input(int layer) const { return !visit_.prompt && !batch_.dry && prefetcher_.wants_input(layer); }
     // `ids` has a row of top_k for each token, `stride` bytes apart. With `cpu_helps`, each of the layer's matmuls must
     // do the CPU's share.
@@ -127,6 +131,7 @@ private:
     void give_to_crew(int position, int part);
     void wait_for_parts(int part, int parts);
     bool arrived(int part) const;
+    void write_slots(int part, int32_t* slots);
     Prefetcher::Observer tracing_observer();
 
     Environment& environment_;
@@ -146,7 +151,7 @@ private:
     std::mutex turn_;
     Batch batch_;
     std::thread::id batch_thread_;
-    uint64_t batch_start_ = 0, remap_before_ = 0;
+    uint64_t batch_start_ = 0, remap_before_ = 0, handovers_before_ = 0;
     Stage stage_;
     int opening_ = 0;  // a pass's tokens, until its first route here
     Visit visit_;

@@ -33,6 +33,7 @@ class Compressed(Cut):
 
     def rules(self) -> Iterator[Rule]:
         groups = self.facts["attention.output_group_count"]
+        yield "layers", any(self.ratios), "at least 2"  # llama.cpp needs a compressed one
         yield "kv_heads", self.g["kv_heads"] == 1, "1 with compressed attention"
         yield "heads", self.heads % groups == 0, f"a multiple of {groups}"
 

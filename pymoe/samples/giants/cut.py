@@ -17,6 +17,7 @@ from pymoe.samples.weights import Weights
 BLOCK = 32  # weights, in the narrowest types
 MOST_USED = 16  # llama.cpp's graph has room for so many in each architecture
 SMALLEST_POOL = 4096  # blocks
+EMBEDDING = 16000  # drowns what the layers add to a replayed step. Four streams of it still add up to an F16
 BIAS = 0.01  # the usual size of a random one
 
 
@@ -84,7 +85,7 @@ class Cut(Weights, ABC):
             return
         before = np.full(self.g["vocab"], -1)
         before[FIRST:][: len(self.routes)] = np.roll(np.arange(len(self.routes)), 1)
-        yield *embeddings[:3], partial(blocks.one_hot, self.steps(), self.embd, embeddings[2], synthetic.EMBEDDING)
+        yield *embeddings[:3], partial(blocks.one_hot, self.steps(), self.embd, embeddings[2], EMBEDDING)
         yield *output[:3], partial(blocks.one_hot, before, self.embd, output[2], 1)
 
     def experts(self, layer: int, blk: str) -> Iterator[Tensor]:

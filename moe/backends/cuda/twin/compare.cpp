@@ -48,6 +48,7 @@ private:
     ggml_backend_buffer_ptr memory_;
     std::vector<uint8_t> bytes_[kParts];
     ggml_tensor *resident_[kParts] = {}, *streamed_[kParts] = {}, *biases_[kParts] = {};
+    ggml_expert_bank banks_[kParts] = {};
     ggml_expert_stream streams_[kParts] = {};
     float input_scale_ = 1;
 
@@ -66,7 +67,7 @@ const ggml_expert_calls Trial::kCalls = [] {
         of(s).picks_ = route->tokens;
     };
     calls.look_ahead = [](Stream*) {};
-    calls.home = [](Stream*, const ggml_tensor*) { return -1; };
+    calls.home = [](Stream*) { return -1; };
     calls.remap = [](Stream* s, int32_t, int32_t, int32_t* slots) {
         return std::fill_n(slots, of(s).picks_, -1), true;
     };
@@ -113,7 +114,8 @@ void Trial::prepare() {
         for (float& value : bias) value = std::normal_distribution<float>()(random_);
         ggml_backend_tensor_set(biases_[part], bias.data(), 0, ggml_nbytes(biases_[part]));
 
-        streams_[part] = {&kCalls, this, 0, part, kParts, resident_[part], 0, kMostTokens, 0};
+        banks_[part] = {resident_[part], int32_t(resident_[part]->ne[2]), int32_t(resident_[part]->ne[2])};
+        streams_[part] = {&kCalls, this, 0, part, kParts, &banks_[part], 0, kMostTokens, 0};
         if (!ggml_expert_stream_register(&streams_[part])) throw NoRoom();
         streamed_[part] = ggml_dup_tensor(c, resident_[part]);
         *streamed_[part] = *resident_[part];

@@ -168,12 +168,15 @@ int ggml_backend_sched_place(ggml_backend_sched_t sched, const ggml_tensor* cut)
            (place.node ? 0 : 2 * sched->splits[place.split].n_inputs);
 }
 
+// From the order, where each follows a view of its source, since reserving clears the scheduler's tables.
 void ggml_backend_sched_each_copy(ggml_backend_sched_t sched, void (*visit)(ggml_sched_copy, void*), void* data) {
     bool has_run[GGML_SCHED_MAX_BACKENDS] = {};
+    ggml_tensor** node = sched->graph.nodes;
     for (const ggml_backend_sched_split* split = sched->splits; split != sched->splits + sched->n_splits; ++split) {
         const bool opens = !std::exchange(has_run[split->backend_id], true);
-        for (ggml_tensor** input = split->inputs; input != split->inputs + split->n_inputs; ++input)
-            visit({*input, tensor_copy(*input, split->backend_id, sched->cur_copy), opens}, data);
+        while (split->n_inputs && *node != split->graph.nodes[0]) ++node;
+        for (int i = 0; i < split->n_inputs; ++i)
+            visit({split->inputs[i], node[2 * (i - split->n_inputs) + 1], opens}, data);
     }
 }
 

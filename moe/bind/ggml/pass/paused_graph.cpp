@@ -10,12 +10,6 @@ namespace {
 
 using Tensors = std::vector<ggml_tensor*>;
 
-uint64_t bytes_of(const Tensors& tensors, const std::function<bool(const ggml_tensor*)>& counts = {}) {
-    uint64_t bytes = 0;
-    for (const ggml_tensor* tensor : tensors) bytes += !counts || counts(tensor) ? ggml_nbytes(tensor) : 0;
-    return bytes;
-}
-
 // Each once.
 Tensors transients_of(ggml_backend_sched_t scheduler) {
     const Tensors nodes = nodes_of(scheduler);
@@ -31,18 +25,32 @@ Tensors transients_of(ggml_backend_sched_t scheduler) {
     return all;
 }
 
+// A back end leaves out the nodes that lack the flag.
+ggml_status run_range(ggml_backend_sched_t scheduler, const ggml_tensor* from, const ggml_tensor* to, Tensors but,
+                      std::function<ggml_status()>& compute) {
+    const auto is_left_out = [](const ggml_tensor* node) { return !(node->flags & GGML_TENSOR_FLAG_COMPUTE); };
+    but.erase(std::remove_if(but.begin(), but.end(), is_left_out), but.end());
+    const auto toggle = [](const Tensors* nodes) {
+        for (ggml_tensor* node : *nodes) node->flags ^= GGML_TENSOR_FLAG_COMPUTE;
+    };
+    toggle(&but);
+    const std::unique_ptr<const Tensors, decltype(toggle)> left_out(&but, toggle);
+    const auto call = [](void* function) { return (*static_cast<std::function<ggml_status()>*>(function))(); };
+    return ggml_backend_sched_with_range(scheduler, from, to, call, &compute);
+}
+
 uint8_t* base_of(const ggml_tensor* tensor) {
     return static_cast<uint8_t*>(ggml_backend_buffer_get_base(tensor->buffer));
 }
 
 }  // namespace
 
-bool PausedGraph::allocated(bool copy) {
+bool PausedGraph::allocated(bool copy, const Outline::Appended& appended) {
     const bool in_place = keep_addresses();
     snapshot_.reset();
     if (copy) snapshot_.reset(ggml_backend_sched_snapshot(scheduler_), ggml_sched_snapshot_free);
     const auto in_scheduler = bring_back();
-    outline_ = Outline(scheduler_);
+    outline_ = Outline(scheduler_, appended);
     return in_place;
 }
 
@@ -89,12 +97,6 @@ bool PausedGraph::is_kept(const Buffers& buffers) const {
     return snapshot_ && has_inputs_ && std::includes(buffers.begin(), buffers.end(), buffers_.begin(), buffers_.end());
 }
 
-uint64_t PausedGraph::live_bytes(const std::function<bool(const ggml_tensor*)>& counts) const {
-    uint64_t most = 0;
-    for (const auto& [block, cut] : outline_.cuts()) most = std::max(most, bytes_of(outline_.live_at(cut), counts));
-    return most;
-}
-
 std::shared_ptr<void> PausedGraph::bring_back() {
     if (!snapshot_) return nullptr;
     ggml_backend_sched_swap(scheduler_, snapshot_.get());
@@ -102,11 +104,12 @@ std::shared_ptr<void> PausedGraph::bring_back() {
 }
 
 // The scheduler makes the copies that come within the range.
-void PausedGraph::restore_inputs(Outline::Cut from, Outline::Cut to) {
+void PausedGraph::restore_inputs(const Outline::Cut& from, const Outline::Cut& to) {
     for (size_t i = 0; i < outline_.inputs().size(); ++i) {
         const Outline::Input& input = outline_.inputs()[i];
         if (!from.node) {  // it has just been set
             if (!snapshot_ || !has_inputs_ || !inputs_[i].is_banded() || input.size() != 2 || !input[1].opens) continue;
+            if (input[1].made >= to.place) continue;  // other micro-batches run before its back end does
             ggml_backend_sched_skip_copies(scheduler_, input[0].tensor);
             inputs_[i].restore(input[1].tensor, *keep_);
             continue;
@@ -122,7 +125,7 @@ void PausedGraph::restore_inputs(Outline::Cut from, Outline::Cut to) {
 void PausedGraph::move(const Tensors& live, const Shelf& shelf, bool back) {
     const auto stays_here = [&](const ggml_tensor* tensor) { return !shelf.takes || !shelf.takes(tensor); };
     live_bytes_ = bytes_of(live);
-    if (bytes_of(live, stays_here) > room_) kept_ = keep_->take(room_ = live_bytes(stays_here));
+    if (bytes_of(live, stays_here) > room_) kept_ = keep_->take(room_ = outline_.live_bytes(stays_here));
     for (size_t i = 0, here = 0, there = 0; i < live.size(); ++i) {
         size_t& end = stays_here(live[i]) ? here : there;
         const size_t at = std::exchange(end, end + ggml_nbytes(live[i]));
@@ -133,7 +136,7 @@ void PausedGraph::move(const Tensors& live, const Shelf& shelf, bool back) {
     }
 }
 
-void PausedGraph::fetch_route(Outline::Cut cut, const Tensors& live) {
+void PausedGraph::fetch_route(const Outline::Cut& cut, const Tensors& live) {
     const ggml_tensor* const ids = outline_.ids_at(cut);
     if (!(has_route_ = std::count(live.begin(), live.end(), root_of(ids)) && !ggml_is_empty(ids))) return;
     const size_t bytes = ggml_nelements(ids) * sizeof(int32_t);
@@ -141,22 +144,32 @@ void PausedGraph::fetch_route(Outline::Cut cut, const Tensors& live) {
     keep_->get_rows(ids, route_);
 }
 
-ggml_status PausedGraph::run(Outline::Cut from, Outline::Cut to, std::function<ggml_status()> compute,
+// Before what is live comes back, which may lie where their inputs do.
+ggml_status PausedGraph::run_hoisted(const Outline::Cut& cut, std::function<ggml_status()>& compute) {
+    if (cut.hoisted.empty()) return GGML_STATUS_SUCCESS;
+    restore_inputs({cut.hoisted[0], cut.hoisted_from}, cut);
+    ggml_backend_sched_synchronize(scheduler_);
+    const ggml_status status = run_range(scheduler_, cut.hoisted[0], cut.node, cut.overtaken, compute);
+    ggml_backend_sched_synchronize(scheduler_);
+    return status;
+}
+
+ggml_status PausedGraph::run(const Outline::Cut& from, const Outline::Cut& to, std::function<ggml_status()> compute,
                              const Shelf& shelf, bool wants_route) {
     const Tensors before = outline_.live_at(from), after = outline_.live_at(to);
     if (bytes_of(before) != live_bytes_ || (has_inputs_ && inputs_.size() != outline_.inputs().size()))
         throw Error("a micro-batch's graph changed: set ONEBIT_MOE_ONE_PASS=0");
     ggml_backend_sched_synchronize(scheduler_);  // the last graph's outputs may still be on their way out
     if (shelf.fetch) shelf.fetch();
+    if (const ggml_status status = run_hoisted(from, compute); status != GGML_STATUS_SUCCESS) return status;
     restore_inputs(from, to);
     move(before, shelf, true);
     ggml_backend_sched_synchronize(scheduler_);
-    const auto call = [](void* function) { return (*static_cast<std::function<ggml_status()>*>(function))(); };
-    const ggml_status status = ggml_backend_sched_with_range(scheduler_, from.node, to.node, call, &compute);
+    const ggml_status status = run_range(scheduler_, from.node, to.node, to.hoisted, compute);
     if (shelf.takes) ggml_backend_sched_synchronize(scheduler_);  // not every back end orders its copies within a GPU
     move(after, shelf, false);
     has_route_ = false;
-    if (wants_route && to.node) fetch_route(to, after);
+    if (wants_route && to.is_routed) fetch_route(to, after);
     ggml_backend_sched_synchronize(scheduler_);
     if (shelf.put_away) shelf.put_away();
     return status;

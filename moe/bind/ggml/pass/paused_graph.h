@@ -29,21 +29,19 @@ public:
     // Call each time that it has been built and allocated, before its inputs are set. It gets the addresses of the
     // first time, because a back end's fusions may depend on them, and the allocator's choice depends on which graph
     // came before. False if it cannot have them. With `copy` it is kept, so that it need not be built again.
-    [[nodiscard]] bool allocated(bool copy);
+    [[nodiscard]] bool allocated(bool copy, const Outline::Appended& appended);
     // Call once they are set. False if they would take more than `room`, which is otherwise reduced by that.
     bool keep_inputs(uint64_t& room);
     // Whether it can run without being built, if these are the buffers now.
     bool is_kept(const Buffers& buffers) const;
     const Buffers& buffers() const { return buffers_; }
     const Outline& outline() const { return outline_; }
-    // The most that is live at any cut, of the tensors that count.
-    uint64_t live_bytes(const std::function<bool(const ggml_tensor*)>& counts = {}) const;
 
     // While the result lives, the scheduler has this graph.
     [[nodiscard]] std::shared_ptr<void> bring_back();
     // Goes on from the cut where it stopped to the next. `compute` starts the graph, and this waits for it.
-    ggml_status run(Outline::Cut from, Outline::Cut to, std::function<ggml_status()> compute, const Shelf& shelf,
-                    bool wants_route);
+    ggml_status run(const Outline::Cut& from, const Outline::Cut& to, std::function<ggml_status()> compute,
+                    const Shelf& shelf, bool wants_route);
     // Just after that: the ids of the cut's matmul, row after row, or null if they are yet to be computed.
     const uint8_t* route() const { return has_route_ ? route_ : nullptr; }
 
@@ -54,9 +52,10 @@ private:
     };
 
     bool keep_addresses();
-    void restore_inputs(Outline::Cut from, Outline::Cut to);
+    void restore_inputs(const Outline::Cut& from, const Outline::Cut& to);
     void move(const std::vector<ggml_tensor*>& live, const Shelf& shelf, bool back);
-    void fetch_route(Outline::Cut cut, const std::vector<ggml_tensor*>& live);
+    ggml_status run_hoisted(const Outline::Cut& cut, std::function<ggml_status()>& compute);
+    void fetch_route(const Outline::Cut& cut, const std::vector<ggml_tensor*>& live);
 
     ggml_backend_sched_t scheduler_;
     Keep* keep_;

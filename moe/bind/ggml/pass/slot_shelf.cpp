@@ -10,9 +10,13 @@ SlotShelf::SlotShelf(StreamedWeights& weights, ggml_backend_t backend, uint64_t 
     const auto device = std::find(devices.begin(), devices.end(), ggml_backend_get_device(backend));
     borrowed_ = streamer_.borrow_slots(int(device - devices.begin()), all);
     for (int bank = 0; bank < int(borrowed_.size()); ++bank) {
-        for (int part = 0; part < kMaxParts && borrowed_[bank]; ++part) {
-            const ggml_tensor* const slots = weights.bank_tensor(bank, part);
-            if (slots) room_ += extents_.emplace_back(Extent{slots, borrowed_[bank] * slots->nb[2]}).bytes;
+        for (int part = 0; part < kMaxParts; ++part) {
+            const ggml_expert_bank* const of_part = weights.bank(bank, part);
+            for (int first = 0; of_part && first < borrowed_[bank]; first += of_part->each) {
+                const ggml_tensor* const slots = &of_part->bindings[first / of_part->each];
+                const uint64_t bytes = std::min(borrowed_[bank] - first, of_part->each) * slots->nb[2];
+                room_ += extents_.emplace_back(Extent{slots, bytes}).bytes;
+            }
         }
     }
     if (room_ < all && room_ >= kTrays * each) tray_bytes_ = each;
@@ -37,7 +41,7 @@ bool SlotShelf::suits(ggml_backend_t backend, const ggml_tensor* tensor) {
 
 PausedGraph::Shelf SlotShelf::take(const PausedGraph& graph) {
     const auto takes = [this](const ggml_tensor* tensor) { return suits(backend_, tensor); };
-    const uint64_t bytes = room_ ? graph.live_bytes(takes) : 0;
+    const uint64_t bytes = room_ ? graph.outline().live_bytes(takes) : 0;
     if (bytes == 0) return {};
     if (taken_ + bytes > room()) return by_way_of_trays(bytes);
     const uint64_t start = std::exchange(taken_, taken_ + bytes);

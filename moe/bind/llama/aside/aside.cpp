@@ -6,6 +6,7 @@
 #include "bind/llama/aside/guest_memory.h"
 #include "bind/llama/calls.h"
 #include "bind/llama/hidden_states.h"
+#include "bind/llama/memory_parts.h"
 #include "bind/llama/model_stream.h"
 #include "include/graph_range.h"
 #include "llama-model.h"
@@ -83,8 +84,7 @@ bool step_aside(llama_context& context, GuestMemory* memory, const std::function
 
 // Setting a backend sampler replaces the scheduler.
 bool can_step_aside(llama_context& context) {
-    return context.get_memory() && context.get_cparams().causal_attn && context.sampling.samplers.empty() &&
-           SequenceState(context, 0, false).divisible();
+    return can_rewind(context.get_memory()) && context.get_cparams().causal_attn && context.sampling.samplers.empty();
 }
 
 }  // namespace moe

@@ -4,6 +4,7 @@
 #include "bind/llama/exactly.h"
 #include "llama-kv-cache-dsa-iswa.h"
 #include "llama-kv-cache-dsa.h"
+#include "llama-kv-cache-dsv4.h"
 #include "llama-kv-cache-iswa.h"
 #include "llama-kv-cache-msa.h"
 #include "llama-kv-cache.h"
@@ -37,6 +38,10 @@ static_assert(sizeof(llama_memory_hybrid_iswa) == 32);
 static_assert(sizeof(llama_memory_hybrid_iswa_context) == 64);
 static_assert(sizeof(llama_memory_hybrid_idx) == 47600);
 static_assert(sizeof(llama_memory_hybrid_idx_context) == 1176);
+static_assert(sizeof(llama_kv_cache_dsv4) == 186288);
+static_assert(sizeof(llama_kv_cache_dsv4_context) == 1200);
+static_assert(sizeof(llama_kv_cache_dsv4_raw_context) == 144);
+static_assert(sizeof(llama_kv_cache_dsv4_comp_context) == 72);
 #endif
 
 MemoryMark::MemoryMark(llama_memory_context_i& context) : context_(context) {
@@ -85,6 +90,14 @@ void MemoryMark::add(llama_memory_context_i* context) {
         shared_.pools = indexed;
         add(indexed->ctx_idx.get());
         pair(indexed, indexed->ctx_attn, indexed->ctx_recr);
+    } else if (auto* compressing = exactly<llama_kv_cache_dsv4_context>(context)) {
+        // Its plans are made for the whole batch, and each sequence has a ring of its own.
+        llama_kv_cache_dsv4_raw_context& raw = *compressing->ctx_raw;
+        keep(compressing->i_next, raw.i_next, raw.kv_swa->v_cells, raw.kv_swa->v_heads);
+        keep(compressing->ctx_csa->i_cur, compressing->ctx_hca->i_cur, compressing->ctx_lid->i_cur);
+        add(raw.ctx_base_mem.get());
+        micro_batches_ = &compressing->ubatches;
+        overwrites_ = true;
     } else {
         known_ = false;
     }

@@ -1,6 +1,7 @@
 // Compiled with -fno-access-control.
 #include "bind/llama/pass/one_pass.h"
 
+#include "bind/llama/memory_parts.h"
 #include "bind/llama/pass/batch_watch.h"
 #include "llama-context.h"
 #include "llama-memory.h"
@@ -27,23 +28,25 @@ bool has_outputs(const llama_context& context) {
 
 }  // namespace
 
-// The residual streams, the experts' input, a shared expert's result, the route and a table's rows.
-uint64_t live_bytes_per_token(const llama_model& model) {
-    const llama_hparams& hparams = model.hparams;
-    // Unless its weights are merged with the mixer's, the injection comes after the experts, from the normed streams.
-    const bool injects_late = std::any_of(model.layers.begin(), model.layers.end(),
-                                          [](const llama_layer& layer) { return layer.hc_ffn_inject; });
-    const uint64_t streams = std::max(1u, hparams.dsv4_hc_mult) * (1 + injects_late);
-    const uint64_t width = hparams.n_embd_inp() + (streams + 1) * hparams.n_embd;
+// A row more is for what later graphs add: embeddings as their input, or hidden states as an output.
+void hook::graph_reserved(llama_context& context) {
+    const llama_model& model = context.get_model();
+    if (!model.moe_stream) return;
+    const Outline outline(context.get_sched(), appended_tensors(context.get_memory()));
     const StreamedTable* table = model.moe_stream->table.get();
-    return (width + 2 * hparams.n_expert) * sizeof(float) +
-           (table ? std::max(1u, hparams.ple_n_heads) * table->bytes_per_kept_row() : 0);
+    ContextStream::of(context).live_per_token =
+        outline.live_bytes() / std::min(context.n_ubatch(), context.n_ctx()) +
+        std::max(model.hparams.n_embd_inp(), model.hparams.n_embd) * sizeof(float) +
+        (table ? std::max(1u, model.hparams.ple_n_heads) * table->bytes_per_kept_row() : 0);
+}
+
+uint64_t live_bytes_per_token(const llama_context& context) {
+    return context.moe_stream->live_per_token;
 }
 
 uint64_t kept_bytes_per_token(const llama_context& context) {
     const uint64_t nodes = ggml_graph_n_nodes(ggml_backend_sched_order(context.get_sched()));
-    return live_bytes_per_token(context.get_model()) + input_bytes_per_token(context) +
-           nodes * kBytesPerNode / context.n_ubatch();
+    return live_bytes_per_token(context) + input_bytes_per_token(context) + nodes * kBytesPerNode / context.n_ubatch();
 }
 
 void note_rereading(ModelStream& stream, const std::string& reason) {
@@ -56,6 +59,7 @@ OnePass::OnePass(llama_context& context, llama_memory_context_i& memory, hook::P
       stream_(*context.get_model().moe_stream),
       keep_(ContextStream::of(context).keep),
       process_(std::move(process)),
+      appended_(appended_tensors(context.get_memory())),
       mark_(memory),
       ram_(stream_.streamer()->idle_memory(), IdleMemory::kRam) {
     ContextStream::of(context_).pass = this;
@@ -86,7 +90,7 @@ void OnePass::run_ahead() {
     const BatchWatch* watch = watch_of(context_);
     if (count < (watch && watch->has_guests() ? 1 : 2)) return;
 
-    live_room_ = context_.n_batch() * live_bytes_per_token(context_.get_model()) + kSlack;
+    live_room_ = context_.n_batch() * live_bytes_per_token(context_) + kSlack;
     input_room_ = context_.n_batch() * input_bytes_per_token(context_) + kSlack;
     keep_.begin(context_.get_sched(), live_room_ + input_room_, stream_.streamer()->stats());
     shelves_.assign(count, {});
@@ -149,7 +153,7 @@ void OnePass::allocated() {
     buffers_.clear();
     if (!staged() || failure_ != GGML_STATUS_SUCCESS) return;
     // A worker is sent each range anew, which takes longer than building it.
-    moved_ = !graph().allocated(ahead_ && !scouting_ && !stream_.workers) && stream_.fuses;
+    moved_ = !graph().allocated(ahead_ && !scouting_ && !stream_.workers, appended_) && stream_.fuses;
     buffers_ = graph().buffers();
     if (first_round_ && position_ == first_) plan();
     if (first_round_ && !can_join()) graphs_.erase(graphs_.begin() + (position_ - first_), graphs_.end());
@@ -158,15 +162,17 @@ void OnePass::allocated() {
 void OnePass::plan() {
     const std::vector<int>& blocks = stream_.blocks;
     std::vector<Stop> stops;
+    bool is_blind = bool(stream_.workers);
     for (const auto& [block, cut] : graph().outline().cuts()) {
         const auto found = std::find(blocks.begin(), blocks.end(), block);
         if (found != blocks.end()) stops.push_back({int(found - blocks.begin()), cut.node != nullptr});
+        is_blind |= cut.node && !cut.is_routed;
     }
     const Stages::Cuts cuts = stream_.options.settings.one_pass == OnePassMode::Always ? Stages::Cuts::Everywhere
-                              : stream_.workers                                        ? Stages::Cuts::Blind
+                              : is_blind                                               ? Stages::Cuts::Blind
                                                                                        : Stages::Cuts::ByRoutes;
     const Shape shape = stream_.live_shape();
-    blindly_dense_ = stream_.workers && surely_dense(shape, tokens_from(first_));
+    blindly_dense_ = is_blind && surely_dense(shape, tokens_from(first_));
     stages_.reset();
     if (!stops.empty()) stages_ = std::make_unique<Stages>(shape, stops, int(graphs_.size()), cuts);
     if (stages_ && stages_->possible() && !stages_->is_last()) {
@@ -184,7 +190,8 @@ void OnePass::plan() {
 void OnePass::find_room() {
     ggml_backend_t backend = ggml_backend_sched_get_backend(context_.get_sched(), 0);
     const uint64_t tokens = tokens_from(first_), each = micro_batch(first_).n_tokens;
-    const uint64_t there = graph().live_bytes([&](const ggml_tensor* t) { return SlotShelf::suits(backend, t); });
+    const uint64_t there =
+        graph().outline().live_bytes([&](const ggml_tensor* t) { return SlotShelf::suits(backend, t); });
     uint64_t most = 0;
     for (size_t i = 0; i < graphs_.size(); ++i) most = std::max<uint64_t>(most, micro_batch(first_ + i).n_tokens);
     if (!stream_.workers)
@@ -201,7 +208,7 @@ bool OnePass::can_join() {
         note_rereading(stream_, "its micro-batches cannot be cut alike");
         return false;
     }
-    const uint64_t bytes = graph().live_bytes();
+    const uint64_t bytes = graph().outline().live_bytes();
     const size_t number = position_ - first_;
     shelves_[number] = stream_.workers ? stream_.workers->shelf(number) : in_slots_->take(graph());
     if (bytes > live_room_)
@@ -245,18 +252,20 @@ ggml_status OnePass::compute(const std::function<ggml_status()>& start,
     const Outline::Cut from = stages_->is_first() ? Outline::Cut() : cut_before(stage.first);
     const Outline::Cut to = stages_->is_last() ? graph().outline().end() : cut_before(stage.end);
     const ggml_status status = graph().run(from, to, start, shelves_[position_ - first_], !stream_.workers);
-    if (status == GGML_STATUS_SUCCESS && to.node && !stream_.workers) foresee(to);
+    if (status == GGML_STATUS_SUCCESS && to.node && !stream_.workers) {
+        if (to.is_routed) foresee(to);
+        is_dense_ = stream_.streamer()->is_dense();
+    }
     passed(from.node, to.node);
     return status;
 }
 
-void OnePass::foresee(Outline::Cut cut) {
+void OnePass::foresee(const Outline::Cut& cut) {
     const ggml_tensor* ids = graph().outline().ids_at(cut);
     const uint8_t* bytes = graph().route();
     Streamer& streamer = *stream_.streamer();
     if (bytes || ggml_is_empty(ids))
         streamer.foresee(stages_->current().end, bytes, ids->ne[0] * sizeof(int32_t), int(ids->ne[0]), int(ids->ne[1]));
-    is_dense_ = streamer.is_dense();
 }
 
 void OnePass::finish(ggml_status status) {

@@ -12,7 +12,7 @@
 namespace moe {
 
 // For each token: the most that a batch may have live between stages, and with that its graphs and their inputs.
-uint64_t live_bytes_per_token(const llama_model& model);
+uint64_t live_bytes_per_token(const llama_context& context);
 uint64_t kept_bytes_per_token(const llama_context& context);
 
 // Once for each reason.
@@ -54,7 +54,7 @@ private:
     void find_room();
     bool can_join();
     Outline::Cut cut_before(int layer);
-    void foresee(Outline::Cut cut);
+    void foresee(const Outline::Cut& cut);
 
     llama_context& context_;
     llama_memory_context_i& memory_;
@@ -62,6 +62,7 @@ private:
     Keep& keep_;
     const hook::Process process_;
 
+    const Outline::Appended appended_;
     MemoryMark mark_;
     MemoryMark::Restore rewind_;
     std::unique_ptr<Stages> stages_;

@@ -6,6 +6,7 @@
 
 #include "bind/ggml/twins.h"
 #include "bind/llama/growing_cells.h"
+#include "bind/llama/memory_parts.h"
 #include "bind/llama/pass/one_pass.h"
 #include "llama-ext.h"
 #include "llama-model.h"
@@ -117,12 +118,14 @@ Footprint DryModel::measure(const Trial& trial) {
         for (const Layer& layer : weights.index().layers) {
             const Bank& bank = weights.layout().bank(int(footprint.layers.size()));
             footprint.layers.push_back({pool_of(weights.device_of(bank)), pool_of(model.dev_layer(layer.block)),
-                                        layer.experts, layer.experts * bank.slot_bytes, has_twin_types(layer)});
+                                        layer.experts, layer.experts * bank.slot_bytes, has_twin_types(layer),
+                                        kind_of(layer, settings_.per_layer)});
         }
         for (const Workers::Worker& worker : stream->workers ? stream->workers->all() : kNoWorkers) {
             const int pool = pool_of(worker.link.device);
             for (const Layer& layer : worker.index->layers)
-                footprint.layers.push_back({pool, pool, layer.experts, layer.experts * layer.expert_bytes()});
+                footprint.layers.push_back({pool, pool, layer.experts, layer.experts * layer.expert_bytes(), true,
+                                            kind_of(layer, settings_.per_layer)});
         }
         footprint.top_k = weights.index().top_k;
         const uint64_t values = uint64_t(trial.micro_batch) * footprint.top_k * model.hparams.n_embd;
@@ -133,9 +136,9 @@ Footprint DryModel::measure(const Trial& trial) {
         for (const Layer& layer : weights.index().layers)
             footprint.program_bytes +=
                 settings_.prefetch ? Predictor::bytes_for(model.hparams.n_embd, layer.experts) : 0;
-        if (settings_.one_pass != OnePassMode::Off && SequenceState(*context, 0, false).divisible()) {
+        if (settings_.one_pass != OnePassMode::Off && can_rewind(context->get_memory())) {
             footprint.kept_per_token = kept_bytes_per_token(*context);
-            footprint.live_per_token = live_bytes_per_token(model);
+            footprint.live_per_token = live_bytes_per_token(*context);
         }
     }
     return measured_[key] = footprint;

@@ -141,6 +141,8 @@ Json describe(const Plan& plan, const Machine& machine, const std::vector<std::s
             {"total_context", footprint.context},
             {"batch", plan.trial.micro_batch},
             {"pass_tokens", plan.batch},
+            {"reread_layers", plan.footprint.kept_per_token ? std::count(plan.reread.begin(), plan.reread.end(), true)
+                                                            : plan.reread.size()},
             {"gpu_layers", plan.trial.gpu_layers ? Json(*plan.trial.gpu_layers) : Json()},
             {"device", devices[main]},
             {"budget_bytes", machine.usable_bytes},
