@@ -42,7 +42,7 @@ def test_a_built_in_machine_serves_an_agent_from_full_pools(models, machine):
         assert plan.fits and plan.context >= 65536, size
         assert all(pool.used_bytes <= pool.room_bytes for pool in plan.pools), size
         ram, all_experts = plan.pools[0], sum(pool.expert_bytes for pool in plan.pools)
-        if plan.memory.slots + plan.tier_bytes + plan.idle_bytes < 0.9 * all_experts:
+        if plan.memory.slots + plan.tier_bytes + plan.idle_bytes < 0.99 * all_experts:
             assert ram.room_bytes - ram.used_bytes < 1.01 * GIB, size
 
 

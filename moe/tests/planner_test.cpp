@@ -119,8 +119,7 @@ TEST_CASE("every built-in machine fills its pools, and overdraws none") {
                     CHECK(plan.trial.context >= context);
             }
             if (plan.trial.context > 32768)
-                CHECK(plan.context_cost ==
-                      doctest::Approx(plan.seconds / model.plan(entry.second, 32768).seconds).epsilon(0.01));
+                CHECK(plan.context_cost == doctest::Approx(plan.seconds / model.plan(entry.second, 32768).seconds));
         }
     }
 }
@@ -193,7 +192,7 @@ TEST_CASE("a draft pays where compute is the limit, and not where the drive is")
 TEST_CASE("a Strix Halo with the default GTT uses the rest of its RAM as a tier, within the watchdog's bound") {
     const Plan plan = kModels[2].plan(built_in_machines().at("strix-halo-128"));
     CHECK(plan.pools[1].slot_bytes() > 45 * GiB);
-    CHECK(plan.tier_bytes + plan.idle_tier_bytes > 45 * GiB);
+    CHECK(plan.tier_bytes > 45 * GiB);
     CHECK(uint64_t(plan.trial.micro_batch) * plan.trial.context <= 1 << 25);
 }
 
