@@ -55,6 +55,14 @@ def experts_alone_on_vulkan(device, usual=native.model_params):
     return params
 
 
+def models_placed_on(device, folder, monkeypatch):
+    whole = native.model_params
+    for path in moe_models(folder):
+        in_part = is_software(device) and path.stem not in WHOLLY_ON_LAVAPIPE
+        monkeypatch.setattr(native, "model_params", experts_alone_on_vulkan if in_part else whole)
+        yield path
+
+
 def sizes_for(path):
     """An encoder has no memory, so it takes a batch whole."""
     return {"context": 256, "batch": 9 if path.stem in ENCODERS else 32, "micro_batch": 9}
@@ -81,10 +89,8 @@ def check(path, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_architecture(architectures, device, monkeypatch):
-    failures, whole = {}, native.model_params
-    for path in moe_models(architectures):
-        in_part = is_software(device) and path.stem not in WHOLLY_ON_LAVAPIPE
-        monkeypatch.setattr(native, "model_params", experts_alone_on_vulkan if in_part else whole)
+    failures = {}
+    for path in models_placed_on(device, architectures, monkeypatch):
         try:
             check(path, device)
         except (AssertionError, pymoe.Error) as error:
@@ -98,10 +104,8 @@ def test_given_a_routers_own_input_the_predictor_names_its_experts(
     architectures, tmp_path, device, monkeypatch, caplog
 ):
     """Its weights have 8 bits, so a near tie may go the other way. Chance would name a quarter."""
-    failures, whole = {}, native.model_params
-    for path in moe_models(architectures):
-        in_part = is_software(device) and path.stem not in WHOLLY_ON_LAVAPIPE
-        monkeypatch.setattr(native, "model_params", experts_alone_on_vulkan if in_part else whole)
+    failures = {}
+    for path in models_placed_on(device, architectures, monkeypatch):
         caplog.clear()
         stream = pymoe.Stream(slots="50%", warm=False, device=device, trace=tmp_path / path.stem)
         with pymoe.Model(path, stream, device, **sizes_for(path)) as model:

@@ -30,6 +30,13 @@ Rig::Routes using_only(int used, int shift = 0) {
     };
 }
 
+ToyModel with_odd_layer(int layer) {
+    ToyModel model(kLayers, kExperts, 2, 1120);
+    model.tensors[3 * layer].bytes /= 2;
+    model.tensors[3 * layer].shape[0] /= 2;
+    return model;
+}
+
 }  // namespace
 
 TEST_CASE("a pass reads what its routes name, once, and takes long stages only if they name nearly all") {
@@ -102,9 +109,7 @@ TEST_CASE("layers that share their state must fit in the slots together") {
 
 TEST_CASE("a layer of a size of its own gets room for all its experts, or else is the only one to be read again") {
     VirtualMachine machine;
-    ToyModel model(kLayers, kExperts, 2, 1120);
-    model.tensors[3 * 4].bytes /= 2;
-    model.tensors[3 * 4].shape[0] /= 2;
+    const ToyModel model = with_odd_layer(4);
     const Index index = model.install(machine);
     for (const int slots : {3 * kExperts - 1, 3 * kExperts, 8 * kExperts}) {
         CAPTURE(slots);
@@ -120,9 +125,7 @@ TEST_CASE("a layer of a size of its own gets room for all its experts, or else i
 
 TEST_CASE("an odd layer for which the slots have no room waits in the RAM tier") {
     VirtualMachine machine;
-    ToyModel model(kLayers, kExperts, 2, 1120);
-    model.tensors[3 * 4].bytes /= 2;
-    model.tensors[3 * 4].shape[0] /= 2;
+    const ToyModel model = with_odd_layer(4);
     const Index index = model.install(machine);
     const std::string ram = format("RAM=%dK", int(index.total_bytes() / 2 / KiB));
     Rig rig(machine, model, index, settings_of({format("SLOTS=%d", 2 * kExperts + 8), "CHUNK_KB=0", "WARM=0", ram}),

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <unordered_set>
 
+#include "bind/ggml/pass/outline.h"
 #include "bind/llama/hooks.h"
 #include "bind/llama/model_stream.h"
 #include "llama-graph.h"
@@ -20,11 +21,6 @@ bool is_streamed_matmul(const ggml_tensor* node) {
 
 bool writes_in_place(const ggml_tensor* node) {
     return node->view_src && node->op != GGML_OP_RESHAPE && node->op != GGML_OP_VIEW;
-}
-
-template <class Predicate>
-bool any_source(const ggml_tensor* node, Predicate matches) {
-    return std::any_of(node->src, node->src + GGML_MAX_SRC, [&](const ggml_tensor* s) { return s && matches(s); });
 }
 
 // `first` is the down matmul, and `last` the next layer's first streamed one.

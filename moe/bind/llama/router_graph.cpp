@@ -77,14 +77,11 @@ bool outlives(const RoutedLayer& layer, const ggml_tensor* tensor) {
     std::unordered_set<const ggml_tensor*> results = {layer.graph->nodes[matmul]};
     for (int place = matmul + 1; tensor && place < layer.graph->n_nodes; ++place) {
         const ggml_tensor* node = layer.graph->nodes[place];
-        const auto any_source = [&](auto matches) {
-            return std::any_of(node->src, node->src + GGML_MAX_SRC,
-                               [&](auto* source) { return source && matches(source); });
-        };
-        const bool follows = place - matmul >= kFarthestHoist || any_source([&](auto* s) { return results.count(s); });
+        const bool follows =
+            place - matmul >= kFarthestHoist || any_source(node, [&](auto* s) { return results.count(s); });
         if (follows && place - matmul < kFarthestHoist) results.insert(node);
         if (follows && !ggml_op_is_empty(node->op) &&
-            any_source([&](auto* s) { return root_of(s) == root_of(tensor); }))
+            any_source(node, [&](auto* s) { return root_of(s) == root_of(tensor); }))
             return true;
     }
     return false;

@@ -73,7 +73,6 @@ private:
     std::list<Worker> workers_;
     std::vector<ggml_backend_dev_t> devices_;
     std::string description_;
-
     bool takes_ = false;
     mutable std::mutex turn_, notes_mutex_;  // the second guards reports
     std::atomic<bool> started_{false};

@@ -74,8 +74,7 @@ struct Survey {
 
 // So it cannot be the later part of a fusion.
 bool starts_afresh(const ggml_tensor* node) {
-    return std::all_of(node->src, node->src + GGML_MAX_SRC,
-                       [](const ggml_tensor* source) { return !source || root_of(source)->op == GGML_OP_NONE; });
+    return !any_source(node, [](const ggml_tensor* source) { return root_of(source)->op != GGML_OP_NONE; });
 }
 
 using States = std::vector<const Survey::Root*>;
@@ -96,15 +95,13 @@ Outline::Cut cut_among_updates(ggml_backend_sched_t scheduler, const std::vector
     Outline::Cut cut{nodes[place], ggml_backend_sched_place(scheduler, nodes[place])};
     for (int i = last_matmul + 1; i < place; ++i) {
         if (ggml_op_is_empty(nodes[i]->op)) continue;
-        const auto is_early = [&](const ggml_tensor* source) { return source && early.count(root_of(source)); };
-        const auto is_at_hand = [&](const ggml_tensor* s) {
-            return !s || is_early(s) || root_of(s)->op == GGML_OP_NONE;
-        };
-        if (std::none_of(nodes[i]->src, nodes[i]->src + GGML_MAX_SRC, is_early)) {
+        const auto is_early = [&](const ggml_tensor* source) { return early.count(root_of(source)); };
+        const auto is_late = [&](const ggml_tensor* s) { return !is_early(s) && root_of(s)->op != GGML_OP_NONE; };
+        if (!any_source(nodes[i], is_early)) {
             if (!cut.hoisted.empty()) cut.overtaken.push_back(nodes[i]);
             continue;
         }
-        if (!std::all_of(nodes[i]->src, nodes[i]->src + GGML_MAX_SRC, is_at_hand)) return {};
+        if (any_source(nodes[i], is_late)) return {};
         if (cut.hoisted.empty()) cut.hoisted_from = i;
         cut.hoisted.push_back(nodes[i]);
         early.insert(root_of(nodes[i]));

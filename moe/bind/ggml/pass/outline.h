@@ -1,6 +1,7 @@
 // Where an allocated graph may be cut, and what is needed on both sides of each cut.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <unordered_set>
@@ -12,6 +13,11 @@ namespace moe {
 
 inline const ggml_tensor* root_of(const ggml_tensor* tensor) {
     return tensor->view_src ? tensor->view_src : tensor;
+}
+
+template <class Predicate>
+bool any_source(const ggml_tensor* node, Predicate matches) {
+    return std::any_of(node->src, node->src + GGML_MAX_SRC, [&](const ggml_tensor* s) { return s && matches(s); });
 }
 
 // The allocator has placed it.
