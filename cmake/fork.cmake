@@ -7,5 +7,5 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${patches} ${chec
 # Through runpy, because a script's own folder would shadow the standard library.
 execute_process(
     COMMAND ${Python_EXECUTABLE} -c "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
-            ${checkout}/pymoe/fork.py
+            ${checkout}/pymoe/native/fork.py
     COMMAND_ERROR_IS_FATAL ANY)

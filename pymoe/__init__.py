@@ -8,9 +8,9 @@ from pymoe import system as system  # on Windows, that lifts the limit on a path
 from pymoe.errors import Error, InputError
 
 if TYPE_CHECKING:
-    from pymoe.model import Model
-    from pymoe.reply import Reply, ToolCall
-    from pymoe.stream import Stats, Stream
+    from pymoe.api.model import Model
+    from pymoe.api.reply import Reply, ToolCall
+    from pymoe.api.stream import Stats, Stream
 
 # Run from the checkout, this source shadows the installed package, which has the native build.
 __path__ = extend_path(__path__, __name__)
@@ -23,4 +23,4 @@ _HOMES = {"Model": "model", "Reply": "reply", "ToolCall": "reply"}
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'pymoe' has no attribute {name!r}")
-    return getattr(import_module(f"pymoe.{_HOMES.get(name, 'stream')}"), name)
+    return getattr(import_module(f"pymoe.api.{_HOMES.get(name, 'stream')}"), name)

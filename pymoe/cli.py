@@ -10,9 +10,10 @@ from collections.abc import Container, Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from pymoe import redact, system
-from pymoe.arguments import Parser
+from pymoe import system
 from pymoe.errors import Error, InputError
+from pymoe.terminal import redact
+from pymoe.terminal.arguments import Parser
 
 COMMANDS = {
     "serve": "size the budget and become llama-server",

@@ -8,8 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
-from pymoe import certificates, system
+from pymoe import system
 from pymoe.errors import Error
+from pymoe.system import certificates
 
 
 def folder() -> Path:

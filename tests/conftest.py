@@ -17,15 +17,19 @@ os.environ["XDG_CONFIG_HOME"] = os.environ["APPDATA"] = str(Path(__file__, "noth
 if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 
-import narrow_models  # noqa: E402
-from support import TINY, Faults, build_fault_shim  # noqa: E402
+from support import (  # noqa: E402
+    TINY,
+    Faults,
+    build_fault_shim,
+    narrow_models,
+)
 
 from pymoe import programs, system  # noqa: E402
-from pymoe.bench.server import Server  # noqa: E402
-from pymoe.folders import cache_folder  # noqa: E402
-from pymoe.samples import granite as granite_source  # noqa: E402
-from pymoe.samples import hybrid as hybrid_source  # noqa: E402
-from pymoe.samples import synthetic  # noqa: E402
+from pymoe.lab.bench.server import Server  # noqa: E402
+from pymoe.lab.samples import granite as granite_source  # noqa: E402
+from pymoe.lab.samples import hybrid as hybrid_source  # noqa: E402
+from pymoe.lab.samples import synthetic  # noqa: E402
+from pymoe.system.folders import cache_folder  # noqa: E402
 
 USER_CACHE = cache_folder().parent
 collect_ignore = [] if system.WINDOWS else ["windows"]  # ci/windows runs those

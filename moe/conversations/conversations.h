@@ -2,9 +2,9 @@
 // starts from, and what is saved. A request that needs the drive waits by itself, while the others go on.
 #pragma once
 
-#include "conversations/prompt_store.h"
-#include "conversations/schedule.h"
-#include "conversations/turns.h"
+#include "conversations/store/prompt_store.h"
+#include "conversations/schedule/schedule.h"
+#include "conversations/schedule/cell_queue.h"
 
 namespace moe {
 

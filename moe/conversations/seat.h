@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "conversations/prompt_file.h"
+#include "conversations/store/prompt_file.h"
 
 namespace moe {
 

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "conversations/lineage.h"
+#include "conversations/store/lineage.h"
 
 namespace moe::test {
 

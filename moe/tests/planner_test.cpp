@@ -1,4 +1,4 @@
-// The planner's properties, on models that are formulas. tests/test_plan.py puts real headers to it.
+// The planner's properties, on models that are formulas. tests/planning/test_plan.py puts real headers to it.
 #include "cluster/split.h"
 #include "engine/plan/needs.h"
 #include "tests/support.h"

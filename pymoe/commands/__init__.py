@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pymoe.files import read_text as read_text
-from pymoe.limits import MOST_THREADS
+from pymoe.native.limits import MOST_THREADS
+from pymoe.system.files import read_text as read_text
 
 MODEL_HELP = "a GGUF file (any shard), repo:quant on Hugging Face, or a name that pymoe list shows"
 SLOTS_HELP = "a count, a share (25%%), a size (24G) or auto"

@@ -7,17 +7,20 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from pymoe import display, expert_timing, hub, native
-from pymoe.arguments import Parser, two_models
-from pymoe.bench import bus, crowd, crowd_report, drive, report
-from pymoe.bench.lineup import Contender, Lineup
-from pymoe.bench.race import Race
-from pymoe.bench.workload import Workload, check_replay
 from pymoe.commands import MODEL_HELP, SLOTS_HELP, Result, add_device, add_json_flag, number
-from pymoe.display import printable, table
 from pymoe.errors import InputError
-from pymoe.facts import Facts
-from pymoe.files import drafting
+from pymoe.lab.bench import bus, crowd, crowd_report, drive, report
+from pymoe.lab.bench.lineup import Contender, Lineup
+from pymoe.lab.bench.race import Race
+from pymoe.lab.bench.workload import Workload, check_replay
+from pymoe.models import lookup
+from pymoe.native import libllama
+from pymoe.native.facts import Facts
+from pymoe.planning import expert_timing
+from pymoe.system.files import drafting
+from pymoe.terminal import display
+from pymoe.terminal.arguments import Parser, two_models
+from pymoe.terminal.display import printable, table
 
 AGENT_PROMPT, AGENT_TURN, AGENT_TURNS, AGENT_BATCH = 8192, 200, 3, 4096
 DECODE = 128
@@ -142,15 +145,17 @@ def bench_drive(args: argparse.Namespace, facts: Facts) -> Result:
 
 
 def bench_experts(args: argparse.Namespace, facts: Facts) -> Result:
-    devices = [native.find_device(args.device)] if args.device else native.devices()
-    results = [expert_timing.time_block(facts, device, args.threads or native.default_threads()) for device in devices]
+    devices = [libllama.find_device(args.device)] if args.device else libllama.devices()
+    results = [
+        expert_timing.time_block(facts, device, args.threads or libllama.default_threads()) for device in devices
+    ]
     rows = ((each["device"], f"{each['ms']:.3f}", f"{each['bytes_per_s'] / 1e9:.1f}") for each in results)
     return Result({"results": results}, table(("device", "ms for one token", "GB/s of weights"), rows))
 
 
 def choose_workload(args: argparse.Namespace, facts: Facts) -> Workload:
-    device = native.find_device(args.device) if args.device else native.default_device()
-    threads = args.threads or native.default_threads()
+    device = libllama.find_device(args.device) if args.device else libllama.default_device()
+    threads = args.threads or libllama.default_threads()
     decode = args.decode or DECODE
     if args.workload == "conversation":
         if args.keep_loaded:
@@ -179,7 +184,7 @@ def choose_workload(args: argparse.Namespace, facts: Facts) -> Workload:
 
 
 def line_up(args: argparse.Namespace, work: Workload) -> Lineup:
-    memory, map_memory = (native.parse_size(text) if text else None for text in (args.memory, args.map_memory))
+    memory, map_memory = (libllama.parse_size(text) if text else None for text in (args.memory, args.map_memory))
     vram, recall = getattr(args, "vram", None), getattr(args, "recall", None)
     if recall is None and work.cold and work.facts.replay_tokens:
         recall = CONVERSATION_RECALL
@@ -243,5 +248,5 @@ def run(args: argparse.Namespace) -> Result:
     if args.model and args.path and args.model != args.path:
         raise InputError(two_models(args.path, args.model))
     name = args.model or args.path
-    facts = hub.inspect(hub.resolve(name)) if args.kind == "drive" else hub.inspect_moe(name)
+    facts = lookup.inspect(lookup.resolve(name)) if args.kind == "drive" else lookup.inspect_moe(name)
     return {"model": bench_model, "drive": bench_drive, "experts": bench_experts}[args.kind](args, facts)

@@ -3,14 +3,16 @@ import json
 from contextlib import ExitStack
 from pathlib import Path
 
-from pymoe import drives, hub, programs, system
+from pymoe import programs, system
 from pymoe.commands import Result
-from pymoe.display import table
 from pymoe.doctor import Check, gpu, report, storage, twins
 from pymoe.doctor.trial import Trial
 from pymoe.errors import Error, InputError
-from pymoe.files import drafting
-from pymoe.folders import cache_folder
+from pymoe.models import lookup
+from pymoe.planning import drives
+from pymoe.system.files import drafting
+from pymoe.system.folders import cache_folder
+from pymoe.terminal.display import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +37,8 @@ def check_download_drive() -> list[Check]:
 
 
 def check_machine(model: str | None) -> list[Check]:
-    if model and (not hub.parse(model) or hub.variants_of(model)):
-        facts = hub.inspect(hub.resolve(model))
+    if model and (not lookup.parse(model) or lookup.variants_of(model)):
+        facts = lookup.inspect(lookup.resolve(model))
         last = Path(facts.shards[-1])
         with ExitStack() as cleanup:
             places = storage.expert_places(facts) or [(cleanup.enter_context(drives.probe_file(last.parent)), 0)]

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from pymoe.commands import Result
 from pymoe.errors import Error, InputError
-from pymoe.fork import Fork, ForkError
+from pymoe.native.fork import Fork, ForkError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

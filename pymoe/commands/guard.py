@@ -6,10 +6,10 @@ import subprocess
 import sys
 import time
 
-from pymoe import native
 from pymoe.commands import Result
-from pymoe.display import size
 from pymoe.errors import Error, InputError
+from pymoe.native import libllama
+from pymoe.terminal.display import size
 
 POLL_S = 0.02  # a model that is loading takes gigabytes a second
 
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def available() -> int:
-    return native.call("host_memory")["available"]
+    return libllama.call("host_memory")["available"]
 
 
 def signal_group(group: int, number: int) -> None:
@@ -41,7 +41,7 @@ def is_running(child: subprocess.Popen[bytes]) -> bool:
 
 
 def run(args: argparse.Namespace) -> Result:
-    floor, lowest = native.parse_size(args.floor), available()
+    floor, lowest = libllama.parse_size(args.floor), available()
     if lowest < floor:
         raise Error(f"only {size(lowest)} is available, which is already below the floor: the command was not started")
     try:

@@ -2,9 +2,9 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from pymoe import hub
 from pymoe.commands import MODEL_HELP, Result
-from pymoe.display import printable, size, table
+from pymoe.models import lookup
+from pymoe.terminal.display import printable, size, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Result:
     with tempfile.TemporaryDirectory() as scratch:
-        facts = hub.inspect(next(hub.headers(args.model, Path(scratch), every_quant=False))[1])
+        facts = lookup.inspect(next(lookup.headers(args.model, Path(scratch), every_quant=False))[1])
     text = f"{printable(facts.architecture)}: {size(facts.dense_bytes)} of dense weights"
     if not facts.layers:
         return Result(facts, f"{text}, and no routed experts")

@@ -3,14 +3,15 @@ import os
 import sys
 import time
 
-from pymoe import redact, system
-from pymoe.agents import AGENTS, KEY_VARIABLE
-from pymoe.agents import ROOMY_CONTEXT as ROOMY_CONTEXT
+from pymoe import system
+from pymoe.agents.endpoints import Endpoint as Endpoint
+from pymoe.agents.endpoints import ask_server as ask_server
+from pymoe.agents.setups import AGENTS, KEY_VARIABLE
+from pymoe.agents.setups import ROOMY_CONTEXT as ROOMY_CONTEXT
 from pymoe.commands import Result, add_json_flag
-from pymoe.display import printable
-from pymoe.endpoints import Endpoint as Endpoint
-from pymoe.endpoints import ask_server as ask_server
 from pymoe.errors import InputError
+from pymoe.terminal import redact
+from pymoe.terminal.display import printable
 
 READING_SECONDS = 3  # for a warning, before the agent takes the whole screen
 

@@ -1,9 +1,9 @@
 import argparse
 
-from pymoe import downloaded, installed, stored_prompts
 from pymoe.commands import Result
-from pymoe.display import printable, size, table
-from pymoe.folders import hub_folder, prompts_folder
+from pymoe.models import downloaded, installed, stored_prompts
+from pymoe.system.folders import hub_folder, prompts_folder
+from pymoe.terminal.display import printable, size, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

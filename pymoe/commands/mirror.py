@@ -10,11 +10,13 @@ from typing import Any
 
 import filelock
 
-from pymoe import hub, native, system
+from pymoe import system
 from pymoe.commands import MODEL_HELP, Result
-from pymoe.display import printable, progress, size
 from pymoe.errors import Error, InputError
-from pymoe.files import writing
+from pymoe.models import lookup
+from pymoe.native import libllama
+from pymoe.system.files import writing
+from pymoe.terminal.display import printable, progress, size
 
 LOCK = ".pymoe-mirror.lock"
 MIB = 1 << 20
@@ -73,10 +75,10 @@ def copy(model: str, folder: Path, limit: int) -> dict[str, Any]:
         shown = done
         return not stopping.is_set()
 
-    callback = native.lib.pymoe_progress(report)
+    callback = libllama.lib.pymoe_progress(report)
     with ExitStack() as bar, ThreadPoolExecutor(1) as pool:
         try:
-            copying = pool.submit(native.call, "mirror", model, folder, limit, callback, None, failure=Error)
+            copying = pool.submit(libllama.call, "mirror", model, folder, limit, callback, None, failure=Error)
             while not wait([copying], 0.1).done:  # on Windows, Ctrl-C ends no wait
                 pass
             return copying.result()
@@ -93,10 +95,10 @@ def run(args: argparse.Namespace) -> Result:
     if os.pathsep in str(folder):
         mark = "semicolon" if system.WINDOWS else "colon"
         raise InputError(f"a mirror's folder cannot have a {mark} in its path, which separates mirrors: {folder}")
-    limit = None if args.size is None else native.parse_size(args.size)
+    limit = None if args.size is None else libllama.parse_size(args.size)
     if limit == 0:
         raise InputError("--size must be above 0: leave it out to copy every expert")
-    facts = hub.inspect_moe(args.model)
+    facts = lookup.inspect_moe(args.model)
     files = [folder / f"{Path(shard).name}.mirror" for shard in facts.shards]
     with claiming(folder):
         require_room(folder, files, min(limit or facts.expert_bytes, facts.expert_bytes))

@@ -1,10 +1,13 @@
 import argparse
 from pathlib import Path
 
-from pymoe import display, hub, native, stream
+from pymoe.api import stream
 from pymoe.commands import Result, add_model, number
 from pymoe.errors import InputError
-from pymoe.traces import Trace
+from pymoe.models import lookup
+from pymoe.native import libllama
+from pymoe.native.traces import Trace
+from pymoe.terminal import display
 
 PREFETCH = ["none", "k", "2k", "oracle"]
 
@@ -33,7 +36,7 @@ def run(args: argparse.Namespace) -> Result:
     recorded = {row["predictor"] for row in trace.summary["predictors"]}
     if args.prefetch in ("k", "2k") and f"{('one', 'two')[args.lookahead - 1]} ahead, k" not in recorded:
         raise InputError(f"{args.trace} has no such predictions: record it with pymoe trace, or use --prefetch oracle")
-    options = native.lib.pymoe_replay_options(
+    options = libllama.lib.pymoe_replay_options(
         PREFETCH.index(args.prefetch),
         args.lookahead,
         args.compute_ms,
@@ -42,8 +45,8 @@ def run(args: argparse.Namespace) -> Result:
         args.tokens,
         not args.no_pin,
     )
-    result = native.call(
-        "replay", hub.resolve(args.model), trace.handle, native.variable_list(settings.variables()), options
+    result = libllama.call(
+        "replay", lookup.resolve(args.model), trace.handle, libllama.variable_list(settings.variables()), options
     )
     stats = stream.Stats(**result["stats"])
     return Result(

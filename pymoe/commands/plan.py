@@ -7,14 +7,17 @@ from functools import cache
 from itertools import islice
 from pathlib import Path
 
-from pymoe import backends, budget, estimate, hub, limits, native, rates, server_flags
-from pymoe.clusters import Cluster, add_machines, describe
 from pymoe.commands import MODEL_HELP, Result, add_device, number, serve
-from pymoe.display import printable, progress, size, table
 from pymoe.errors import InputError
-from pymoe.folders import cache_folder
-from pymoe.serve_lines import context_hint, draft_hint
-from pymoe.traces import Trace
+from pymoe.models import lookup
+from pymoe.native import backends, libllama, limits
+from pymoe.native.traces import Trace
+from pymoe.planning import budget, estimate, rates
+from pymoe.planning.clusters import Cluster, add_machines, describe
+from pymoe.serving import server_flags
+from pymoe.serving.serve_lines import context_hint, draft_hint
+from pymoe.system.folders import cache_folder
+from pymoe.terminal.display import printable, progress, size, table
 
 AGENT_CONTEXT = 65536
 COMFORTABLE_TOK_S = 20
@@ -88,10 +91,10 @@ def given_pace(drive: str | None) -> float | None:
 
 def headers(model: str, scratch: Path) -> Iterator[tuple[str, Path]]:
     if not Path(model).is_dir():
-        yield from hub.headers(model, scratch, every_quant=True)
+        yield from lookup.headers(model, scratch, every_quant=True)
         return
     files = [path for path in sorted(Path(model).rglob("*.gguf")) if not NO_MODEL.search(path.name)]
-    if not (found := [(str(path), path) for path in files if hub.inspect(path).layers]):
+    if not (found := [(str(path), path) for path in files if lookup.inspect(path).layers]):
         raise InputError(f"{model} holds no GGUF of a model with experts")
     yield from found
 
@@ -161,7 +164,7 @@ def assumptions_of(args: argparse.Namespace, first: Forecast, machine: object) -
 
 
 def run(args: argparse.Namespace) -> Result:
-    memory = native.parse_size(args.memory) if args.memory else 0
+    memory = libllama.parse_size(args.memory) if args.memory else 0
     if args.memory and not memory:
         raise InputError("--memory must be more than 0")
     trace = Trace(args.trace) if args.trace else None
@@ -171,7 +174,7 @@ def run(args: argparse.Namespace) -> Result:
     machine = args.machine and args.machine[0]
     settings = serve.settings_of(args, slots="auto", machine=machine, pace=given_pace(args.drive))
     if settings.machine:
-        native.call("machine", settings.machine)
+        libllama.call("machine", settings.machine)
     backends.require_devices([] if settings.machine else [settings.device])
     plans: list[Forecast] = []
     clusters: list[Cluster] = []
@@ -179,7 +182,7 @@ def run(args: argparse.Namespace) -> Result:
     with tempfile.TemporaryDirectory() as scratch, progress("planning", len(args.models)) as advance:
         for model in args.models:
             for name, path in headers(model, Path(scratch)):
-                facts, own = hub.inspect_moe(path), settings
+                facts, own = lookup.inspect_moe(path), settings
                 if path.is_relative_to(scratch) and not (settings.machine or settings.pace):
                     own = replace(settings, pace=drive_rate(None) / 1e9)  # only its headers are here
                 plan = budget.choose(path, server, own, memory, flags, measured=True)

@@ -2,10 +2,11 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from pymoe import display, native
 from pymoe.commands import Result, number
 from pymoe.errors import InputError
-from pymoe.traces import Trace
+from pymoe.native import libllama
+from pymoe.native.traces import Trace
+from pymoe.terminal import display
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> Result:
         raise InputError(f"there is no policy {min(unknown)!r}: use {', '.join(known)}")
     experts = summary["layers"] * summary["experts"]
     budgets = args.slots or [str(n) for n in sorted({max(1, experts * eighths // 8) for eighths in (1, 2, 4, 6)})]
-    expert_bytes = native.parse_size(args.expert_size) if args.expert_size else summary["expert_bytes"]
+    expert_bytes = libllama.parse_size(args.expert_size) if args.expert_size else summary["expert_bytes"]
     window, tokens = args.mtp + 1, summary["decode_tokens"] - args.warm
 
     results: list[dict[str, Any]] = []

@@ -1,8 +1,8 @@
 import argparse
 
-from pymoe import hub
 from pymoe.commands import Result
 from pymoe.errors import InputError
+from pymoe.models import lookup
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,9 +10,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
-    if not (named := hub.parse(args.model)):
+    if not (named := lookup.parse(args.model)):
         raise InputError(f"{args.model} is a path, or no repository's name: give owner/repo or owner/repo:quant")
-    fetched = hub.pull(*named)
+    fetched = lookup.pull(*named)
     files = {"path": fetched.path, "projector": fetched.projector, "mtp": fetched.mtp}
     paths = {kind: path and str(path) for kind, path in files.items()}
     return Result({"model": args.model} | paths, str(fetched.path))

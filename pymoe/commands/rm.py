@@ -2,10 +2,10 @@ import argparse
 import os
 from pathlib import Path
 
-from pymoe import downloaded, hub, installed, stored_prompts
 from pymoe.commands import Result
-from pymoe.display import printable, size
 from pymoe.errors import InputError
+from pymoe.models import downloaded, installed, lookup, stored_prompts
+from pymoe.terminal.display import printable, size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def refuse_borrowed(model: str) -> None:
-    library, named = installed.Library(), hub.parse(model)
+    library, named = installed.Library(), lookup.parse(model)
     for theirs in library.matches(model) or (library.copies(*named) if named else ()):
         how = f"ollama rm {theirs.name}" if theirs.program == installed.ollama.PROGRAM else theirs.program
         raise InputError(
@@ -26,7 +26,7 @@ def refuse_borrowed(model: str) -> None:
 
 def remove_model(model: str) -> tuple[str, int]:
     """Only an exact name will do: a looser match could take another model when the command is repeated."""
-    named = hub.REPO.fullmatch(model)
+    named = lookup.REPO.fullmatch(model)
     here = list(downloaded.models(named["repo"])) if named else []
     if not named or not here:
         refuse_borrowed(model)

@@ -2,9 +2,10 @@ import argparse
 import time
 from dataclasses import asdict
 
-from pymoe import display, stream
+from pymoe.api import stream
+from pymoe.api.model import Model
 from pymoe.commands import SLOTS_HELP, Result, add_device, add_model, number
-from pymoe.model import Model
+from pymoe.terminal import display
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

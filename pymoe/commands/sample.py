@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from pymoe import native
 from pymoe.commands import Result, add_json_flag, number
-from pymoe.display import size
 from pymoe.errors import Error, InputError
-from pymoe.files import drafting
-from pymoe.samples import drafts, giants, hybrid, limits, synthetic
+from pymoe.lab.samples import drafts, giants, hybrid, limits, synthetic
+from pymoe.native import libllama
+from pymoe.system.files import drafting
+from pymoe.terminal.display import size
 
 MOST_LAYERS = 512  # llama.cpp's
 SIZES = tuple(synthetic.GEOMETRIES["tiny"])  # a flag each
@@ -102,7 +102,7 @@ def write_plain(args: argparse.Namespace, sizes: dict[str, int], routes: np.ndar
     if (dense := getattr(args, "dense", None)) is not None:
         if table is None:
             raise InputError("--dense needs --table: only a hybrid model has shared experts to widen")
-        shared_ff = hybrid.shared_ff_for(geometry, table, native.parse_size(dense))
+        shared_ff = hybrid.shared_ff_for(geometry, table, libllama.parse_size(dense))
     with drafting_model(args, weight_bytes(geometry, table, args.mtp, shared_ff)) as draft:
         if args.routes == "generated":
             routes = synthetic.generated_routes(geometry, args.seed, args.header_only)
@@ -115,20 +115,20 @@ def write_plain(args: argparse.Namespace, sizes: dict[str, int], routes: np.ndar
 def write_synthetic(args: argparse.Namespace) -> Path:
     sizes, routes = {}, None
     if args.routes and args.routes != "generated":
-        from pymoe.traces import Trace
+        from pymoe.native.traces import Trace
 
         trace = Trace(Path(args.routes))
         routes = trace.routes()
         sizes = {"layers": routes.shape[1], "used": routes.shape[2], "experts": trace.summary["experts"]}
     sizes |= {key: getattr(args, key) for key in SIZES if getattr(args, key)}
-    table = None if args.table is None else native.parse_size(args.table)
+    table = None if args.table is None else libllama.parse_size(args.table)
     (write_giant if args.geometry in giants.GIANTS else write_plain)(args, sizes, routes, table)
     return args.out
 
 
 def run(args: argparse.Namespace) -> Result:
     if args.kind == "granite":
-        from pymoe.samples import granite
+        from pymoe.lab.samples import granite
 
         path = granite.fetch(args.quant)
     else:

@@ -8,33 +8,26 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from pymoe import (
-    backends,
-    budget,
-    config_file,
-    hub,
-    model_ids,
-    native,
-    network,
-    programs,
-    redact,
-    server_flags,
-    stream,
-    system,
-)
-from pymoe.arguments import two_models
+from pymoe import programs, system
+from pymoe.api import stream
 from pymoe.commands import MODEL_HELP, SLOTS_HELP, Result
-from pymoe.display import printable, size
 from pymoe.errors import Error, InputError
-from pymoe.serve_lines import WORTH_A_HINT as WORTH_A_HINT
-from pymoe.serve_lines import WORTH_MENTIONING as WORTH_MENTIONING
-from pymoe.serve_lines import address_lines as address_lines
-from pymoe.serve_lines import context_hint as context_hint
-from pymoe.serve_lines import describe as describe
-from pymoe.serve_lines import draft_hint, router_lines, store_lines
-from pymoe.serve_lines import kv_hint as kv_hint
-from pymoe.server_flags import given
-from pymoe.server_flags import given_number as given_number
+from pymoe.models import lookup, model_ids
+from pymoe.native import backends, libllama
+from pymoe.planning import budget
+from pymoe.serving import config_file, network, server_flags
+from pymoe.serving.serve_lines import WORTH_A_HINT as WORTH_A_HINT
+from pymoe.serving.serve_lines import WORTH_MENTIONING as WORTH_MENTIONING
+from pymoe.serving.serve_lines import address_lines as address_lines
+from pymoe.serving.serve_lines import context_hint as context_hint
+from pymoe.serving.serve_lines import describe as describe
+from pymoe.serving.serve_lines import draft_hint, router_lines, store_lines
+from pymoe.serving.serve_lines import kv_hint as kv_hint
+from pymoe.serving.server_flags import given
+from pymoe.serving.server_flags import given_number as given_number
+from pymoe.terminal import redact
+from pymoe.terminal.arguments import two_models
+from pymoe.terminal.display import printable, size
 
 ALIASES = {"-m": "--model", "-hf": "--model", "-hfr": "--model", "--hf-repo": "--model", "-hff": "--hf-file"}
 OWN_FLAGS = (
@@ -113,7 +106,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
     return parser.parse_args(own, argparse.Namespace(passed=passed))
 
 
-def model_flags(args: argparse.Namespace, configured: Sequence[str] = ()) -> tuple[list[str], hub.Fetched | None]:
+def model_flags(args: argparse.Namespace, configured: Sequence[str] = ()) -> tuple[list[str], lookup.Fetched | None]:
     """With the model, which it downloads if need be. A router has none. `configured` are config.ini's flags."""
     told, model, file = [*configured, *args.passed], args.model, args.hf_file
     repository = given(told, "HF_REPO", "--hf-repo")
@@ -131,13 +124,13 @@ def model_flags(args: argparse.Namespace, configured: Sequence[str] = ()) -> tup
         return [], None
     if other := given(told, "DOCKER_REPO", "-dr", "--docker-repo"):
         raise InputError(two_models(model, other))
-    if file and not hub.parse(model):
+    if file and not lookup.parse(model):
         print(f"pymoe: --hf-file is ignored, because {printable(model)} is no repository", file=sys.stderr)
     source = "-m" if args.model else "the model that config.ini or a variable names"
     for flag in ("--models-dir", "--models-preset"):
         if flag in (word.replace("_", "-") for word in (args.passed if args.model else told)):
             print(f"pymoe: {flag} is ignored beside {source}: leave that out for router mode", file=sys.stderr)
-    fetched = hub.fetch(model, file)
+    fetched = lookup.fetch(model, file)
     if given_number(told, "CTX_SIZE", "-c", "--ctx-size") == 0:
         budget.require_own_context(fetched.path)
     alias = ["--alias", model_ids.id_of(model, fetched)] if given(told, "ALIAS", "-a", "--alias") is None else []
@@ -185,7 +178,7 @@ def run(args: argparse.Namespace) -> Result:
     flags.append("--metrics")
     is_router = fetched is None
     rest = [*(["--host", "127.0.0.1"] if given(told, "HOST", "--host") is None else []), *passed]
-    automatic = native.call("check_variables", native.variable_list(settings.variables()))["auto"]
+    automatic = libllama.call("check_variables", libllama.variable_list(settings.variables()))["auto"]
     if not is_router and given(told, "RPC", "--rpc"):
         os.environ.update(network.drive_variable(Path(flags[1]), settings))
     answer = budget.ask_measured(flags + rest, settings.variables())
@@ -211,11 +204,11 @@ def run(args: argparse.Namespace) -> Result:
             *([plan.split] if plan.split else []),
             *context_hint(plan),
             *hints,
-            *(draft_hint(plan, told) if fetched.mtp or hub.inspect(fetched.path).has_mtp_head else []),
+            *(draft_hint(plan, told) if fetched.mtp or lookup.inspect(fetched.path).has_mtp_head else []),
         ]
         variables = settings.variables()
 
-    lines += backends.hints(native.cuda_devices)
+    lines += backends.hints(libllama.cuda_devices)
     flags += rest
     shown = redact.words(flags)
     lines.append(system.shell_command(["llama-server", *shown], variables))

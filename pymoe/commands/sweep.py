@@ -4,10 +4,14 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from pymoe import display, hub, native, quality, stream
+from pymoe.api import stream
+from pymoe.api.model import Model
 from pymoe.commands import MODEL_HELP, Result, add_device, number
 from pymoe.errors import InputError
-from pymoe.model import Model
+from pymoe.lab import quality
+from pymoe.models import lookup
+from pymoe.native import libllama
+from pymoe.terminal import display
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,12 +45,12 @@ def label(row: dict[str, Any]) -> str:
 
 
 def run(args: argparse.Namespace) -> Result:
-    memory = native.parse_size(args.memory) if args.memory else native.call("host_memory")["usable"]
+    memory = libllama.parse_size(args.memory) if args.memory else libllama.call("host_memory")["usable"]
     grid = [
         stream.from_environment(slots=slots, subst=ratio, subst_rule=args.subst_rule, warm=False)
         for slots, ratio in product(args.slots, args.subst or [0.0, 0.5])
     ]
-    facts = {name: hub.inspect_moe(name) for name in args.models}
+    facts = {name: lookup.inspect_moe(name) for name in args.models}
     if len({(f.architecture, f.layers, f.experts) for f in facts.values()}) != 1:
         raise InputError("these are not quants of one MoE model")
     best = max(facts, key=lambda name: facts[name].weight_bytes)

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from pymoe import redact, server_client
 from pymoe.commands import Result, number
-from pymoe.display import printable
 from pymoe.errors import Error, InputError
-from pymoe.keyboard import quit_key
+from pymoe.serving import server_client
+from pymoe.terminal import redact
+from pymoe.terminal.display import printable
+from pymoe.terminal.keyboard import quit_key
 from pymoe.top import samples, screen, views
 from pymoe.top.samples import SAMPLE as SAMPLE
 from pymoe.top.samples import WORKER as WORKER

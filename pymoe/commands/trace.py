@@ -2,13 +2,14 @@ import argparse
 from itertools import takewhile
 from pathlib import Path
 
-from pymoe import hub, stream
-from pymoe.chats import read_chat
+from pymoe.api import stream
+from pymoe.api.model import Model
 from pymoe.commands import Result, add_device, add_model, number
 from pymoe.errors import Error, InputError
-from pymoe.files import drafting
-from pymoe.model import Model
-from pymoe.traces import Trace
+from pymoe.lab.chats import read_chat
+from pymoe.models import lookup
+from pymoe.native.traces import Trace
+from pymoe.system.files import drafting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,8 +54,8 @@ def run(args: argparse.Namespace) -> Result:
         raise InputError(f"{args.chat} has no turns" if args.chat else "give a prompt with -p, or turns with --chat")
     if not open_turns(messages):
         raise InputError(f"{args.chat} leaves the model nothing to answer: end it with a user turn")
-    path = hub.resolve(args.model)
-    facts = hub.inspect_moe(path)
+    path = lookup.resolve(args.model)
+    facts = lookup.inspect_moe(path)
     if args.out.suffix == ".gguf" or args.out.resolve() == path.resolve():
         raise InputError(f"cannot write a trace to {args.out}, which names a model")
     context = sum(len(message["content"].encode(errors="replace")) + args.tokens + 32 for message in messages) + 256

@@ -4,10 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
-from pymoe import backends, display, hub, native, quality, stream, twin
+from pymoe.api import stream
+from pymoe.api.model import Model
 from pymoe.commands import Result, add_device, add_model, number
 from pymoe.errors import InputError
-from pymoe.model import Model
+from pymoe.lab import quality
+from pymoe.models import lookup
+from pymoe.native import backends, libllama, twin
+from pymoe.terminal import display
 
 DECODED = 16
 
@@ -26,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def choose_device(name: str | None, model_bytes: int) -> str | None:
     """A model too large to be resident is compared on the CPU, where upstream maps it from the drive."""
-    gpus = native.gpus() if name is None else [native.find_device(name)]
-    if gpus in ([], ["CPU"]) or model_bytes < sum(native.device_memory(gpu)[0] for gpu in gpus):
+    gpus = libllama.gpus() if name is None else [libllama.find_device(name)]
+    if gpus in ([], ["CPU"]) or model_bytes < sum(libllama.device_memory(gpu)[0] for gpu in gpus):
         return name
     if name:
         raise InputError(
@@ -53,8 +57,8 @@ def describe_cpu(stats: stream.Stats) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> Result:
-    path = hub.resolve(args.model)
-    facts = hub.inspect_moe(path)
+    path = lookup.resolve(args.model)
+    facts = lookup.inspect_moe(path)
     settings = stream.from_environment(
         slots=args.moe_slots,
         ram=args.moe_ram,
@@ -64,7 +68,7 @@ def run(args: argparse.Namespace) -> Result:
         warm=False,
     )
     if settings.slots == "auto":  # which could mean resident, and prove nothing
-        room = (native.call("host_memory")["usable"] - facts.dense_bytes) // 2
+        room = (libllama.call("host_memory")["usable"] - facts.dense_bytes) // 2
         settings = replace(settings, slots="25%" if facts.expert_bytes / 4 < room else f"{max(room, 1)}B")
     substituting = float(settings.subst or 0) > 0
     device = choose_device(args.device or settings.device, facts.weight_bytes)

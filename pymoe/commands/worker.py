@@ -5,9 +5,13 @@ import socket
 import sys
 from pathlib import Path
 
-from pymoe import backends, hub, native, network, programs, stream
+from pymoe import programs
+from pymoe.api import stream
 from pymoe.commands import SLOTS_HELP, Result, add_device, add_model, number
 from pymoe.errors import InputError
+from pymoe.models import lookup
+from pymoe.native import backends, libllama
+from pymoe.serving import network
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,11 +30,11 @@ def run(args: argparse.Namespace) -> Result:
     except (OSError, UnicodeError) as error:
         raise InputError(f"--host {args.host!r} is no IPv4 address, nor the name of one: {error}") from error
     # Not hub.resolve for a file: its other shards may be absent.
-    model = hub.resolve(args.model) if hub.may_be_name(args.model) else Path(args.model).expanduser()
+    model = lookup.resolve(args.model) if lookup.may_be_name(args.model) else Path(args.model).expanduser()
     if not model.is_file():
         raise InputError(f"there is no file {model}")
     named = args.device or settings.device
-    device = native.find_device(named) if named else ""
+    device = libllama.find_device(named) if named else ""
     variables = settings.variables() | network.drive_variable(model, settings)
 
     if not network.is_local(address):
@@ -42,6 +46,6 @@ def run(args: argparse.Namespace) -> Result:
         )
     if args.json:
         print(json.dumps({"host": address, "port": args.port, "model": str(model), "variables": variables}), flush=True)
-    threads = args.threads or native.default_threads()
+    threads = args.threads or libllama.default_threads()
     arguments = [str(model), f"{address}:{args.port}", device, str(threads)]
     programs.become("pymoe-worker", arguments, os.environ | variables)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pymoe.display import size
 from pymoe.doctor import Check, check
+from pymoe.terminal.display import size
 
 VENDOR = 0x1002
 PAGE = 4096

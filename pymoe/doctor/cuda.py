@@ -3,8 +3,9 @@
 import ctypes
 from dataclasses import dataclass
 
-from pymoe import backends, native, programs, system
+from pymoe import programs, system
 from pymoe.doctor import Check
+from pymoe.native import backends, libllama
 
 VENDOR = 0x10DE
 LEAST_VERSION, LEAST_DRIVER, LEAST_CAPABILITY = 13000, 580, (7, 5)
@@ -40,12 +41,12 @@ def read_driver() -> Driver | None:
     def card(device: int) -> Card:
         name = ctypes.create_string_buffer(256)
         cuda.cuDeviceGetName(name, len(name), device)
-        return Card(native.text_of(name.value), tuple(number("cuDeviceGetAttribute", a, device) for a in CAPABILITY))
+        return Card(libllama.text_of(name.value), tuple(number("cuDeviceGetAttribute", a, device) for a in CAPABILITY))
 
     if status := cuda.cuInit(0):
         text = ctypes.c_char_p()
         cuda.cuGetErrorString(status, ctypes.byref(text))
-        return Driver(number("cuDriverGetVersion"), [], native.text_of(text.value) or f"error {status}")
+        return Driver(number("cuDriverGetVersion"), [], libllama.text_of(text.value) or f"error {status}")
     cards = [card(number("cuDeviceGet", index)) for index in range(number("cuDeviceGetCount"))]
     return Driver(number("cuDriverGetVersion"), cards)
 
@@ -83,7 +84,7 @@ def check(has_card: bool) -> Check | None:
     if system.WINDOWS:
         return Check("CUDA", "ok", backends.CUDA.rebuild) if has_card else None
     driver = read_driver()
-    if devices := native.cuda_devices():
+    if devices := libllama.cuda_devices():
         names = ", ".join(card.name for card in driver.cards) if driver else ""
         return Check("CUDA", "ok", f"{names} as {', '.join(devices)}, which is the default")
     if not has_card and not (driver and driver.cards):

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from pymoe import backends, native, system
-from pymoe.display import size
+from pymoe import system
 from pymoe.doctor import Check, amd, check, cuda
+from pymoe.native import backends, libllama
+from pymoe.terminal.display import size
 
 INTEGRATED, DISCRETE, SOFTWARE = 1, 2, 4  # VkPhysicalDeviceType
 DEVICE_LOCAL, HOST_VISIBLE = 1, 2
@@ -143,7 +144,7 @@ def checks(root: Path = Path("/")) -> Iterator[Check]:
     if found := cuda.check(on_the_bus or any(gpu.vendor == cuda.VENDOR for gpu in gpus)):
         yield found
     # Beside CUDA, only other makers' GPUs need Vulkan.
-    if native.cuda_devices() and all(gpu.vendor == cuda.VENDOR or gpu.kind == SOFTWARE for gpu in gpus):
+    if libllama.cuda_devices() and all(gpu.vendor == cuda.VENDOR or gpu.kind == SOFTWARE for gpu in gpus):
         if not driver.cards:
             return
         gpus = []

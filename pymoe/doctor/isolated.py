@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from pymoe.api.stream import without_settings
 from pymoe.errors import Error
-from pymoe.stream import without_settings
 
 
 def ask(module: str, *arguments: object, timeout_s: int) -> dict[str, Any]:

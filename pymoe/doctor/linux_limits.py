@@ -4,8 +4,8 @@ import resource
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from pymoe.display import size
 from pymoe.doctor import Check, check
+from pymoe.terminal.display import size
 
 ENGINE = "uring"  # even on tmpfs
 

@@ -12,12 +12,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from pymoe import display, native, system
+from pymoe import system
 from pymoe.doctor import Check, amd, gpu, trial
 from pymoe.doctor.twins import Twins
-from pymoe.files import sync, writing
-from pymoe.folders import cache_folder
-from pymoe.samples import synthetic
+from pymoe.lab.samples import synthetic
+from pymoe.native import libllama
+from pymoe.system.files import sync, writing
+from pymoe.system.folders import cache_folder
+from pymoe.terminal import display
 
 FORMAT = 1
 GEOMETRY = dict(layers=4, embd=1024, ff=512, experts=64, used=4, heads=8, kv_heads=2, vocab=512)  # 250 MB
@@ -43,8 +45,8 @@ def trial_model() -> Iterator[Path]:
 
 def run_trials() -> list[trial.Trial]:
     trials = []
-    with trial_model() as path, display.progress("checking each device", len(native.devices())) as advance:
-        for device in native.devices():
+    with trial_model() as path, display.progress("checking each device", len(libllama.devices())) as advance:
+        for device in libllama.devices():
             trials.append(trial.run(path, device, PROMPT, DECODE))
             advance(1)
     return trials
@@ -75,8 +77,8 @@ def describe_system() -> dict[str, Any]:
         "architecture": platform.machine(),
         "libc": " ".join(platform.libc_ver()),
         "python": platform.python_version(),
-        "threads": native.default_threads(),
-        "memory": native.call("host_memory"),
+        "threads": libllama.default_threads(),
+        "memory": libllama.call("host_memory"),
         "gpus": [asdict(each) | {"kind": KINDS.get(each.kind, "other")} for each in gpu.list_gpus()],
         "amdgpu": [asdict(card) for card in amd.read_driver(Path("/")).cards],
     }
@@ -84,8 +86,8 @@ def describe_system() -> dict[str, Any]:
 
 def describe_machine() -> dict[str, Any]:
     """What `pymoe plan --machine` reads."""
-    native.devices()
-    return native.call("machine", None)
+    libllama.devices()
+    return libllama.call("machine", None)
 
 
 def describe(checks: Sequence[Check], trials: Sequence[trial.Trial], twins: Twins | None = None) -> dict[str, Any]:

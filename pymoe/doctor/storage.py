@@ -11,11 +11,13 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from pymoe import drives, native, system
-from pymoe.display import size
+from pymoe import system
 from pymoe.doctor import Check, check
 from pymoe.errors import InputError
-from pymoe.facts import Facts
+from pymoe.native import libllama
+from pymoe.native.facts import Facts
+from pymoe.planning import drives
+from pymoe.terminal.display import size
 
 if sys.platform == "win32":
     from pymoe.doctor import windows_limits as limits
@@ -71,7 +73,7 @@ def expert_places(facts: Facts) -> list[Place]:
 
 def check_finished(path: Path) -> Iterator[Check]:
     try:
-        native.call("check_finished", path)
+        libllama.call("check_finished", path)
     except InputError as error:
         yield Check("model", "warn", str(error), "it cannot be loaded until it is whole", "its download is unfinished")
 
@@ -135,7 +137,7 @@ def checks(path: Path, places: Sequence[Place] = ()) -> Iterator[Check]:
     yield direct
     yield limits.check_engine(measured["engine"])
 
-    memory = native.call("host_memory")
+    memory = libllama.call("host_memory")
     detail = f"{size(memory['available'])} available of {size(memory['total'])}" + (
         f", a {'job' if system.WINDOWS else 'cgroup'}'s limit" if memory["limited"] else ""
     )

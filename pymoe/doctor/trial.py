@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from pymoe import native, quality
+from pymoe.api.model import Model
+from pymoe.api.stream import Stream
 from pymoe.doctor import isolated
 from pymoe.errors import Error
-from pymoe.model import Model
-from pymoe.stream import Stream
+from pymoe.lab import quality
+from pymoe.native import libllama
 
 SLOTS = "25%"
 TIMEOUT_S = 300
@@ -53,7 +54,7 @@ def compare(path: str, device: str, prompt: int, decode: int) -> Trial:
         raise Error("the resident model's logits are constant or not finite")
     with Model(path, Stream(slots=SLOTS, warm=False), device, context=prompt) as model:
         logits, streamed = measure(model, prompt, decode)
-    hardware = native.describe_device(device).strip()
+    hardware = libllama.describe_device(device).strip()
     return Trial(device, quality.identical(logits, expected), "", hardware, resident, streamed, asdict(model.stats))
 
 

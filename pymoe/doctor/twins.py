@@ -4,9 +4,9 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from pymoe import native, twin
 from pymoe.doctor import isolated, trial
 from pymoe.errors import Error
+from pymoe.native import libllama, twin
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Twins:
 
 def run() -> Twins:
     found = Twins()
-    for device in native.cuda_devices():
+    for device in libllama.cuda_devices():
         try:
             found.compared.extend(isolated.ask(__name__, device, timeout_s=trial.TIMEOUT_S)["cpu_twin"])
         except Error as error:
@@ -31,7 +31,7 @@ def describe(found: Twins) -> list[str]:
 
 
 def compare(device: str) -> dict[str, Any]:
-    return native.call("compare_twin", native.find_device(device), failure=Error)
+    return libllama.call("compare_twin", libllama.find_device(device), failure=Error)
 
 
 if __name__ == "__main__":

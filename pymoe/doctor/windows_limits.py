@@ -4,9 +4,9 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from pymoe import native
-from pymoe.display import size
 from pymoe.doctor import Check, check
+from pymoe.native import libllama
+from pymoe.terminal.display import size
 
 ENGINE = "auto"
 MARGIN = 256 << 20  # a machine that has been cut down to the limit comes to just that
@@ -18,9 +18,9 @@ def check_engine(engine: str) -> Check:
 
 def check_commit(memory: Mapping[str, int]) -> Check:
     """A GPU's memory counts against the limit too."""
-    native.devices()
+    libllama.devices()
     gpus = sum(
-        gpu["carve_out_bytes" if gpu["integrated"] else "free_bytes"] for gpu in native.call("machine", None)["gpus"]
+        gpu["carve_out_bytes" if gpu["integrated"] else "free_bytes"] for gpu in libllama.call("machine", None)["gpus"]
     )
     return check(
         "page file",

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlencode
 
-from pymoe import redact, server_client
 from pymoe.errors import Error
+from pymoe.serving import server_client
+from pymoe.terminal import redact
 
 SAMPLE = re.compile(r'^pymoe_(\w+?)(?:_total)?(?:\{layer="(\d+)"\})? (\d+)$', re.MULTILINE)
 WORKER = re.compile(r'^pymoe_worker_(\w+?)(?:_total)?\{worker="(.*)"\} (\d+)$', re.MULTILINE)

@@ -5,8 +5,8 @@ import textwrap
 from datetime import timedelta
 from typing import Any
 
-from pymoe import redact
-from pymoe.display import printable, size, table
+from pymoe.terminal import redact
+from pymoe.terminal.display import printable, size, table
 from pymoe.top.samples import Figures
 from pymoe.top.views import PROGRESS, waits
 

@@ -1,4 +1,4 @@
-"""How the interface is observed, both by ci/capture_release.py and by the tests of what it wrote."""
+"""How the interface is observed, both by ci/checks/capture_release.py and by the tests of what it wrote."""
 
 import ctypes
 import http.client
@@ -12,17 +12,19 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import mock_hub
 import pytest
-from support import ROOT, STREAMED, TINY, call, call_json, light_flags, pymoe_json
+from support import ROOT, STREAMED, TINY, call, call_json, light_flags, mock_hub, pymoe_json
 
-from pymoe import budget, hub, native, programs
-from pymoe.bench import lineup
-from pymoe.bench.server import Server
-from pymoe.bench.worker import Worker
-from pymoe.bench.workload import Workload
+from pymoe import programs
 from pymoe.doctor import report, storage
-from pymoe.fork import Fork
+from pymoe.lab.bench import lineup
+from pymoe.lab.bench.server import Server
+from pymoe.lab.bench.worker import Worker
+from pymoe.lab.bench.workload import Workload
+from pymoe.models import lookup
+from pymoe.native import libllama
+from pymoe.native.fork import Fork
+from pymoe.planning import budget
 
 RELEASED = ROOT / "tests/released"
 REPO = "org/moe:Q8_0"
@@ -101,8 +103,8 @@ def run_command(name: str, at: Running, folder: Path) -> Any:
             call_json("pull", REPO)
         if name == "doctor --report":  # brief: one small trial, and no timing of the drive
             stack.enter_context(mock.patch.multiple(report, GEOMETRY=TINY, PROMPT=8, DECODE=4))
-            cpu = native.devices()["CPU"]
-            patch.setattr(native, "devices", lambda: {"CPU": cpu})
+            cpu = libllama.devices()["CPU"]
+            patch.setattr(libllama, "devices", lambda: {"CPU": cpu})
             patch.setattr(storage, "checks", lambda *_: [])
         return (pymoe_json if name == "guard" else call_json)(*words)  # guard takes over its process's signals
 
@@ -148,7 +150,7 @@ def metrics(server: Server) -> set[str]:
 
 
 def contenders(model: Path) -> set[str]:
-    work = Workload(hub.inspect(model), "Vulkan0", 1, 4, 2)  # only a name: a GPU has every kind
+    work = Workload(lookup.inspect(model), "Vulkan0", 1, 4, 2)  # only a name: a GPU has every kind
     return set(lineup.contenders(work, "25%", None, None, 1 << 20))
 
 
@@ -162,16 +164,16 @@ def c_type(kind: Any) -> str:
         return f"{c_type(kind._restype_)}({','.join(map(c_type, kind._argtypes_))})"
     if issubclass(kind, ctypes.Structure):
         return kind.__name__.removeprefix("struct_")
-    if kind in (ctypes.c_char_p, native.lib.String):
+    if kind in (ctypes.c_char_p, libllama.lib.String):
         return "char*"
     named = {"?": "bool", "c": "char", "d": "double", "f": "float", "P": "void*"}
     return named.get(kind._type_) or f"{'u' * kind._type_.isupper()}int{8 * ctypes.sizeof(kind)}"
 
 
 def c_prototype(name: str) -> str:
-    function = getattr(native.lib, name)
+    function = getattr(libllama.lib, name)
     return f"{c_type(function.restype)}({','.join(map(c_type, function.argtypes))})"
 
 
 def c_layout(name: str) -> str:
-    return "".join(f"{c_type(kind)}:{field};" for field, kind in getattr(native.lib, name)._fields_)
+    return "".join(f"{c_type(kind)}:{field};" for field, kind in getattr(libllama.lib, name)._fields_)

@@ -1,4 +1,4 @@
-"""What ci/capture_release.py and the tests of the files that it stored must agree on.
+"""What ci/checks/capture_release.py and the tests of the files that it stored must agree on.
 
 A release's files.tar.xz holds:
 
@@ -22,7 +22,7 @@ from pathlib import Path
 
 from support import light_flags
 
-from pymoe.bench.server import Server
+from pymoe.lab.bench.server import Server
 
 KINDS = ("plain", "hybrid", "windowed")
 MODIFIED_NS = 1_700_000_000 * 10**9  # of the models and the mirrors

@@ -5,15 +5,17 @@ import tarfile
 import threading
 from pathlib import Path
 
-import mock_hub
 import pytest
 from released import stored
 from released.interface import RELEASED
-from support import PROMPT, assert_exact, call, call_json, pymoe_command, pymoe_json
+from support import PROMPT, assert_exact, call, call_json, mock_hub, pymoe_command, pymoe_json
 
 import pymoe
-from pymoe import files, hub, native, system
-from pymoe.folders import cache_folder, hub_folder
+from pymoe import system
+from pymoe.models import lookup
+from pymoe.native import libllama
+from pymoe.system import files
+from pymoe.system.folders import cache_folder, hub_folder
 
 NAME = "org/moe:Q8_0"
 
@@ -88,7 +90,7 @@ def test_a_repository_cannot_name_a_file_outside_itself(site, name):
 
 def test_a_remote_models_headers_take_no_room(site, tiny, tmp_path):
     site.publish({"moe-Q8_0.gguf": tiny.read_bytes()})
-    assert call_json("inspect", NAME)["layers"] == hub.inspect(tiny).layers and site.sent < tiny.stat().st_size
+    assert call_json("inspect", NAME)["layers"] == lookup.inspect(tiny).layers and site.sent < tiny.stat().st_size
     with open(path := tmp_path / "hollow", "wb") as file:
         system.end_in_hole(file, 1 << 40)  # more than the drive has
     assert path.stat().st_size == 1 << 40
@@ -122,7 +124,7 @@ def test_python_and_the_native_code_agree_on_the_usual_folder(tiny, foreign, mon
 
 
 def test_the_budget_is_within_the_commit_limit(tiny):
-    memory = native.call("host_memory")
+    memory = libllama.call("host_memory")
     assert 0 < memory["usable"] < memory["available"] <= min(memory["commit"], memory["total"])
     assert call_json("plan", tiny, "-c", 256, "-ub", 8)["plans"][0]["budget_bytes"] < memory["total"]
 
@@ -148,6 +150,6 @@ def test_the_rest_say_that_they_need_linux(command):
 
 def test_the_tools_for_traces_work(tiny, tmp_path):
     call_json("trace", "-m", tiny, "-p", "Hi", "-n", 8, "-o", trace := tmp_path / "trace", "--device", "cpu")
-    assert call_json("moe-cache", "-m", tiny, "--trace", trace) and hub.inspect(tiny).layers
+    assert call_json("moe-cache", "-m", tiny, "--trace", trace) and lookup.inspect(tiny).layers
     assert call_json("sweep", tiny, "--slots", "50%", "--subst", 0, "--tokens", 4, "--device", "cpu")
     assert "pymoe" in call_json("completion", "bash")["script"]

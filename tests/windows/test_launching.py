@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from awkward_words import ONE_LINE, WORDS
 from support import call_json, pymoe_command
+from support.awkward_words import ONE_LINE, WORDS
 
-from pymoe.agents import AGENTS
-from pymoe.bench.server import Server
+from pymoe.agents.setups import AGENTS
+from pymoe.lab.bench.server import Server
 from pymoe.system import windows_commands
 
 KEY, MODEL = "s3cret key", 'it\'s "a" model & %PATH%'

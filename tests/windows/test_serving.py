@@ -6,7 +6,6 @@ from pathlib import Path
 
 import console
 import pytest
-from stores import complaints, files_in, flags_for, words
 from support import (
     CHAT_FLAGS,
     STREAMED,
@@ -20,11 +19,12 @@ from support import (
     start_request,
     wait_until,
 )
+from support.stores import complaints, files_in, flags_for, words
 
 from pymoe import programs
-from pymoe.bench.server import Server
-from pymoe.bench.worker import Worker
-from pymoe.folders import cache_folder
+from pymoe.lab.bench.server import Server
+from pymoe.lab.bench.worker import Worker
+from pymoe.system.folders import cache_folder
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 SERVE = [SCRIPTS / "pymoe.exe", "serve"]

@@ -1,7 +1,7 @@
 #include "bind/chat/exports.h"
 
 #include "bind/api/guarded.h"
-#include "bind/server/quoter.h"
+#include "bind/server/requests/quoter.h"
 
 using namespace moe;
 

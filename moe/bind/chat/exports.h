@@ -1,4 +1,4 @@
-// What pymoe/native_reply.py calls. Each that can fail returns JSON, or null with the cause in pymoe_reply_error().
+// What pymoe/api/native_reply.py calls. Each that can fail returns JSON, or null with the cause in pymoe_reply_error().
 #pragma once
 
 #include "bind/chat/reply.h"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bind/llama/calls.h"
-#include "bind/server/intent.h"
+#include "bind/server/lifecycle/intent.h"
 #include "common.h"
 
 namespace moe {

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "bind/llama/quote_mark.h"
-#include "bind/server/agent_reply.h"
-#include "bind/server/branch_points.h"
-#include "bind/server/planning.h"
-#include "bind/server/recovery.h"
+#include "bind/server/replies/agent_reply.h"
+#include "bind/server/state/branch_points.h"
+#include "bind/server/lifecycle/planning.h"
+#include "bind/server/lifecycle/recovery.h"
 #include "bind/server/request_hooks.h"
 
 struct server_context_impl;

@@ -89,7 +89,7 @@ public:
         if (!DeleteFileW(name.c_str())) RemoveDirectoryW(name.c_str());
     }
 
-    // As pymoe/folders.py has it.
+    // As pymoe/system/folders.py has it.
     std::string cache_folder() override {
         const Variables variables = process_variables();
         if (const char* chosen = variables("XDG_CACHE_HOME"); chosen && *chosen)

@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "bind/server/slot_state.h"
+#include "bind/server/state/slot_state.h"
 #include "engine/plan/plan.h"
 
 namespace moe {

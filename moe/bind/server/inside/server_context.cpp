@@ -7,7 +7,7 @@
 #include "bind/server/inside/asides.h"
 #include "bind/server/inside/long_batches.h"
 #include "bind/server/inside/server_seats.h"
-#include "bind/server/placement_memo.h"
+#include "bind/server/lifecycle/placement_memo.h"
 #include "conversations/conversations.h"
 #include "engine/base/stats.h"
 

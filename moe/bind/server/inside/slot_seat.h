@@ -1,10 +1,10 @@
 // conversations/seat.h's Seat, over one of upstream's slots.
 #pragma once
 
-#include "bind/server/parked_slot.h"
-#include "bind/server/prompt_key.h"
-#include "bind/server/slot_state.h"
-#include "conversations/lineage.h"
+#include "bind/server/state/parked_slot.h"
+#include "bind/server/state/prompt_key.h"
+#include "bind/server/state/slot_state.h"
+#include "conversations/store/lineage.h"
 
 namespace moe {
 

@@ -1,6 +1,6 @@
 // Who holds how much of the memory. Compiled with -fno-access-control.
 #include "bind/server/config/hooks.h"
-#include "bind/server/intent.h"
+#include "bind/server/lifecycle/intent.h"
 #include "bind/server/router/hooks.h"
 #include "bind/server/router/reports.h"
 #include "platform/platform.h"

@@ -1,0 +1,264 @@
+#include "bind/server/lifecycle/planning.h"
+
+#include <algorithm>
+#include <iostream>
+
+#include "bind/llama/calls.h"
+#include "bind/server/lifecycle/placement_memo.h"
+#include "bind/server/router/reports.h"
+#include "engine/base/settings.h"
+#include "log.h"
+#include "mtmd.h"
+#include "platform/platform.h"
+#include "preset.h"
+#include "server-common.h"
+#include "speculative.h"
+
+namespace moe {
+namespace {
+
+constexpr int32_t kOpen = INT32_MAX - 7;
+
+Intent intent_from(const Variables& variables) {
+    const auto value = [&](const char* name) { return std::string(variables(name) ? variables(name) : ""); };
+    return {value("PYMOE_PLAN"), value("PYMOE_PLAN_MEMORY"), value("PYMOE_PLAN_SHARE")};
+}
+
+Load load_of(common_params& params) {
+    return {params.model.get_paths(), common_model_params_to_llama(params), common_context_params_to_llama(params)};
+}
+
+uint64_t projector_bytes(const common_params& params) {
+    mtmd_context_params wanted = mtmd_context_params_default();
+    wanted.use_gpu = params.mmproj_use_gpu;
+    wanted.device = params.mmproj_device;
+    wanted.flash_attn_type = params.flash_attn_type;
+    wanted.image_min_tokens = params.image_min_tokens;
+    wanted.image_max_tokens = params.image_max_tokens;
+    wanted.batch_max_tokens = params.mtmd_batch_max_tokens;
+    uint64_t bytes = 0;
+    for (const auto& [device, size] : mtmd_get_memory_usage(params.mmproj.path.c_str(), wanted).backend_mem_usage)
+        bytes += size;
+    if (!bytes) throw Error("cannot load the projector " + params.mmproj.path);
+    return bytes;
+}
+
+// The RAM that the prompt cache gives up goes to the slots.
+void prefer_store(common_params& params, const Settings& settings) {
+    if (!settings.prompt_store_bytes) return;
+    if (system_environment().cache_folder().empty())
+        throw Error("ONEBIT_MOE_PROMPT_STORE needs a folder: set HOME or XDG_CACHE_HOME");
+    if (params.cache_ram_explicit) return;
+    params.cache_ram_mib = 0;
+    params.cache_idle_slots = false;
+}
+
+PoolBytes share_in(const Intent& intent) {
+    return intent.plan_share.empty() ? PoolBytes() : pools_from(common_json::parse(intent.plan_share));
+}
+
+bool context_is_open(const common_params& params) {
+    return params.n_ctx == 0 && uint32_t(params.fit_params_min_ctx) != UINT32_MAX;
+}
+
+LoadRequest request_of(common_params& params, const Settings& settings) {
+    const Intent& intent = *params.moe;
+    limit_outputs(params);
+    LoadRequest request{load_of(params)};
+    const auto& kinds = params.speculative.types;
+    const bool mtp = std::count(kinds.begin(), kinds.end(), COMMON_SPECULATIVE_TYPE_DRAFT_MTP);
+    if (mtp || params.speculative.has_dft()) {
+        const auto drafting = std::make_shared<common_params>(common_base_params_to_speculative(params));
+        request.draft = load_of(*drafting);
+        request.draft->pointees = drafting;
+        if (!params.speculative.has_dft()) request.draft->paths.clear();
+        if (mtp) request.draft->context.ctx_type = LLAMA_CONTEXT_TYPE_MTP;
+    }
+    request.server.prompt_cache_mib = params.cache_ram_mib;
+    request.server.prompt_cache_chosen = params.cache_ram_explicit;
+    request.server.checkpoints = params.n_ctx_checkpoints;
+    request.server.checkpoints_chosen = params.n_ctx_checkpoints != common_params().n_ctx_checkpoints;
+    request.server.projector_bytes = params.mmproj.path.empty() ? 0 : projector_bytes(params);
+    request.projector_on_gpu = params.mmproj_use_gpu;
+    request.prompt_store = settings.prompt_store_bytes;
+    request.claims_checkpoints = true;
+
+    request.choose_tier = !intent.plan.empty();
+    request.choose_context = context_is_open(params) && !intent.plan.empty();
+    request.choose_batch = intent.batch_is_open && !params.embedding;
+    request.choose_micro_batch = intent.micro_batch_is_open && !params.embedding;
+    request.choose_layers = params.fit_params && params.n_gpu_layers == common_params().n_gpu_layers;
+    request.pretend = intent.plan == "pretend";
+    request.margins = intent.margins;
+    if (request.prompt_store && settings.machine.empty()) request.earlier = earlier_arrangement(params);
+    if (!intent.plan_memory.empty()) request.memory = std::stoull(intent.plan_memory);
+    return request;
+}
+
+LoadPlan plan(common_params& params, const Settings& settings) {
+    LoadRequest request = request_of(params, settings);
+    const PoolBytes share = share_in(*params.moe);
+    const LoadPlan planned = plan_load_within(request, settings, share);
+    if (planned.fits || !context_is_open(params) || request.choose_context || !params.fit_params) return planned;
+    request.choose_context = true;  // as upstream's --fit would
+    return plan_load_within(request, settings, share);
+}
+
+// The sections of a router's preset, which is checked on the way.
+common_json describe_presets(const common_params& params) {
+    common_json described = {
+        {"models", common_json::array()}, {"missing", common_json::array()}, {"has_host", false}, {"has_key", false}};
+    if (params.models_preset.empty()) return described;
+    const common_preset_context parser(LLAMA_EXAMPLE_SERVER);
+    common_preset global;
+    const common_presets sections = parser.load_from_ini(params.models_preset, global);
+    std::string host, key;
+    global.get_option("LLAMA_ARG_HOST", host);
+    const auto has_key = [&](const common_preset& section) {
+        return section.get_option("LLAMA_API_KEY", key) || section.get_option("LLAMA_ARG_API_KEY_FILE", key);
+    };
+    described["has_key"] = has_key(global);
+    for (const auto& [name, section] : sections) {
+        section.get_option("LLAMA_ARG_HOST", host);
+        if (has_key(section)) described["has_key"] = true;
+        if (std::string path; section.get_option("LLAMA_ARG_MODEL", path) &&
+                              !section.get_option("LLAMA_ARG_MODEL_URL", key) &&
+                              !section.get_option("LLAMA_ARG_HF_REPO", key) && !system_environment().exists(path))
+            described["missing"].push_back(params.models_preset + ": model in [" + name + "]: " + path +
+                                           " does not exist");
+        described["models"].push_back(name);
+    }
+    described["has_host"] = !host.empty();
+    return described;
+}
+
+}  // namespace
+
+bool parse_arguments(common_params& params, const std::function<bool()>& parse) {
+    const std::shared_ptr<Intent> intent = params.moe = std::make_shared<Intent>(intent_from(process_variables()));
+    const int usual_max = params.models_max;
+    // --help shows the defaults, so they change only in what it rounds off.
+    const size_t usual_margin = params.fit_params_target[0];
+    for (size_t& margin : params.fit_params_target) ++margin;
+    const auto parse_margins = [&] {
+        const bool parsed = parse();
+        for (size_t& margin : params.fit_params_target) {
+            intent->margins.push_back(margin == usual_margin + 1 ? std::nullopt : std::optional<uint64_t>(margin));
+            margin = intent->margins.back().value_or(usual_margin);
+        }
+        return parsed;
+    };
+    if (intent->plan.empty()) {
+        const bool parsed = parse_margins();
+        intent->models_max_is_given = params.models_max != usual_max;
+        return parsed;
+    }
+    params.models_max = kOpen;
+    const int32_t batch = std::exchange(params.n_batch, kOpen), micro_batch = std::exchange(params.n_ubatch, kOpen);
+    const bool parsed = parse_margins();
+    if (!(intent->models_max_is_given = params.models_max != kOpen)) params.models_max = usual_max;
+    if ((intent->micro_batch_is_open = params.n_ubatch == kOpen)) params.n_ubatch = micro_batch;
+    if ((intent->batch_is_open = params.n_batch == kOpen)) params.n_batch = std::max(batch, params.n_ubatch);
+    return parsed;
+}
+
+bool may_lose_workers() {
+    return ggml_backend_dev_by_name("RPC0");
+}
+
+void plan_server(common_params& params, const Settings& settings, const Log& on_failure) {
+    // llama-cli starts a server with parameters that it has parsed itself.
+    if (!params.moe) params.moe = std::make_shared<Intent>(intent_from(process_variables()));
+    Intent& intent = *params.moe;
+    LoadOptions options;
+    options.settings = settings;
+    options.warms_up = true;
+    options.on_failure = [&intent, on_failure](const std::string& cause) { on_failure(intent.failure = cause); };
+    intent.target = intent.draft = options;
+    prefer_store(params, settings);
+    if (may_lose_workers()) params.fit_params = false;  // it would split the layers by what is free at the moment
+    const bool automatic = settings.slots && settings.slots->unit == Budget::Unit::Auto;
+    const bool shares = !intent.plan_share.empty();
+    if (!automatic && !(settings.slots && (intent.plan == "choose" || shares))) return;
+    const LoadPlan planned = plan(params, settings);
+    if (planned.has_experts && automatic) {
+        for (const std::string& line : planned.lines) LOG_WRN("moe-stream: %s\n", line.c_str());
+        if (!planned.fits) throw Error(kNoMemoryLeft);
+        intent.target->planned = planned.load;
+        intent.arrangement = planned.arrangement;
+    }
+    // Upstream's --fit would take whatever is free, and so the room of a model that has yet to be loaded.
+    if ((planned.has_experts && automatic) || (shares && planned.fits)) {
+        params.fit_params = false;
+        params.n_gpu_layers = planned.gpu_layers.value_or(params.n_gpu_layers);
+        params.cache_ram_mib = planned.prompt_cache_mib;
+        params.n_ctx_checkpoints = planned.checkpoints;
+    }
+    if (!planned.has_experts && intent.plan.empty() && !shares) return;
+    params.n_ctx = int32_t(planned.context);
+    params.n_batch = int32_t(planned.batch);
+    params.n_ubatch = int32_t(planned.micro_batch);
+    intent.batch_is_open = intent.micro_batch_is_open = false;  // for the load after a sleep
+}
+
+std::optional<common_json> report_needs(common_params params, common_models_handler& downloads) {
+    if (!params.moe || params.moe->plan_share.empty()) return {};
+    common_json failure = {{"result", "failed"}};
+    try {
+        Settings settings = parse_settings(process_variables());
+        settings.slots = settings.slots.value_or(Budget{Budget::Unit::Share, 1});
+        // The router needs that even while none of its models is downloaded.
+        failure["room"] = to_json(measure_room(common_model_params_to_llama(params), settings));
+        common_models_handler_apply(downloads, params);
+        prefer_store(params, settings);
+        LoadRequest request = request_of(params, settings);
+        request.choose_context |= context_is_open(params) && params.fit_params;
+        return to_report(measure_load(request, settings, share_in(*params.moe)));
+    } catch (const std::exception& error) {
+        failure["error"] = error.what();
+        return failure;
+    }
+}
+
+void announce(const common_params& params, const std::vector<std::string>& addresses) {
+    if (common_get_env("PYMOE_ANNOUNCE").empty() || !common_get_env(SERVER_ENV_ROUTER_PORT).empty()) return;
+    std::vector<std::string> places;
+    for (const std::string& address : addresses) {
+        const std::string socket = "unix://";
+        places.push_back(string_starts_with(address, socket) ? address.substr(socket.size())
+                                                             : address + params.api_prefix);
+    }
+    common_log_flush(common_log_main());
+    std::cerr << "pymoe: serving at " + string_join(places, " and ") + "\n";
+}
+
+std::optional<int> print_plan(common_params params, common_models_handler& downloads, bool is_router) try {
+    if (!params.moe || (params.moe->plan != "print" && params.moe->plan != "pretend")) return {};
+    common_json printed = common_json::object();
+    if (!is_router) {
+        common_models_handler_apply(downloads, params);
+        const Settings settings = parse_settings(process_variables());
+        prefer_store(params, settings);
+        printed = common_json::parse(plan(params, settings).json);
+        if (params.kv_unified_per_slot > 0)
+            printed["context"] = std::min(printed.at("context").get<int>(), params.kv_unified_per_slot);
+    } else {
+        printed["presets"] = describe_presets(params);
+    }
+    printed["server"] =
+        common_json{{"model", params.model.path},
+                    {"hosts", string_join(params.hostnames, ",")},
+                    {"port", params.port},
+                    {"prefix", params.api_prefix},
+                    {"https", !params.ssl_file_cert.empty()},
+                    {"has_key", !params.api_keys.empty()},
+                    {"threads", params.cpuparams.n_threads},
+                    {"plain_kv", params.cache_type_k == GGML_TYPE_F16 && params.cache_type_v == GGML_TYPE_F16}};
+    std::cout << '\n' << printed.dump_safe() << std::endl;
+    return 0;
+} catch (const std::exception& error) {
+    LOG_ERR("%s\n", error.what());
+    return 2;
+}
+
+}  // namespace moe

@@ -1,0 +1,1 @@
+"""Pointing coding agents at a server."""

@@ -1,0 +1,1 @@
+"""Measuring speed and quality, and the models to measure them on."""

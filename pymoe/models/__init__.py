@@ -1,0 +1,1 @@
+"""Which files a model's name stands for, and what this machine keeps of each model."""

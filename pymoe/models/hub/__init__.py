@@ -1,0 +1,1 @@
+"""The client for Hugging Face and its mirrors."""

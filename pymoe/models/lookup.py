@@ -1,0 +1,193 @@
+"""From a MODEL argument to local files: a path, `repo:quant` on Hugging Face, or LM Studio's or Ollama's name."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pymoe import system
+from pymoe.errors import Error, InputError
+from pymoe.models import downloaded, installed
+from pymoe.models.hub import remote, snapshots
+from pymoe.models.hub.fetch import fetch_start
+from pymoe.models.hub.remote import reaching
+from pymoe.models.quants import DEFAULT_QUANT as DEFAULT_QUANT
+from pymoe.models.quants import QUANT as QUANT
+from pymoe.models.quants import SHARD as SHARD
+from pymoe.models.quants import Choice, Files, choose, group_by_quant, is_whole, pick
+from pymoe.native import libllama
+from pymoe.native.facts import Facts
+from pymoe.system.folders import repo_folder as repo_folder
+from pymoe.terminal.display import printable
+
+REPO = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<quant>[\w.-]+))?")
+
+
+@dataclass(frozen=True)
+class Fetched:
+    path: Path  # the first shard
+    projector: Path | None = None
+    mtp: Path | None = None
+    name: str | None = None  # LM Studio's or Ollama's, if it was asked for by one
+    adapters: tuple[Path, ...] = ()
+
+
+def inspect(path: str | os.PathLike[str]) -> Facts:
+    """A local model's geometry. Raises InputError, with the cause, for anything but a whole GGUF."""
+    facts = libllama.call("inspect", path)
+    # The JSON's text is UTF-8, which a file's name need not be.
+    shards = [
+        libllama.text_of(libllama.lib.pymoe_shard_path(os.fsencode(path), i)) for i in range(len(facts["shards"]))
+    ]
+    return Facts.of(facts | {"shards": shards})
+
+
+def parse(model: str | os.PathLike[str]) -> tuple[str, str | None] | None:
+    """The repository and quant that the argument names, or None for a path."""
+    match = REPO.fullmatch(model) if isinstance(model, str) else None
+    if not match or os.path.lexists(model) or str(model).lower().endswith(".gguf"):
+        return None
+    return match["repo"], match["quant"]
+
+
+def fetch(model: str | os.PathLike[str], file: str | None = None) -> Fetched:
+    """A model's files, with the headers checked. One that is here needs no network. `file` is upstream's -hff."""
+    if here := find_here(model, file):
+        return here
+    if named := parse(model):
+        return pull(*named, file)
+    try:
+        return Fetched(Path(inspect(os.path.expanduser(model)).shards[0]))
+    except InputError as error:
+        if not may_be_name(model) or str(model).lower().endswith(".gguf"):
+            raise
+        raise InputError(f"{error}. Nor has LM Studio or Ollama a model of that name: see pymoe list") from None
+
+
+def may_be_name(model: str | os.PathLike[str]) -> bool:
+    """A file always wins over a name. A folder does not, since it is no model."""
+    if (
+        not isinstance(model, str)
+        or Path(model).anchor
+        or model.startswith(("./", "../", f".{os.sep}", f"..{os.sep}", "~"))
+    ):
+        return False
+    return os.path.isdir(model) or not os.path.lexists(model)
+
+
+def find_here(model: str | os.PathLike[str], file: str | None = None) -> Fetched | None:
+    """What a name stands for on this machine: in our own cache first, and then in LM Studio's or Ollama's folders."""
+    if not may_be_name(model):
+        return None
+    named = parse(model)
+    if named and (cached := find(*named, file)):
+        return cached
+    library = installed.Library()
+    if named and (copy := next(library.copies(*named, file), None)):
+        return borrow(copy, None)
+    if not (named and file) and (own := library.find(str(model))):
+        return borrow(own, own.name)
+    library.log_problems()
+    return None
+
+
+def borrow(model: installed.Installed, name: str | None) -> Fetched:
+    unused = f", without its {', '.join(model.unused)}" if model.unused else ""
+    installed.logger.warning("pymoe: %s", printable(f"using {model.program}'s {model.name} in {model.folder}{unused}"))
+    return Fetched(Path(inspect(model.path).shards[0]), model.projector, model.mtp, name, model.adapters)
+
+
+def resolve(model: str | os.PathLike[str]) -> Path:
+    """The first shard's path, after downloading it if need be and checking the headers."""
+    fetched = fetch(model)
+    if fetched.adapters:
+        installed.logger.warning("pymoe: only serve applies the adapters of %s", printable(fetched.name))
+    return fetched.path
+
+
+def download(repo: str, wanted: str | None) -> Path:
+    return (find(repo, wanted) or pull(repo, wanted)).path
+
+
+def inspect_moe(model: str | os.PathLike[str]) -> Facts:
+    """The geometry of a path or a `repo:quant`, which must have routed experts."""
+    facts = inspect(resolve(model))
+    if not facts.layers:
+        raise InputError(f"{Path(facts.shards[0]).name} has no routed experts, so there is nothing to stream")
+    return facts
+
+
+def opened(folder: Path, choice: Choice) -> Fetched:
+    projector, mtp = (folder / name if name else None for name in (choice.projector, choice.mtp))
+    return Fetched(Path(inspect(folder / choice.shards[0]).shards[0]), projector, mtp)
+
+
+def find(repo: str, wanted: str | None, file: str | None = None) -> Fetched | None:
+    """The model, if one revision on this machine has all of it."""
+    for folder in downloaded.revisions(repo):
+        with suppress(InputError):  # absent, or only some shards
+            return opened(folder, choose(repo, downloaded.names_in(folder), wanted, file))
+    return None
+
+
+def pull(repo: str, wanted: str | None, file: str | None = None) -> Fetched:
+    """The newest revision of the model, with its sidecars. Only what the cache lacks is downloaded."""
+    files = remote.list_files(repo)
+    choice = choose(repo, files, wanted, file)
+    if not is_whole(choice.shards):
+        raise Error(f"{repo} lacks some shards of {choice.shards[0]}")
+    # The shards come last, so a model that can be found has its sidecars.
+    return opened(snapshots.store([files[name] for name in choice.sidecars + choice.shards]), choice)
+
+
+def quants_of(repo: str, files: dict[str, remote.File]) -> dict[str, Files]:
+    if not (quants := group_by_quant({name: file.size for name, file in files.items()})):
+        raise InputError(f"{repo} has no GGUF files of a model")
+    return quants
+
+
+def list_quants(repo: str) -> dict[str, Files]:
+    return quants_of(repo, remote.list_files(repo))
+
+
+def download_headers(repo: str, files: Files, folder: Path, revision: str = "main") -> Path:
+    """Sparse files of the true sizes that hold only the headers: enough to plan with."""
+    for count in (1 << 20, 16 << 20, 128 << 20):
+        for number, (name, size) in enumerate(files.items()):
+            wanted = count if number == 0 else 1 << 20  # the vocabulary is in the first
+            with reaching(repo), open(folder / Path(name).name, "wb") as file:
+                file.write(fetch_start(repo, name, min(size, wanted), revision))
+                system.end_in_hole(file, size)
+        try:
+            return Path(inspect(folder / Path(next(iter(files))).name).shards[0])
+        except InputError as error:
+            failure = error
+    raise failure
+
+
+def variants_of(model: str) -> list[installed.Installed]:
+    """LM Studio's and Ollama's models that answer to a name."""
+    matches = installed.Library().matches(model) if may_be_name(model) else []
+    return [each for each in matches if not each.trouble] or matches[:1]
+
+
+def headers(model: str, scratch: Path, every_quant: bool) -> Iterator[tuple[str, Path]]:
+    """Names and first shards, without downloading any weights. A name without a quant may give them all."""
+    if every_quant and len(variants := variants_of(model)) > 1:
+        yield from ((each.name, borrow(each, None).path) for each in variants)
+        return
+    if not (named := parse(model)):
+        yield model, resolve(model)
+        return
+    repo, wanted = named
+    every_quant = every_quant and not wanted
+    if (not every_quant or variants_of(model)) and (here := find_here(model)):
+        yield model, here.path
+        return
+    files = remote.list_files(repo)
+    quants, commit = quants_of(repo, files), next(iter(files.values())).commit
+    for quant in sorted(quants, key=lambda q: sum(quants[q].values())) if every_quant else [pick(repo, quants, wanted)]:
+        yield f"{repo}:{quant}", download_headers(repo, quants[quant], Path(tempfile.mkdtemp(dir=scratch)), commit)

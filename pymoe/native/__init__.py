@@ -1,0 +1,1 @@
+"""The fork's libraries, as Python calls them. Only importing `libllama` loads them."""

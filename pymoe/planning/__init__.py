@@ -1,0 +1,1 @@
+"""What fits in this machine's memory, and how fast it would run."""

@@ -1,0 +1,118 @@
+"""The speed to expect of a plan. The model is the planner's own, in moe/engine/plan/speed.cpp."""
+
+import ctypes
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pymoe.errors import InputError
+from pymoe.native import libllama
+from pymoe.native.facts import Facts
+from pymoe.native.record import Record
+from pymoe.native.traces import Trace
+from pymoe.planning.budget import Plan
+
+MARGIN = 1.3
+HOP_S = 0.0005  # for a token to change machines on a wired network
+RUNS = 6
+
+# Released names, which the model does not read.
+SHARES = (0, 0.05, 0.125, 0.25, 0.5, 0.75, 1)
+FEWEST_MISSES = (1, 0.42, 0.25, 0.13, 0.03, 0.01, 0)
+MOST_MISSES = (1, 0.87, 0.71, 0.5, 0.22, 0.06, 0)
+OTHER_WORK, EXPOSED_READS, SKEW_GAIN = 1.1, 0.85, 1.5
+
+
+@dataclass(frozen=True, eq=False)
+class Conversation(Record):
+    """The benchmark's, from a cold start: a prompt, three answers of 96 tokens, and two turns of 400 between them."""
+
+    prompt_tokens: float
+    prompt_s: float
+    turn_s: float
+    token_s: float  # of an answer
+    conversation_s: float
+
+
+def ask(facts: Facts, demand: Mapping[str, Any], drive_rate: float, trace: Trace | None) -> dict[str, Any]:
+    if trace and (trace.summary["layers"] != facts.layers or trace.summary["experts"] > facts.experts):
+        raise InputError("the trace is not of this model: its layers or experts differ")
+    return libllama.call("estimate", json.dumps(demand), ctypes.c_double(drive_rate), trace and trace.handle)
+
+
+def miss_rates(facts: Facts, share: float, trace: Trace | None) -> tuple[float, float]:
+    """The highest to expect, and the lowest."""
+    found = ask(facts, {"active": 1, "parts": [{"at_hand": share}]}, 1, trace)
+    return found["slow"]["missed"], found["fast"]["missed"]
+
+
+def forecast(facts: Facts, plan: Plan, drive_rate: float, trace: Trace | None) -> dict[str, Any]:
+    """Decode and prompt tok/s, each as a low and a high, and the `conversation` that is likeliest."""
+    facts, plan = Facts.of(facts), Plan.of(plan)  # `plan | {...}` is a plain dict
+    if not plan.slots:
+        return {"decode_tok_s": [0, 0], "prompt_tok_s": [0, 0], "conversation": None}
+    found = ask(facts, plan.demand or demand_together(facts, [plan], [drive_rate], [facts.layers]), drive_rate, trace)
+    return ranges_of(found) | {"conversation": Conversation.of(found["usual"])}
+
+
+def speeds(facts: Facts, plan: Plan, drive_rate: float, threads: int, trace: Trace | None) -> dict[str, list[float]]:
+    """The ranges alone. The plan has already counted the threads."""
+    return {name: value for name, value in forecast(facts, plan, drive_rate, trace).items() if name != "conversation"}
+
+
+def split_layers(facts: Facts, plans: Sequence[Plan], drive_rates: Sequence[float]) -> list[int]:
+    """As `serve --rpc` would. Each plan is for the whole model on one of the machines."""
+    doubles, fixed = ctypes.c_double * len(plans), plans[0].memory.dense + plans[0].memory.kv
+    rooms = doubles(*map(room_for_layers, plans))
+    layer_bytes = ctypes.c_double((facts.expert_bytes + fixed) / facts.layers)
+    return libllama.call("count_layers", len(plans), rooms, doubles(*drive_rates), facts.layers, layer_bytes)["layers"]
+
+
+def room_for_layers(plan: Plan) -> float:
+    return max(1, sum(pool.slot_bytes for pool in plan.pools) + plan.tier_bytes + plan.memory.dense + plan.memory.kv)
+
+
+def demand_together(
+    facts: Facts, plans: Sequence[Plan], drive_rates: Sequence[float], layers: Sequence[int]
+) -> dict[str, Any]:
+    parts, token_s, token_context_s, prompt_s = [], 0.0, 0.0, 0.0
+    for plan, rate, count in zip(plans, drive_rates, layers, strict=True):
+        if not (part := count / facts.layers):
+            continue
+        room = room_for_layers(plan) / part - plan.memory.dense - plan.memory.kv
+        share = min(1, max(0, room / facts.expert_bytes))
+        parts.append({"bytes": part * facts.expert_bytes, "in_slots": share, "at_hand": share, "drive_rate": rate})
+        token_s, prompt_s = token_s + part * plan.decode_compute_s, prompt_s + part * plan.prompt_compute_s
+        token_context_s += part * plan.demand.get("token_context_s", 0)
+    runs = RUNS if any(part["at_hand"] < 1 for part in parts) else 1
+    token_s += HOP_S * len(parts) * runs if len(parts) > 1 else 0
+    sizes = {"context": plans[0].context, "micro_batch": plans[0].batch, "pass_tokens": plans[0].pass_tokens}
+    times = {"token_s": token_s, "token_context_s": token_context_s, "prompt_s": prompt_s}
+    return sizes | times | {"parts": parts, "active": facts.top_k / facts.experts}
+
+
+def speeds_together(
+    facts: Facts, plans: Sequence[Plan], drive_rates: Sequence[float], layers: Sequence[int], trace: Trace | None
+) -> dict[str, list[float]]:
+    """As `speeds`. A token visits the machines in turn, but in a prompt their drives all read at once."""
+    return ranges_of(ask(facts, demand_together(facts, plans, drive_rates, layers), drive_rates[0], trace))
+
+
+def ranges_of(found: Mapping[str, Any]) -> dict[str, list[float]]:
+    slow, fast = found["slow"], found["fast"]
+    return {
+        "decode_tok_s": [1 / slow["token_s"] / MARGIN, MARGIN / fast["token_s"]],
+        "prompt_tok_s": [
+            slow["prompt_tokens"] / slow["prompt_s"] / MARGIN,
+            MARGIN * fast["prompt_tokens"] / fast["prompt_s"],
+        ],
+    }
+
+
+def ranges(slow: float, fast: float, many: float, reads: float) -> dict[str, list[float]]:
+    """From the seconds of a decoded token at worst and at best, and those of a prompt token's compute and reads."""
+    worst, best = (
+        {"token_s": s, "prompt_s": p, "prompt_tokens": 1} for s, p in ((slow, many + reads), (fast, max(many, reads)))
+    )
+    return ranges_of({"slow": worst, "fast": best})

@@ -1,0 +1,1 @@
+"""Starting llama-server, and asking one that runs."""

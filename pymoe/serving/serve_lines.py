@@ -1,0 +1,74 @@
+"""What `pymoe serve` says before it becomes llama-server, which alone can say that it is serving."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pymoe.api import stream
+from pymoe.errors import InputError
+from pymoe.native import libllama
+from pymoe.planning import budget
+from pymoe.serving import network
+from pymoe.serving.server_flags import given
+from pymoe.system.folders import prompts_folder
+from pymoe.terminal.display import printable, size
+
+WORTH_A_HINT, WORTH_MENTIONING = 1.1, 1.02
+
+
+def describe(plan: budget.Plan, settings: stream.Stream, automatic: bool) -> str:
+    held = f"{plan.slots} of {plan.experts} experts in slots ({size(plan.memory.slots)})"
+    return (
+        f"{'resident' if plan.resident and automatic else held} on {'the machines' if plan.split else plan.device}; "
+        f"context {plan.context} tokens for one request, prompt batches of {plan.pass_tokens} in steps of {plan.batch}"
+        + (f", RAM tier {settings.ram}" if settings.ram else "")
+    )
+
+
+def kv_hint(plan: budget.Plan, flags: list[str], variables: Mapping[str, str]) -> list[str]:
+    if plan.resident or plan.memory.kv / 2 < (WORTH_A_HINT - 1) * plan.memory.slots:
+        return []
+    try:
+        slots = budget.ask([*flags, "-ctk", "q8_0", "-ctv", "q8_0"], variables)["slots"]
+    except InputError:  # not every model's heads can be quantized
+        return []
+    hint = f"-ctk q8_0 -ctv q8_0 would leave room for {slots} experts, at some cost in accuracy"
+    return [hint] if slots >= WORTH_A_HINT * plan.slots else []
+
+
+def context_hint(plan: budget.Plan) -> list[str]:
+    cost = f"with this context a conversation takes {plan.context_cost:.2f} times as long as with -c 32768"
+    return [cost] if plan.context_cost >= WORTH_MENTIONING else []
+
+
+def draft_hint(plan: budget.Plan, flags: list[str]) -> list[str]:
+    """For a model that has an MTP head."""
+    if not plan.fits or plan.draft_gain < WORTH_A_HINT or given(flags, "SPEC_TYPE", "--spec-type") is not None:
+        return []
+    return [
+        f"--spec-type draft-mtp --spec-draft-n-max {plan.drafted} should answer about {plan.draft_gain:.1f} times "
+        "as fast, but the exact bits would then depend on timing"
+    ]
+
+
+def address_lines(server: Mapping[str, Any]) -> list[str]:
+    def address(host: str) -> str:
+        name, scheme = f"[{host}]" if ":" in host else host, "https" if server["https"] else "http"
+        return host if host.endswith(".sock") else f"{scheme}://{name}:{server['port']}{server['prefix']}"
+
+    hosts = server["hosts"].split(",")
+    lines = [f"it will listen at {' and '.join(map(address, hosts))}"]
+    if not all(map(network.is_local, hosts)) and not server["has_key"]:
+        lines.append("warning: anyone who can reach that address can use the server. Set a key with --api-key KEY")
+    return lines
+
+
+def store_lines(settings: stream.Stream) -> list[str]:
+    most = libllama.parse_size(settings.variables()["ONEBIT_MOE_PROMPT_STORE"].strip() or "0")
+    kept = f"conversations are kept on the drive, unencrypted: up to {size(most)} in {printable(prompts_folder())}"
+    return [f"{kept}. --prompt-store 0 turns that off"] if most else []
+
+
+def router_lines(presets: Mapping[str, Any], one_at_a_time: bool) -> list[str]:
+    turns = "; one model is loaded at a time, unless --models-max allows more" if one_at_a_time else ""
+    unused = "a preset's host is not used, since only the router listens: give it in config.ini or with --host"
+    return [f"router mode{turns}", *([unused] if presets["has_host"] else [])]

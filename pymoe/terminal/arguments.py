@@ -1,0 +1,43 @@
+"""The argument parser that every command uses."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from pymoe.terminal import redact
+
+MODEL_FLAGS = {"--model", "--hf-file"}
+
+
+class _Store(argparse.Action):
+    """A later setting overrides an earlier one, as wrappers expect. A second model is a mistake."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if (earlier := parser.stored.get(self.dest, values)) != values:
+            if MODEL_FLAGS & set(self.option_strings):
+                raise argparse.ArgumentError(self, two_models(earlier, values))
+            print(f"pymoe: {option_string} is given more than once, and only the last counts", file=sys.stderr)
+        parser.stored[self.dest] = values
+        setattr(namespace, self.dest, values)
+
+
+def two_models(first: str, second: str) -> str:
+    return f"both {first} and {second} are named, and this takes one model. For several, use serve --models-dir"
+
+
+class Parser(argparse.ArgumentParser):
+    """It drops no argument in silence, and its complaints quote no secret."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.register("action", None, _Store)
+        self.stored: dict[str, object] = {}
+        self._given: Sequence[str] = ()
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self.stored, self._given = {}, sys.argv[1:] if args is None else args
+        return super().parse_known_args(args, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        super().error(redact.text(message, self._given))

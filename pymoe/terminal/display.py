@@ -1,0 +1,77 @@
+"""Tables, sizes, progress bars and plots. Whatever is passed in is shown as plain text."""
+
+import statistics
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from pymoe.errors import InputError
+from pymoe.system.files import drafting
+
+
+def size(count: float) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count / 1024:.0f} KiB"
+
+
+def spread(values: Sequence[float], pattern: str = ".2f") -> str:
+    """The median, and the range where there is one."""
+    middle = format(statistics.median(values), pattern)
+    return f"{middle} ({min(values):{pattern}}-{max(values):{pattern}})" if len(values) > 1 else middle
+
+
+def printable(value: object) -> str:
+    return "".join(c if c.isprintable() else "?" for c in str(value))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+@contextmanager
+def progress(label: str, total: int, done: int = 0, in_bytes: bool = False) -> Iterator[Callable[[float], None]]:
+    """A bar on stderr if that is a terminal. Yields the function that advances it."""
+    from rich import console, progress
+
+    columns = [progress.TextColumn("{task.description}", markup=False), progress.BarColumn()]
+    columns += (
+        [progress.DownloadColumn(), progress.TransferSpeedColumn()] if in_bytes else [progress.MofNCompleteColumn()]
+    )
+    with progress.Progress(
+        *columns,
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+        refresh_per_second=2,
+    ) as bar:
+        task = bar.add_task(printable(label), total=total, completed=done)
+        yield lambda amount: bar.advance(task, amount)
+
+
+def plot(
+    path: Path, series: Mapping[str, Sequence[tuple[float, float]]], x_label: str, y_label: str, title: str
+) -> None:
+    """Lines of (x, y) points, in the format of the path's suffix."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context({"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "pymoe"}):
+        figure = Figure(figsize=(7.5, 4.5), layout="constrained")
+        axes = figure.subplots()
+        lines = [axes.plot(*zip(*sorted(points), strict=True), marker="o")[0] for points in series.values()]
+        axes.set(xlabel=x_label, ylabel=y_label, title=title)
+        axes.set_ylim(bottom=0)
+        axes.grid(alpha=0.3)
+        axes.legend(lines, list(series), fontsize="small")
+        try:
+            with drafting(path if path.suffix else Path(f"{path}.png")) as draft:
+                figure.savefig(draft)
+        except ValueError as error:
+            raise InputError(f"cannot plot to {path}: {error}") from error
