@@ -23,6 +23,8 @@ function(add_inside target)
         list(TRANSFORM _SYSTEM REPLACE "^-isystem" -isystem=)
         list(TRANSFORM warnings REPLACE "^-Werror$" -Werror=all-warnings)
         list(APPEND warnings -Xcompiler=-Wno-missing-declarations)  # it gives unnamed namespaces a name
+        list(APPEND warnings -Xcompiler=-Wno-missing-noreturn)  # and on the host, a device function's body exits
+        list(APPEND warnings -diag-suppress=1217)  # it does not know the format gnu_printf, which MinGW needs
     endif()
     set_source_files_properties(${_UNPARSED_ARGUMENTS} TARGET_DIRECTORY ${target} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                                 INCLUDE_DIRECTORIES ${moe} COMPILE_OPTIONS "${warnings};${_SYSTEM};${_OPTIONS}")
@@ -32,7 +34,14 @@ endfunction()
 function(wrap target original ours)
     set_source_files_properties(${original} TARGET_DIRECTORY ${target} PROPERTIES HEADER_FILE_ONLY ON)
     cmake_path(GET original PARENT_PATH folder)
-    add_inside(${target} ${ours} OPTIONS -fno-access-control SYSTEM ${folder} ${ARGN})
+    add_inside(${target} ${ours} SYSTEM ${folder} ${ARGN})
+endfunction()
+
+# Lets these files of moe/bind/ reach upstream's private members, which spares patching its headers. No other file may.
+# Call it after add_inside() or wrap(), which replace a file's options. A precompiled header stays usable.
+function(reach_private target)
+    list(TRANSFORM ARGN PREPEND ${moe}/bind/ OUTPUT_VARIABLE files)
+    set_property(SOURCE ${files} TARGET_DIRECTORY ${target} APPEND PROPERTY COMPILE_OPTIONS -fno-access-control)
 endfunction()
 
 # One of our own targets, over upstream's headers in these folders.
@@ -115,6 +124,7 @@ endif()
 if(PYMOE_WORKERS)
     wrap(ggml-rpc ${ggml_src}/ggml-rpc/ggml-rpc.cpp ${moe}/bind/rpc/backend/backend.cpp ${ggml_src})
     wrap(ggml-rpc ${ggml_src}/ggml-rpc/transport.cpp ${moe}/bind/rpc/backend/transport.cpp)
+    reach_private(ggml-rpc rpc/backend/backend.cpp rpc/backend/transport.cpp)
     target_link_libraries(ggml-rpc PRIVATE moe-core)
 endif()
 
@@ -130,7 +140,9 @@ file(GLOB in_llama CONFIGURE_DEPENDS ${moe}/bind/llama/*.cpp ${moe}/bind/llama/p
 add_library(moe-llama OBJECT ${in_llama} source_version.h)
 bind(moe-llama ${upstream}/src ${upstream}/include ${ggml_src} ${PROJECT_BINARY_DIR})
 target_compile_definitions(moe-llama PRIVATE LLAMA_SHARED LLAMA_BUILD)
-target_compile_options(moe-llama PRIVATE -fno-access-control)
+reach_private(moe-llama llama/batch_hooks.cpp llama/growing_cells.cpp llama/memory_parts.cpp llama/sequence_state.cpp
+              llama/aside/aside.cpp llama/aside/guest_memory.cpp llama/aside/shared_ring.cpp
+              llama/pass/joined_batch.cpp llama/pass/memory_mark.cpp llama/pass/one_pass.cpp)
 target_precompile_headers(moe-llama PRIVATE <nlohmann/json.hpp> <llama-model.h> <llama-context.h> <random> <regex>)
 target_link_libraries(moe-llama PRIVATE moe-ggml)
 set_target_properties(moe-ggml moe-llama PROPERTIES CXX_VISIBILITY_PRESET hidden)
@@ -157,6 +169,7 @@ declare_hooks(llama-common bind/server/memo.h ${upstream}/common/json-schema-to-
 declare_hooks(llama-common bind/server/config/hooks.h ${upstream}/common/arg.cpp ${upstream}/common/preset.cpp)
 file(GLOB in_common CONFIGURE_DEPENDS ${moe}/bind/server/config/*.cpp)
 add_inside(llama-common ${in_common} SYSTEM ${upstream}/common)
+wrap(llama-common ${upstream}/common/download.cpp ${moe}/bind/server/config/inside/download.cpp ${upstream}/vendor)
 target_link_libraries(llama-common PRIVATE $<LINK_ONLY:moe-core>)
 
 set(server_headers ${server} ${upstream}/tools/mtmd ${upstream}/common ${upstream}/vendor ${upstream}/include)
@@ -164,11 +177,13 @@ file(GLOB_RECURSE in_server CONFIGURE_DEPENDS ${moe}/bind/server/*.cpp)
 list(FILTER in_server EXCLUDE REGEX "/(config|inside)/[^/]*$")
 add_library(moe-server STATIC ${in_server})
 bind(moe-server ${server_headers})
-target_compile_options(moe-server PRIVATE -fno-access-control)
+reach_private(moe-server server/lifecycle/recovery.cpp server/replies/cut_reply.cpp server/requests/chat_session.cpp
+              server/router/ledger.cpp server/router/models.cpp)
 target_precompile_headers(moe-server PRIVATE <server-queue.h>)
-target_link_libraries(moe-server PRIVATE moe-core llama-common mtmd server-context)
+target_link_libraries(moe-server PRIVATE moe-core llama-common mtmd server-context cpp-httplib)
 target_link_libraries(server-context PRIVATE $<LINK_ONLY:moe-server>)
 wrap(server-context ${server}/server-context.cpp ${moe}/bind/server/inside/server_context.cpp ${server_headers})
+reach_private(server-context server/inside/server_context.cpp)
 declare_hooks(server-context bind/server/lifecycle/recovery.h ${server}/server-queue.cpp)
 declare_hooks(server-context bind/server/request_hooks.h ${server}/server-chat.cpp ${server}/server-common.cpp
               ${server}/server-task.cpp)

@@ -6,55 +6,14 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
 from pymoe import system
+from pymoe.commands.catalog import COMMANDS, UNAVAILABLE, make_parser
 from pymoe.errors import Error, InputError
 from pymoe.terminal import redact
-from pymoe.terminal.arguments import Parser
-
-COMMANDS = {
-    "serve": "size the budget and become llama-server",
-    "worker": "serve some of a model's layers to a server on another machine",
-    "launch": "start a coding agent against the server",
-    "pull": "download a model",
-    "list": "the models and stored prompts on this machine",
-    "rm": "remove a downloaded model, or stored prompts",
-    "run": "generate, then print rates and hits",
-    "verify": "compare streamed with resident",
-    "inspect": "layers, experts, size classes, bytes per token",
-    "plan": "what fits, and the speed to expect",
-    "doctor": "check the drive, the filesystem, the GPU and the limits",
-    "mirror": "copy the experts to another drive, to read from both",
-    "trace": "record routes and predictions",
-    "policy": "hit rates and drive ceilings of a trace",
-    "moe-cache": "replay a trace through the real cache with real reads",
-    "bench": "time a model against its peers, the drive, or one layer's experts",
-    "sweep": "quants by slots by substitution: KL against speed",
-    "top": "live view of a running server",
-    "guard": "end a command if available memory falls below a floor",
-    "sample": "fetch the small real model, or write a synthetic one",
-    "fork": "materialise the llama.cpp fork, export its patches, or check them",
-    "completion": "print the script that completes these commands in a shell",
-}
-UNAVAILABLE = ("bench", "guard", "fork") if system.WINDOWS else ()
-
-
-def make_parser(detailed: Container[str | None]) -> argparse.ArgumentParser:
-    """Only the `detailed` commands get their arguments: the others' imports would slow them down."""
-    parser = Parser(prog="pymoe", description="Run MoE models that do not fit in memory.")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND", dest="name")
-    for name, summary in COMMANDS.items():
-        subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if name in detailed and name not in UNAVAILABLE:
-            module = import_module(f"pymoe.commands.{name.replace('-', '_')}")
-            import_module("pymoe.commands").add_json_flag(subparser)
-            module.add_arguments(subparser)
-            subparser.set_defaults(module=module)
-    return parser
 
 
 def command_in(argv: Sequence[str]) -> str | None:
@@ -70,7 +29,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         raise InputError(f"{chosen} needs Linux")
     parser = make_parser([chosen])
     if chosen in ("serve", "plan"):  # they take llama-server's flags too
-        return import_module(f"pymoe.commands.{chosen}").parse(parser, argv)
+        return import_module("pymoe.serving.invocation").parse(parser, chosen, argv)
     return parser.parse_args(argv)
 
 

@@ -12,6 +12,8 @@ from pymoe import system
 from pymoe.errors import Error
 from pymoe.system import certificates
 
+__all__ = ["folder"]
+
 
 def folder() -> Path:
     """Holds the programs and the libraries, so it also serves as LLAMA_CPP_LIB_PATH."""

@@ -13,7 +13,7 @@ from agent_clients import FILES, PYMOE, URL
 
 from pymoe.errors import Error
 from pymoe.lab.samples import caller
-from pymoe.system import proxies
+from pymoe.system import http_client
 
 MODELS = Path(__file__).resolve().parents[2] / "vendor/llama.cpp/models"
 TEMPLATES = MODELS / "templates"
@@ -59,7 +59,7 @@ def serving(*flags: object) -> Iterator[None]:
 
 
 def healthy() -> bool:
-    with suppress(OSError), proxies.urlopen(f"{URL}/health", timeout=10):
+    with suppress(OSError), http_client.request(f"{URL}/health", timeout=10):
         return True
     return False
 

@@ -31,8 +31,8 @@ from released import interface, stored
 from support import STREAMED, TINY, call_json, mock_hub, narrow_models, tokens_for, wait_until
 
 import pymoe
-from pymoe import cli, programs
-from pymoe.commands import serve
+from pymoe import programs
+from pymoe.commands import catalog
 from pymoe.lab.bench.server import Server
 from pymoe.lab.samples import synthetic
 from pymoe.models.hub import downloader
@@ -76,15 +76,16 @@ def entries(name: str, value: Any) -> Iterator[str]:
 
 
 def manual() -> str:
-    return "".join(path.read_text() for path in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))])
+    pages = [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md"), *CHECKOUT.glob("docs/reference/*.md")]
+    return "".join(path.read_text() for path in sorted(pages))
 
 
 def python_lines() -> Iterator[Line]:
     """Only what the manual shows is promised."""
     shown = {"Stats", "ToolCall"}  # as `stats` and `tool_calls`
     shown |= set(re.findall(r"\w+", " ".join(re.findall(r"(?s)```.*?```|`.*?`", manual()))))
-    for module, names in ((pymoe, pymoe.__all__), (programs, ["folder"])):
-        found = [entry for name in names for entry in entries(name, getattr(module, name))]
+    for module in (pymoe, programs):
+        found = [entry for name in module.__all__ for entry in entries(name, getattr(module, name))]
         yield f"python {module.__name__}", [each for each in found if each.partition("(")[0].split(".")[-1] in shown]
 
 
@@ -139,14 +140,13 @@ def lines(scratch: Path) -> Iterator[Line]:
     simulated = call_json("policy", interface.RELEASED / "trace.tsv", "--slots", 32)["results"]
     policies = list(dict.fromkeys(["default", "forecast", *(each["policy"] for each in simulated)]))
     yield from python_lines()
-    yield from flag_lines(cli.make_parser(cli.COMMANDS))
-    yield "aliases serve", [f"{alias}={flag}" for alias, flag in serve.ALIASES.items()]
+    yield from flag_lines(catalog.make_parser(catalog.COMMANDS))
     yield "names scripts", sorted(distribution("pymoe-stream").entry_points.select(group="console_scripts").names)
     yield "names machines", machines()
     yield "names policies", policies
     yield "names contenders", sorted(interface.contenders(model))
     with interface.running(model, scratch / "cache") as running:
-        for name in [each for each in interface.ANSWERS if each != "PYMOE_PLAN=print"]:  # which no page shows
+        for name in interface.ANSWERS:
             found = interface.json_keys(name, running, Path(tempfile.mkdtemp(dir=scratch)))
             leaves = [key for key in found if not any(other.startswith(f"{key}.") for other in found)]
             yield f"json {name}", sorted({OF_A_GPU.sub(r".\1\n", key).partition("\n")[0] for key in leaves})

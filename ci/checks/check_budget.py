@@ -11,9 +11,9 @@ sys.path.append(str(Path(__file__).parents[2] / "tests"))
 
 from support import pymoe_json
 
+from pymoe import system
 from pymoe.doctor.storage import cached_bytes
 from pymoe.lab import samples
-from pymoe.lab.bench import drive
 from pymoe.lab.bench.server import Server
 from pymoe.lab.samples.synthetic import FIRST
 from pymoe.models import lookup
@@ -30,7 +30,7 @@ def main(path: Path, memory: str, trace: str | None = None) -> None:
         "ONEBIT_MOE_WARM": "0",
         "ONEBIT_MOE_PREFETCH": "0" if facts.replay_tokens else "auto",
     }
-    drive.evict(path)
+    system.evict(path)
     with Server(["-m", path, "-dev", "none", *flags], variables) as server:
         loaded = server.proc("io", "read_bytes")
         prompt = (

@@ -4,12 +4,10 @@ A server and two workers on three hosts, each a network namespace with no way ou
 cut, and later the other is killed. Each time the request must fail in time and the next must be right again.
 """
 
-import json
 import subprocess
 import sys
 import tempfile
 import time
-import urllib.error
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -18,6 +16,7 @@ from pathlib import Path
 from pymoe.lab.bench.server import Server
 from pymoe.lab.bench.worker import Worker
 from pymoe.lab.samples import synthetic
+from pymoe.system.http_client import StatusError
 
 MOST_SECONDS = 12
 
@@ -51,8 +50,8 @@ def interrupt(server: Server, worker: Worker, name: str, fault: Callable[[], Non
         start = time.monotonic()
         fault()
         error, seconds = running.exception(), time.monotonic() - start
-    assert isinstance(error, urllib.error.HTTPError), error
-    message = json.load(error)["error"]["message"]
+    assert isinstance(error, StatusError), error
+    message = error.said
     print(f"{name}: failed after {seconds:.1f} s with {message!r}")
     assert worker.address in message and seconds < MOST_SECONDS
 

@@ -1,12 +1,10 @@
 """Use an installed wheel as a new user would, on whichever devices there are. Run it away from the checkout."""
 
-import gzip
 import json
 import os
 import signal
 import subprocess
 import tempfile
-import urllib.request
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ from typing import Any
 import pymoe
 from pymoe import programs
 from pymoe.lab.bench.server import Server
-from pymoe.system import proxies
+from pymoe.system import http_client
 
 
 def command(*words: object) -> Any:
@@ -41,9 +39,8 @@ def check_server(model: Path) -> None:
     with Server(["-m", model, "--moe-slots", "25%", "-c", 1024], command=["pymoe", "serve"]) as server:
         assert len(server.complete("Hello", 8)["tokens"]) == 8
         assert server.counters()["bytes_read"] > 0
-        request = urllib.request.Request(server.url, headers={"Accept-Encoding": "gzip"})
-        with proxies.urlopen(request) as reply:  # 404 without the chat page
-            assert b"<html" in gzip.decompress(reply.read())
+        with http_client.request(server.url, headers={"Accept-Encoding": "gzip"}) as reply:  # 404 without the chat page
+            assert b"<html" in reply.read()
 
 
 def check_fork(model: Path) -> None:

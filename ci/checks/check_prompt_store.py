@@ -17,13 +17,12 @@ from pathlib import Path
 
 import numpy as np
 
-from pymoe import Stream
+from pymoe import Stream, system
 from pymoe.commands import number
-from pymoe.lab.bench import drive
 from pymoe.lab.bench.server import Server
 from pymoe.models import lookup
 from pymoe.native import libllama
-from pymoe.system import proxies
+from pymoe.system import http_client
 from pymoe.system.folders import cache_folder
 from pymoe.terminal.display import size, spread
 
@@ -100,7 +99,7 @@ def read_rate(files: Sequence[Path]) -> float:
         buffer.write(bytes(PIECE))
         for mode in (os.O_DIRECT, 0):
             for path in files:
-                drive.evict(path)
+                system.evict(path)
             count, began = 0, time.perf_counter()
             for path in files:
                 with open(os.open(path, os.O_RDONLY | mode), "rb", buffering=0) as file:
@@ -113,12 +112,13 @@ def read_rate(files: Sequence[Path]) -> float:
 
 def time_to_start(server: Server, prompt: list[int]) -> tuple[float, int]:
     """Seconds until the server reports its first progress, which precedes any compute, and the tokens reused."""
-    body = json.dumps({"prompt": prompt, "n_predict": 1, "stream": True, "return_progress": True}).encode()
+    body = {"prompt": prompt, "n_predict": 1, "stream": True, "return_progress": True}
     began = time.perf_counter()
-    with proxies.urlopen(f"{server.url}/completion", body) as response:
-        first = next(line for line in response if b"prompt_progress" in line)
+    with http_client.request(f"{server.url}/completion", body) as response:
+        lines = http_client.lines(response)
+        first = next(line for line in lines if b"prompt_progress" in line)
         seconds = time.perf_counter() - began
-        response.read()
+        list(lines)
     return seconds, json.loads(first.removeprefix(b"data:"))["prompt_progress"]["cache"]
 
 
@@ -130,7 +130,7 @@ def check_restore(args: argparse.Namespace, cache: Path, files: Sequence[Path]) 
                 rates.append(read_rate(files))
                 continue
             for path in files:
-                drive.evict(path)
+                system.evict(path)
             with start(args, cache) as server:
                 seconds, reused = time_to_start(server, prompt)
                 counters = server.counters()

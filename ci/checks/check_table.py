@@ -13,10 +13,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from pymoe import Stream
+from pymoe import Stream, system
 from pymoe.commands import number
 from pymoe.doctor.storage import cached_bytes
-from pymoe.lab.bench import drive
 from pymoe.lab.bench.model import leave_only
 from pymoe.lab.bench.server import Server
 from pymoe.lab.samples.hybrid import TABLE
@@ -53,7 +52,7 @@ def run(args: argparse.Namespace, shards: list[Path], prompt: list[int], residen
         if args.device != "none":
             server.complete(prompt[:1] * len(prompt), 1)  # compiles the shaders, and reads few rows and experts
         for shard in shards:
-            drive.evict(shard)
+            system.evict(shard)
         reply = server.complete(prompt, 1, n_probs=5, cache_prompt=False)
         return Run(
             reply["timings"]["prompt_per_second"],

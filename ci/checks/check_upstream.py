@@ -19,7 +19,7 @@ BUILD = Path(os.environ.get("PYMOE_BUILD_DIR", ROOT / "build"))
 FOLDER = BUILD / "unpatched"
 LIBRARIES = FOLDER / "build/bin"
 PRINTER = FOLDER / "print-logits"
-FIXED = {("synthetic-window", "shared context")}  # upstream's faults, which docs/fork.md lists
+FIXED = {("synthetic-window", "shared context")}  # upstream's faults, which docs/dev/fork.md lists
 
 
 def run(*command: object, **variables: str) -> str:

@@ -13,7 +13,6 @@ import sys
 import tempfile
 import threading
 import time
-import urllib.error
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,6 +23,7 @@ from support import Faults, build_fault_shim, server_flags, tokens_for
 
 from pymoe.lab.bench.server import Server
 from pymoe.lab.samples import synthetic
+from pymoe.system.http_client import StatusError
 
 PROMPTS = [tokens_for(length, seed=length) for length in (1, 3, 8, 9, 20, 40, 90, 200)]
 
@@ -49,7 +49,7 @@ def client(
             continue
         try:
             outcomes["right" if ask(server, PROMPTS[which]) == expected[which] else "WRONG"] += 1
-        except urllib.error.HTTPError:
+        except StatusError:
             outcomes["failed under a fault" if start < faulty_until[0] else "FAILED"] += 1
         time.sleep(dice.random())
     return outcomes

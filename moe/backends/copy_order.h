@@ -14,7 +14,7 @@ class CopyOrder {
 public:
     // The number of each lane's last finished call, which wraps.
     using Finished = std::array<uint32_t, 2>;
-    struct Turn {
+    struct Queued {
         uint64_t ticket;
         int lane;
         uint32_t number;
@@ -25,8 +25,8 @@ public:
 
     // One thread at a time. `address_of` a tensor must differ from every other's, and from the host's.
     template <class Address = decltype(&own_address)>
-    Turn add(const ggml_copy* copies, size_t count, bool to_device, Finished finished,
-             Address address_of = own_address) {
+    Queued add(const ggml_copy* copies, size_t count, bool to_device, Finished finished,
+               Address address_of = own_address) {
         const int lane = to_device;
         Lane &own = lanes_[lane], &other = lanes_[!lane];
         for (int i = 0; i < 2; ++i) {

@@ -44,7 +44,7 @@ std::string Host::serve() {
 // A tunnel hides a cut link from the system, and so does a frozen process.
 uint64_t Host::beat() {
     if (busy_) {
-        const std::lock_guard turn(sending_);
+        const std::lock_guard held(sending_);
         connection_.send(&wire::kBeat, sizeof wire::kBeat);
     }
     if (!known_ &&
@@ -68,7 +68,7 @@ std::string Host::receive(uint64_t size) {
 }
 
 void Host::reply(std::string_view bytes) {
-    const std::lock_guard turn(sending_);
+    const std::lock_guard held(sending_);
     const uint64_t size = bytes.size();
     heard_at_ = environment_.now_ns();
     if (!connection_.send(&size, sizeof size) || !connection_.send(bytes.data(), size)) throw Left();

@@ -1,8 +1,8 @@
 // A worker's end of one connection. It checks each command's size and right before it takes the bytes.
 #pragma once
 
+#include "cluster/blocking_lock.h"
 #include "cluster/session.h"
-#include "cluster/turn_lock.h"
 #include "cluster/wire.h"
 #include "engine/os/connection.h"
 
@@ -33,7 +33,7 @@ private:
     Device& device_;
     Session& session_;
     const Log log_;
-    TurnLock sending_;
+    BlockingLock sending_;
     bool greeted_ = false;
     uint64_t heard_at_ = 0;
     std::atomic<bool> busy_{false}, known_{false}, overstayed_{false};

@@ -7,7 +7,7 @@ namespace moe {
 Link::Link(Environment& environment, std::unique_ptr<Connection> connection)
     : environment_(environment),
       connection_(std::move(connection)),
-      turn_(environment),
+      exchanging_(environment),
       used_at_(environment.now_ns()) {
     connection_->set_patience(wire::kPatienceNs);
     pinger_ = environment.start_worker("moe-ping", [this] { return ping(); });
@@ -19,8 +19,8 @@ Link::~Link() {
 }
 
 template <class Exchange>
-bool Link::take_turn(Exchange exchange) {
-    const std::lock_guard turn(turn_);
+bool Link::exclusively(Exchange exchange) {
+    const std::lock_guard held(exchanging_);
     const bool done = !lost_ && exchange();
     used_at_ = environment_.now_ns();
     if (!done) {
@@ -47,16 +47,16 @@ std::optional<uint64_t> Link::await_reply() {
 }
 
 bool Link::send(uint8_t command, std::string_view head, std::string_view body) {
-    return take_turn([&] { return put(command, head, body); });
+    return exclusively([&] { return put(command, head, body); });
 }
 
 bool Link::ask(uint8_t command, std::string_view head, std::string_view body, void* reply, size_t size) {
-    return take_turn(
+    return exclusively(
         [&] { return put(command, head, body) && await_reply() == size && connection_->receive(reply, size); });
 }
 
 bool Link::ask(uint8_t command, std::string_view head, std::string_view body, std::string& reply) {
-    const bool answered = take_turn([&] {
+    const bool answered = exclusively([&] {
         const std::optional<uint64_t> size = put(command, head, body) ? await_reply() : std::nullopt;
         if (!size || *size > wire::kLongestText) return false;
         reply.resize(*size);

@@ -1,7 +1,7 @@
 // A server's end of the connection to a worker. While it is idle it pings, so that each side learns of the other's end.
 #pragma once
 
-#include "cluster/turn_lock.h"
+#include "cluster/blocking_lock.h"
 #include "cluster/wire.h"
 #include "engine/os/connection.h"
 
@@ -25,14 +25,14 @@ public:
 
 private:
     template <class Exchange>
-    bool take_turn(Exchange exchange);
+    bool exclusively(Exchange exchange);
     bool put(uint8_t command, std::string_view head, std::string_view body);
     std::optional<uint64_t> await_reply();
     uint64_t ping();
 
     Environment& environment_;
     const std::unique_ptr<Connection> connection_;
-    TurnLock turn_;
+    BlockingLock exchanging_;
     std::atomic<uint64_t> used_at_;
     std::atomic<bool> lost_{false};
     std::unique_ptr<Worker> pinger_;

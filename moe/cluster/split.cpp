@@ -64,8 +64,8 @@ std::vector<int> deal_layers(const std::vector<int>& counts, int runs, const std
     }
     for (int layer = 0; layer < int(owners.size()); ++layer) {
         // First whoever would otherwise go short, and then whose turn it is.
-        const auto claim = [&, turn = owners[layer]](int i) {
-            return std::tuple(left[i] > 0, left[i] >= chances[i], i == turn, left[i]);
+        const auto claim = [&, next = owners[layer]](int i) {
+            return std::tuple(left[i] > 0, left[i] >= chances[i], i == next, left[i]);
         };
         int owner = -1;
         for (int i = 0; i < machines; ++i) owner = has(i, layer) && (owner < 0 || claim(i) > claim(owner)) ? i : owner;

@@ -18,7 +18,7 @@ Conversations::Conversations(Environment& environment, Seats& seats, std::option
                              std::unique_ptr<Schedule> schedule, Log log)
     : environment_(environment),
       seats_(seats),
-      turns_(seats, std::move(log)),
+      cell_queue_(seats, std::move(log)),
       store_(store ? std::make_unique<PromptStore>(environment, seats, std::move(*store)) : nullptr),
       schedule_(std::move(schedule)) {}
 
@@ -27,7 +27,7 @@ bool Conversations::admit(const Arrival& arrival) {
     for (Seat* other : arrival.others) starts_.erase(other);
     Lineage::erase_if(turned_away_, [&](const Arrival& earlier) { return earlier.seat == arrival.seat; });
     if (store_ && !make_way(arrival)) return turned_away_.push_back(arrival), false;
-    turns_.seated(*arrival.seat, arrival.others);
+    cell_queue_.seated(*arrival.seat, arrival.others);
     schedule_->seated(*arrival.seat, arrival.prompt);
     return true;
 }
@@ -80,7 +80,7 @@ void Conversations::count(const Step& step) {
     if (step.seats.empty()) return;
     counters_.undrafted_batches += !step.drafts;
     const auto answers = [](const Seat* seat) { return seat->request()->phase == Phase::Generating; };
-    counters_.turn_batches += !is_aside_ && step.seats.size() < last_.going.size() &&
+    counters_.solo_batches += !is_aside_ && step.seats.size() < last_.going.size() &&
                               std::all_of(last_.going.begin(), last_.going.end(), answers);
 }
 
@@ -110,7 +110,7 @@ bool Conversations::stood_by(const Seat& seat) const {
 const char* Conversations::describe(const Seat& seat) const {
     const SeatRequest request = *seat.request();
     const auto start = starts_.find(&seat);
-    if (turns_.is_parked(seat)) return "parked";
+    if (cell_queue_.is_parked(seat)) return "parked";
     if (start != starts_.end() && start->second.recall) return "restoring";
     if (request.phase == Phase::Generating) return seat.tokens() > request.tokens ? "answering" : "prompt";
     return request.phase == Phase::Prompt ? "prompt" : "waiting";
@@ -136,7 +136,7 @@ Conversations::Round Conversations::decide() {
         round.awaits_drive |= !settled;
         return settled;
     };
-    for (Seat* seat : turns_.take(may_purge, [this](Seat& parked) { starts_.erase(&parked); })) {
+    for (Seat* seat : cell_queue_.take(may_purge, [this](Seat& parked) { starts_.erase(&parked); })) {
         if (seat->request()->running) continue;
         const bool starts_over = seat->request()->phase == Phase::Prompt && !seat->tokens() && !seat->lineage();
         if (starts_over) reused(*seat, 0);
@@ -163,7 +163,7 @@ bool Conversations::prepare(Seat& seat) {
             seat.shared() < std::min(Keeper::kBlockTokens, seat.tokens() / 2))
             seat.clear();
         if (!start.recall && seat.reusable_by(seat) + 1 < request.tokens)
-            start.recall = store_->recall(seat, [this](int cells) { turns_.make_room(cells); });
+            start.recall = store_->recall(seat, [this](int cells) { cell_queue_.make_room(cells); });
         if (start.recall && !start.recall->advance()) return false;
         if (start.recall) start.seen = std::max(start.seen, start.recall->most_shared());
         start.recall.reset();
@@ -176,7 +176,7 @@ bool Conversations::prepare(Seat& seat) {
 bool Conversations::borrow(Seat& seat) {
     if (!seat.request()->may_borrow) return true;
     Seat* lender = nullptr;
-    int least = seat.reusable_by(seat) + Turns::kFewestShared;
+    int least = seat.reusable_by(seat) + CellQueue::kFewestShared;
     for (Seat* other : seats_.all()) {
         const int reusable = other == &seat ? 0 : other->reusable_by(seat);
         if (reusable >= least) std::tie(lender, least) = std::pair(other, reusable + 1);
@@ -194,7 +194,7 @@ void Conversations::reused(Seat& seat, int tokens) {
     // What it shares with an earlier prompt lacks a checkpoint, and the next one is likely to part there too.
     const SeatRequest request = *seat.request();
     const int seen = start ? start.mapped().seen : 0, parting = seen - kBeforeParting;
-    if (request.cached && seen < request.tokens && parting >= tokens + Turns::kFewestShared &&
+    if (request.cached && seen < request.tokens && parting >= tokens + CellQueue::kFewestShared &&
         schedule_->marks_partings())
         seat.mark_parting(parting);
 }

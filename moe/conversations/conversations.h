@@ -2,9 +2,9 @@
 // starts from, and what is saved. A request that needs the drive waits by itself, while the others go on.
 #pragma once
 
-#include "conversations/store/prompt_store.h"
-#include "conversations/schedule/schedule.h"
 #include "conversations/schedule/cell_queue.h"
+#include "conversations/schedule/schedule.h"
+#include "conversations/store/prompt_store.h"
 
 namespace moe {
 
@@ -19,7 +19,7 @@ public:
     };
     // Any thread may read them.
     struct Counters {
-        std::atomic<uint64_t> asides{0}, turn_batches{0}, undrafted_batches{0};
+        std::atomic<uint64_t> asides{0}, solo_batches{0}, undrafted_batches{0};
     };
 
     Conversations(Environment& environment, Seats& seats, std::optional<StoreOptions> store,
@@ -77,7 +77,7 @@ private:
 
     Environment& environment_;
     Seats& seats_;
-    Turns turns_;
+    CellQueue cell_queue_;
     const std::unique_ptr<PromptStore> store_;
     const std::unique_ptr<Schedule> schedule_;
     Step step_;

@@ -100,9 +100,8 @@ public:
 
     // Saving. Those that give bytes throw an Error if they cannot.
 
-    // What, besides its tokens, decides the state. The second is what an earlier version called that, if it differs.
+    // What, besides its tokens, decides the state.
     virtual std::string key() const = 0;
-    virtual std::string former_key() const = 0;
     // Of conversations that it may read but not add to, or empty.
     virtual std::string inherited_key() const = 0;
     virtual std::string write_cells(int first, int end) const = 0;

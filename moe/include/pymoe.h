@@ -22,21 +22,6 @@ PYMOE_API void pymoe_use_variables(const char* const* variables);
 // Tells SLOTS=auto that this context will need memory too. NULL assumes a usual one.
 PYMOE_API void pymoe_expect(const struct llama_context_params* context);
 
-// What a server takes besides. A load with SLOTS=auto lowers the first and third to fit, unless the user chose them.
-struct pymoe_server {
-    int32_t prompt_cache_mib;  // below 0 is unlimited, which cannot be budgeted and counts as not chosen
-    bool prompt_cache_chosen;
-    int32_t checkpoints;  // for each sequence
-    bool checkpoints_chosen;
-    const char* draft;  // a model's path, or NULL
-    bool mtp;
-    uint64_t projector_bytes;
-};
-// The struct must live until this is called again. NULL is no server.
-PYMOE_API void pymoe_expect_server(struct pymoe_server* server);
-// While the calls with `true` outnumber those with `false`, batches are warm-ups that read no expert.
-PYMOE_API void pymoe_warming_up(bool warming);
-
 // Running.
 
 // JSON, or an empty string for a model that is not streamed.
@@ -45,8 +30,6 @@ PYMOE_API const char* pymoe_stats(const struct llama_model* model);
 PYMOE_API void pymoe_expect_decode(struct llama_context* context, bool decoding);
 // Why the context's last batch failed, or an empty string.
 PYMOE_API const char* pymoe_context_error(const struct llama_context* context);
-// The same for whichever of the model's contexts ran last.
-PYMOE_API const char* pymoe_batch_error(const struct llama_model* model);
 // Why the model's ONEBIT_MOE_TRACE ends early, or an empty string.
 PYMOE_API const char* pymoe_trace_error(const struct llama_model* model);
 // The counters of the first streamed model in the process, in Prometheus' text format.
@@ -85,9 +68,6 @@ PYMOE_API const char* pymoe_check_finished(const char* path);
 PYMOE_API const char* pymoe_holes(const char* path);
 // The slots and bytes that a count, a share or a size comes to in RAM.
 PYMOE_API const char* pymoe_size_slots(const char* path, const char* slots);
-// What SLOTS=auto would decide. `memory` replaces the RAM that is available, unless it is 0.
-PYMOE_API const char* pymoe_plan(const char* path, const char* const* variables, const struct llama_model_params* model,
-                                 uint64_t memory);
 PYMOE_API const char* pymoe_measure_drive(const char* path, const char* const* variables, double seconds);
 // The CPU's kernels against that device's, for every type that has one.
 PYMOE_API const char* pymoe_compare_twin(const char* device);
@@ -131,9 +111,4 @@ PYMOE_API const char* pymoe_replay(const char* path, const struct pymoe_trace* t
 
 #ifdef __cplusplus
 }
-
-struct pymoe_warm_up_scope {
-    pymoe_warm_up_scope() { pymoe_warming_up(true); }
-    ~pymoe_warm_up_scope() { pymoe_warming_up(false); }
-};
 #endif

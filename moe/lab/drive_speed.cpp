@@ -21,11 +21,11 @@ DriveSpeed measure_drive(Environment& environment, const SharedFile& file, const
 
     const uint64_t start = environment.now_ns();
     std::mt19937_64 random(start);
-    for (size_t turn = 0; environment.now_ns() - start < seconds * kSecond; ++turn) {
-        Read& read = reads[turn % reads.size()];
-        if (turn >= reads.size()) reader->require(read, {});
+    for (size_t issued = 0; environment.now_ns() - start < seconds * kSecond; ++issued) {
+        Read& read = reads[issued % reads.size()];
+        if (issued >= reads.size()) reader->require(read, {});
         read.aim(files, 0, random() % (file->size() / size) * size, size);
-        read.blocks = memory->data() + turn % reads.size() * size;
+        read.blocks = memory->data() + issued % reads.size() * size;
         reader->want(read, {});
         reader->kick();
     }

@@ -1,4 +1,4 @@
-// A recording of routes, read from any of the formats in docs/tools.md.
+// A recording of routes, read from any of the formats in docs/dev/formats.md.
 #pragma once
 
 #include "engine/cache/policy/policy.h"

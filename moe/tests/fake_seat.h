@@ -67,7 +67,7 @@ public:
         std::function<int()> free_cells;
         std::function<void(FakeSeat&)> release;
         std::function<bool()> parking_fails = [] { return false; };
-        std::string key = "toy", former_key = "", inherited_key = "";
+        std::string key = "toy", inherited_key = "";
         int drafted = 0;
     };
 
@@ -154,7 +154,6 @@ public:
     }
 
     std::string key() const override { return world_.key; }
-    std::string former_key() const override { return world_.former_key; }
     std::string inherited_key() const override { return world_.inherited_key; }
     std::string write_cells(int first, int end) const override {
         at_rest();

@@ -15,7 +15,6 @@ FakeServer::FakeServer(Environment& environment, Options options)
     : environment_(environment), options_(options), used_at_(options.seats), signal_(environment.make_signal()) {
     world.kind = options.kind;
     world.key = options.key;
-    world.former_key = options.former_key;
     world.drafted = options.drafted;
     world.release = [this](FakeSeat& seat) { release(seat); };
     world.free_cells = [this] {

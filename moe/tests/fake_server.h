@@ -17,7 +17,7 @@ public:
         StateKind kind = {};
         uint64_t store_bytes = GiB, queue_bytes = 64 * KiB;
         uint64_t token_ns = 20 * kMicrosecond;
-        std::string root = "/home/prompts", key = "toy", former_key = "";
+        std::string root = "/home/prompts", key = "toy";
         ScheduleMode schedule = ScheduleMode::Batch;
         std::string record = "", replay = "";
         int batch_tokens = 512;
@@ -36,7 +36,7 @@ public:
     // It may then come in the middle of a batch.
     std::shared_ptr<Ask> send_later(Ask ask, uint64_t ns);
     void cancel(const Ask& ask);
-    // One turn of the loop, or a wait of at most that long for something to do.
+    // One round of the loop, or a wait of at most that long for something to do.
     void step(uint64_t idle_ns = 10 * kMillisecond);
     // Sends it and runs the loop until it is answered.
     Ask ask(Ask ask);

@@ -14,7 +14,7 @@ public:
     explicit Fiber(std::function<void()> body) {
         thread_ = std::thread([this, body = std::move(body)] {
             for (await(true); !ending_; suspend()) body();
-            pass_turn(false);
+            hand_over(false);
         });
     }
     // `body` must not be under way.
@@ -25,28 +25,28 @@ public:
     }
 
     void resume() {
-        pass_turn(true);
+        hand_over(true);
         await(false);
     }
     void suspend() {
-        pass_turn(false);
+        hand_over(false);
         await(true);
     }
 
 private:
-    void pass_turn(bool to_fiber) {
+    void hand_over(bool to_fiber) {
         const std::lock_guard lock(mutex_);
-        fibers_turn_ = to_fiber;
+        fiber_runs_ = to_fiber;
         changed_.notify_one();
     }
-    void await(bool fibers_turn) {
+    void await(bool fiber_runs) {
         std::unique_lock lock(mutex_);
-        changed_.wait(lock, [&] { return fibers_turn_ == fibers_turn; });
+        changed_.wait(lock, [&] { return fiber_runs_ == fiber_runs; });
     }
 
     std::mutex mutex_;
     std::condition_variable changed_;
-    bool fibers_turn_ = false, ending_ = false;
+    bool fiber_runs_ = false, ending_ = false;
     std::thread thread_;
 };
 

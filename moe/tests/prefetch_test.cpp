@@ -111,11 +111,11 @@ double recall_of(Predictor predictor, bool learns, const std::function<void(std:
 }  // namespace
 
 TEST_CASE("the predictor learns what a layer adds, and is no worse for noise") {
-    const auto turn = [](std::vector<float>& x) {
+    const auto rotate = [](std::vector<float>& x) {
         const float topic = std::accumulate(x.begin(), x.begin() + 16, 0.f) / 8;
         for (size_t i = 0; i < x.size(); ++i) x[i] += i % 2 ? topic : -topic;
     };
-    CHECK(recall_of(mirroring(64, 1), true, turn) > recall_of(mirroring(64, 1), false, turn) + 0.05);
+    CHECK(recall_of(mirroring(64, 1), true, rotate) > recall_of(mirroring(64, 1), false, rotate) + 0.05);
     CHECK(recall_of(mirroring(64, 1), true, [](std::vector<float>&) {}) == 1);
     const auto noise = [random = std::minstd_rand(9)](std::vector<float>& x) mutable {
         for (float& value : x) value += random() % 100 / 300.f;

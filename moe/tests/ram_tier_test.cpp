@@ -36,7 +36,7 @@ TEST_CASE_FIXTURE(Wide, "RAM that holds only the rest needs no drive either, in 
     time_a_token(rig, 1);
     machine.pass(20 * kSecond);
     const uint64_t read = rig.stats().bytes_read;
-    for (int turn = 0; turn < 60; ++turn) CHECK(rig.run_random(random, turn % 20 ? 1 : 12, 1) > 0);
+    for (int batch = 0; batch < 60; ++batch) CHECK(rig.run_random(random, batch % 20 ? 1 : 12, 1) > 0);
     CHECK(rig.stats().downloaded_bytes > 0);
     CHECK(rig.stats().bytes_read == read);
 }

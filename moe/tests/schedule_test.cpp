@@ -27,7 +27,7 @@ double longest_silence(const Ask& ask) {
 
 struct Outcome {
     double seconds = 0, silence = 0;
-    uint64_t turn_batches = 0, undrafted_batches = 0;
+    uint64_t solo_batches = 0, undrafted_batches = 0;
 };
 
 Outcome converse(FakeServer::Options options, int clients, std::function<uint64_t(const Step&)> reads_ns,
@@ -38,7 +38,7 @@ Outcome converse(FakeServer::Options options, int clients, std::function<uint64_
     Asks asks;
     for (int i = 0; i < clients; ++i) asks.push_back(server.send({words(9, i), tokens}));
     finish(server, asks);
-    Outcome outcome{0, 0, server.counters().turn_batches, server.counters().undrafted_batches};
+    Outcome outcome{0, 0, server.counters().solo_batches, server.counters().undrafted_batches};
     for (const auto& ask : asks) {
         REQUIRE(server.is_right(*ask));
         outcome.seconds = std::max(outcome.seconds, seconds(*ask));
@@ -89,30 +89,30 @@ uint64_t play(VirtualMachine& machine, FakeServer& server, int seed, bool in_tim
 
 }  // namespace
 
-TEST_CASE("replies take turns where shared batches read more, and none is silent for long") {
+TEST_CASE("replies get solos where shared batches read more, and none is silent for long") {
     for (const int clients : {2, 4}) {
-        const Outcome turns = converse(options_for(ScheduleMode::Auto), clients, drive(16, 27));
+        const Outcome solos = converse(options_for(ScheduleMode::Auto), clients, drive(16, 27));
         const double one_by_one = clients * converse(options_for(ScheduleMode::Batch), 1, drive(16, 27)).seconds;
         CHECK(one_by_one / converse(options_for(ScheduleMode::Batch), clients, drive(16, 27)).seconds < 0.7);
-        CHECK(one_by_one / turns.seconds > 0.95);
-        CHECK((turns.silence > 1 && turns.silence < 5));
+        CHECK(one_by_one / solos.seconds > 0.95);
+        CHECK((solos.silence > 1 && solos.silence < 5));
     }
 }
 
 TEST_CASE("replies share their batches where that is faster") {
-    CHECK(converse(options_for(ScheduleMode::Auto), 4, drive(0, 0)).turn_batches == 0);
+    CHECK(converse(options_for(ScheduleMode::Auto), 4, drive(0, 0)).solo_batches == 0);
     const auto against_batches = [](uint64_t token_us, uint64_t alone_ms, uint64_t shared_ms) {
         FakeServer::Options batching = options_for(ScheduleMode::Batch), choosing = options_for(ScheduleMode::Auto);
         batching.token_ns = choosing.token_ns = token_us * kMicrosecond;
         const Outcome tried = converse(choosing, 4, drive(alone_ms, shared_ms));
-        CHECK(tried.turn_batches > 0);
+        CHECK(tried.solo_batches > 0);
         return converse(batching, 4, drive(alone_ms, shared_ms)).seconds / tried.seconds;
     };
-    CHECK(against_batches(20, 120, 100) > 0.96);  // turns read more
+    CHECK(against_batches(20, 120, 100) > 0.96);  // solos read more
     CHECK(against_batches(400, 5, 8) > 0.97);     // they read less, but not by what their compute costs
 }
 
-TEST_CASE("in turns, each reply gets its share, and a short one that comes later need not wait") {
+TEST_CASE("in solos, each reply gets its share, and a short one that comes later need not wait") {
     VirtualMachine machine;
     FakeServer server(machine, options_for(ScheduleMode::Auto));
     server.reads_ns = drive(16, 27);
@@ -120,7 +120,7 @@ TEST_CASE("in turns, each reply gets its share, and a short one that comes later
                        server.send({words(9, 3), 2000})};
     const auto late = server.send_later({words(9, 4), 20}, 12 * kSecond);
     server.idle(60 * kSecond);
-    CHECK((server.counters().turn_batches > 2000 && late->done && seconds(*late) < 2));
+    CHECK((server.counters().solo_batches > 2000 && late->done && seconds(*late) < 2));
     for (const auto& ask : asks) CHECK(ask->answer.size() > 800);
 }
 

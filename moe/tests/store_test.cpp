@@ -231,21 +231,6 @@ TEST_CASE("a store that is cleared under a conversation gets all of it again") {
     CHECK(talk.turn(server) == 0);
 }
 
-TEST_CASE("what was stored under a former key is recomputed, with one line") {
-    StoreMachine host;
-    Talk talk{words(600, 1)};
-    FakeServer::Options options = options_for(kWithHead);
-    for (const int lines : {0, 1, 0}) {
-        FakeServer server(host.machine, options);
-        const int known = talk.known;
-        CHECK(talk.turn(server) == lines * known);
-        side_request(server);
-        talk.turn(server);
-        CHECK(server.count_lines("are recomputed") == lines);
-        options.key = "new", options.former_key = "toy";
-    }
-}
-
 TEST_CASE("what was stored under an inherited key is read, and not added to") {
     StoreMachine host;
     Talk talk{words(900, 1)};

@@ -35,7 +35,8 @@ def run_codex(home: str, config: dict[str, Any], *arguments: str) -> int:
         options = system.runnable(command, variables)
         return subprocess.run(**options, cwd=home, input=b"", capture_output=True, timeout=30).returncode
     except OSError as error:
-        raise Error(f"codex did not start: {error.strerror}") from error
+        cause = "it is not on the PATH" if isinstance(error, FileNotFoundError) else error.strerror
+        raise Error(f"codex did not start: {cause}") from error
     except subprocess.TimeoutExpired as error:
         raise Error(f"codex did not answer in {error.timeout:.0f} s") from error
 

@@ -118,7 +118,7 @@ def _of_router(server: _Server, router: Any, model: str | None, small_model: str
     return replace(loaded[model], small=loaded[small_model] if small_model != model else None, swaps=swaps)
 
 
-def ask_server(url: str, key: str | None, model: str | None = None, small_model: str | None = None) -> Endpoint:
+def ask_server(url: str, key: str | None, model: str | None, small_model: str | None) -> Endpoint:
     """A router loads the models, and this waits for it."""
     server = _Server(url, key)
     try:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pymoe.agents import codex_catalog
-from pymoe.agents.endpoints import Endpoint as Endpoint
+from pymoe.agents.endpoints import Endpoint
 from pymoe.errors import Error, InputError
 from pymoe.system import proxies
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pymoe.api.chat_template import Messages
 from pymoe.errors import InputError
 
+Messages = Sequence[Mapping[str, Any]]
 KINDS: dict[str, tuple[Any, str]] = {
     "tools": (list | tuple, "a list"),
     "tool_choice": (str | Mapping, '"auto", "required", "none" or a dict that names a function'),
@@ -30,6 +30,14 @@ def require_messages(messages: Messages) -> None:
         raise InputError('messages must be a list of dicts, each with a "role"')
     if not messages:
         raise InputError("there are no messages")
+
+
+def require_text(messages: Messages) -> None:
+    if not isinstance(messages, Sequence) or not all(
+        isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+        for message in messages
+    ):
+        raise InputError('messages must be a list of dicts, each with text as its "role" and its "content"')
 
 
 def require_tools(tools: Sequence[Any]) -> None:

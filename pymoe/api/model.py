@@ -15,12 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pymoe.api import processes
-from pymoe.api.chat_request import chat_body, has_wordless_call, require_messages
-from pymoe.api.chat_template import ChatTemplate, Messages, require_text
-from pymoe.api.native_reply import ChatFormat, NativeReply, quoted
+from pymoe.api.chat_request import Messages, chat_body, has_wordless_call, require_messages, require_text
+from pymoe.api.native_reply import ChatFormat, NativeReply
 from pymoe.api.reply import Ending, Reply
-from pymoe.api.sampling import Sampler, sampling_body, stop_strings, text_until
-from pymoe.api.stream import Stats, Stream
+from pymoe.api.sampling import sampling_body, stop_strings, text_until
+from pymoe.api.stats import Stats
+from pymoe.api.stream import Stream
 from pymoe.errors import Error, InputError
 from pymoe.models import lookup
 from pymoe.native import backends, libllama, limits
@@ -114,7 +114,6 @@ class Model:
             cleanup.callback(lib.llama_batch_free, self._batch)
             self._free = weakref.finalize(self, _free_in, self._process, cleanup.pop_all())
         self._vocabulary = lib.llama_model_get_vocab(self._model)
-        self._template = ChatTemplate(self._model)
         self._format: ChatFormat | None = None
         self._sequences = sequences
         self.vocabulary_size: int = lib.llama_vocab_n_tokens(self._vocabulary)
@@ -180,17 +179,23 @@ class Model:
         if lib.llama_vocab_type(self._vocabulary) == lib.LLAMA_VOCAB_TYPE_NONE:
             raise InputError(f"{self.path} has no tokenizer")
 
+    def _chat_format(self) -> ChatFormat:
+        self._require_tokenizer()
+        self._format = self._format or ChatFormat(self._model)
+        return self._format
+
+    def _render(self, messages: Messages) -> dict[str, str]:
+        require_text(messages)
+        with self._open():
+            return self._chat_format().render({"messages": messages})
+
     def chat_prompt(self, messages: Messages) -> str:
         """Messages with a "role" and a "content", in the model's chat format, up to where its reply starts."""
-        with self._open():
-            return self._template.apply(messages)
+        return self._render(messages)["plain"]
 
     def chat_tokens(self, messages: Messages) -> list[int]:
         """That prompt as tokens. A control token that a user's or a tool's message quotes stays text."""
-        require_text(messages)
-        with self._open():
-            prompt = self._template.apply(quoted(self._model, messages))
-        return self.tokenize(prompt)
+        return self.tokenize(self._render(messages)["marked"])
 
     def logits(self, tokens: Sequence[int], batch: int | None = None, skip: int = 0) -> NDArray[np.float32]:
         """[tokens, vocabulary], from an empty context, `batch` tokens at a time.
@@ -271,9 +276,8 @@ class Model:
         most, ending = self.context_size if max_tokens is None else max_tokens, Ending()
         if named or has_wordless_call(messages):
             return Reply(self._parsed_text(chat_body(messages, named), most, ending, **options), ending)
-        prompt = self.chat_tokens(messages)
         require_messages(messages)
-        return Reply(self._text(prompt, most, ending, **options), ending)
+        return Reply(self._text(self.chat_tokens(messages), most, ending, **options), ending)
 
     def _text(
         self,
@@ -289,7 +293,7 @@ class Model:
     ) -> Generator[str, None, None]:
         body, stops = sampling_body(self.vocabulary_size, temperature, top_p, seed, **samplers), stop_strings(stop)
         with self._open():
-            sampler = NativeReply(self._model, body) if samplers else Sampler(temperature, top_p, seed)
+            sampler = NativeReply(self._model, body)
         return text_until(stops, map(self._piece, self._start(prompt, most, ending, sampler, reuse)))
 
     def _parsed_text(
@@ -303,11 +307,9 @@ class Model:
     ) -> Generator[str, None, None]:
         body |= sampling_body(self.vocabulary_size, **samplers) | {"stop": stop_strings(stop)}
         with self._open():
-            self._require_tokenizer()
-            self._format = self._format or ChatFormat(self._model)
             if body.get("tools"):
-                self._format.require_tools()
-            reply = NativeReply(self._model, body, self._format)
+                self._chat_format().require_tools()
+            reply = NativeReply(self._model, body, self._chat_format())
         return self._parse(reply, self._start(reply.prompt, most, ending, reply, reuse), ending)
 
     def _parse(self, reply: NativeReply, tokens: Iterator[int], ending: Ending) -> Generator[str, None, None]:
@@ -325,7 +327,7 @@ class Model:
             yield fresh
 
     def _start(
-        self, prompt: str | Sequence[int], most: int, ending: Ending, sampler: Sampler | NativeReply, reuse: bool
+        self, prompt: str | Sequence[int], most: int, ending: Ending, sampler: NativeReply, reuse: bool
     ) -> Iterator[int]:
         """Refuses a bad prompt at once, and decodes only when tokens are asked for."""
         tokens = self.tokenize(prompt) if isinstance(prompt, str) else list(prompt)
@@ -334,18 +336,17 @@ class Model:
         with self._open():
             pairs = zip(self._generated if reuse else [], tokens[:-1], strict=False)
             shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-            turn = self._reset(tokens, shared)
-            if isinstance(sampler, NativeReply):
-                sampler.accept_prompt(tokens)
+            resets = self._reset(tokens, shared)
+            sampler.accept_prompt(tokens)
         count = min(most, self.context_size - len(tokens) + 1)
-        return self._generate(tokens[len(self._generated) :], count, sampler, turn, ending)
+        return self._generate(tokens[len(self._generated) :], count, sampler, resets, ending)
 
     def _generate(
-        self, pending: list[int], count: int, sampler: Sampler | NativeReply, turn: int, ending: Ending
+        self, pending: list[int], count: int, sampler: NativeReply, resets: int, ending: Ending
     ) -> Iterator[int]:
         for _ in range(count):
             with self._open():
-                if turn != self._resets:
+                if resets != self._resets:
                     raise Error("the model has been used for something else since this generation began")
                 entries = [
                     (token, len(self._generated) + i, 0, i == len(pending) - 1) for i, token in enumerate(pending)

@@ -1,29 +1,14 @@
-"""llama-server's own handling of a request, in this process: moe/bind/chat/exports.cpp."""
+"""llama-server's own handling of a request, in this process."""
 
 import ctypes
 import json
 import weakref
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
-from pymoe import programs, system
-from pymoe.errors import Error, InputError
+from pymoe.errors import InputError
 from pymoe.native import libllama
-
-
-@cache
-def library() -> ctypes.CDLL:
-    """On first use, which plain generation never comes to."""
-    return ctypes.CDLL(str(programs.path(system.library_file("llama-server-impl"))))
-
-
-def call(name: str, *arguments: object, failure: type[Error] = Error) -> dict[str, Any]:
-    function, error = getattr(library(), f"pymoe_{name}"), library().pymoe_reply_error
-    function.restype = error.restype = ctypes.c_char_p
-    if (result := function(*arguments)) is None:
-        raise failure(error().decode(errors="replace").strip())
-    return json.loads(result.decode(errors="replace"))
+from pymoe.native.server_library import call, library
 
 
 def as_json(request: Mapping[str, Any]) -> bytes:
@@ -43,22 +28,17 @@ def as_json(request: Mapping[str, Any]) -> bytes:
     return f"{{{', '.join(parts)}}}".encode(errors="replace")
 
 
-def quoted(model: Any, messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """Marks the control tokens in all but the model's own messages, so that the tokenizer takes them as text."""
-    texts = call("quote_texts", model, as_json({"texts": [each["content"] for each in messages]}))["texts"]
-    return [
-        each if each["role"] == "assistant" else {**each, "content": text}
-        for each, text in zip(messages, texts, strict=True)
-    ]
-
-
 class ChatFormat:
     """A model's chat template, as the server has analysed it."""
 
     def __init__(self, model: Any) -> None:
-        self.handle = ctypes.c_void_p()
+        self._model, self.handle = model, ctypes.c_void_p()
         self._abilities = call("chat_format_open", model, ctypes.byref(self.handle), failure=InputError)
         weakref.finalize(self, library().pymoe_chat_format_free, self.handle)
+
+    def render(self, request: Mapping[str, Any]) -> dict[str, str]:
+        """The prompt as `plain`, and as `marked`, in which the tokenizer takes quoted control tokens for text."""
+        return call("chat_render", self._model, self.handle, as_json(request), failure=InputError)
 
     def require_tools(self) -> None:
         if self._abilities["supports_tool_calls"]:

@@ -1,8 +1,7 @@
-"""From logits to text: upstream's samplers, and stop strings."""
+"""The options that shape generated text, checked: samplers and stop strings."""
 
 import codecs
 import math
-import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -75,29 +74,6 @@ def sampling_body(
         if value is not None:
             body[name] = checked_sampler(name, value) if name in SAMPLERS else checked_biases(value, vocabulary_size)
     return body | {"seed": native_seed(seed)}
-
-
-class Sampler:
-    """Applies `top_p` before the temperature, as llama-server does. A seed of None is a random one."""
-
-    def __init__(self, temperature: float, top_p: float, seed: int | None) -> None:
-        require_basics(temperature, top_p, seed)
-        if temperature > 0:
-            stages = [
-                lib.llama_sampler_init_top_p(top_p, 1),
-                lib.llama_sampler_init_temp(temperature),
-                lib.llama_sampler_init_dist(native_seed(seed)),
-            ]
-        else:
-            stages = [lib.llama_sampler_init_greedy()]
-        self._chain: Any = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
-        weakref.finalize(self, lib.llama_sampler_free, self._chain)
-        for stage in stages:
-            lib.llama_sampler_chain_add(self._chain, stage)
-
-    def pick(self, context: Any) -> int:
-        """The token to follow the context's last batch."""
-        return lib.llama_sampler_sample(self._chain, context, -1)
 
 
 def stop_strings(stop: str | Sequence[str] | None) -> list[str]:

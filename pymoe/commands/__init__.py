@@ -1,4 +1,7 @@
-"""One module per command, each with `add_arguments(parser)` and `run(args) -> Result`."""
+"""One module per command, each with `add_arguments(parser)` and `run(args) -> Result`.
+
+The help texts and each `DETAILS` are also the reference: after a change, run ci/checks/write_reference.py.
+"""
 
 import argparse
 import math
@@ -7,10 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from pymoe.native.limits import MOST_THREADS
-from pymoe.system.files import read_text as read_text
 
 MODEL_HELP = "a GGUF file (any shard), repo:quant on Hugging Face, or a name that pymoe list shows"
-SLOTS_HELP = "a count, a share (25%%), a size (24G) or auto"
+SLOTS_HELP = "how many experts to keep in memory: a count, a share (25%%), a size (24G) or auto"
 
 
 @dataclass
@@ -29,8 +31,14 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="CUDA0, Vulkan0, cpu, ...; default: a GPU if there is one")
-    parser.add_argument("-t", "--threads", type=number(1, MOST_THREADS), help="default: the physical cores")
+    parser.add_argument("--device", help="where to compute: CUDA0, Vulkan0, cpu, ...; default: a GPU if there is one")
+    parser.add_argument(
+        "-t",
+        "--threads",
+        type=number(1, MOST_THREADS),
+        metavar="N",
+        help="how many CPU threads compute; default: the physical cores",
+    )
 
 
 def number(low: float, high: float = 2**31 - 1, kind: type = int) -> Callable[[str], Any]:

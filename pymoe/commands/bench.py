@@ -16,7 +16,7 @@ from pymoe.lab.bench.workload import Workload, check_replay
 from pymoe.models import lookup
 from pymoe.native import libllama
 from pymoe.native.facts import Facts
-from pymoe.planning import expert_timing
+from pymoe.planning import drives, expert_timing
 from pymoe.system.files import drafting
 from pymoe.terminal import display
 from pymoe.terminal.arguments import Parser, two_models
@@ -27,6 +27,28 @@ DECODE = 128
 CONVERSATION = {"prompt": 28000, "decode": 96, "turn": 400, "turns": 3, "batch": 2048}
 CONVERSATION_RECALL = 0.75
 CROWD = {"prompt": 8192, "decode": 200, "batch": 512}
+
+DETAILS = """
+`bench` needs Linux. For the method, see docs/dev/benchmark.md. The JSON of each kind of benchmark has `results`.
+"""
+
+MODEL_DETAILS = """
+Each contender is a `llama-server` with its own settings. The contenders run one after another in each round, on the
+same tokens. Flags after `--` go to every contender's `llama-server`. For the kinds of contender, see
+docs/dev/benchmark.md#contenders.
+
+The workloads are:
+
+- `single`: one prompt and one answer.
+- `agent`: several answers, with tools' results between them.
+- `conversation`: the same from a cold start, timed as a client sees it.
+- `crowd`: several clients at once.
+
+The round of `--warm-up` has the same tokens as the timed ones, or other tokens with `--keep-loaded`. For a conversation
+it is a short one, on a further server. For a crowd only the first contender runs it.
+
+A contender whose server fails drops out. The others finish, and the exit status is 1.
+"""
 
 
 class PassingParser(Parser):
@@ -41,80 +63,102 @@ class PassingParser(Parser):
 
 
 def add_model_arguments(whole: argparse.ArgumentParser) -> None:
-    whole.add_argument("--moe-slots", "--slots", default="auto", help=SLOTS_HELP)
-    whole.add_argument("--memory", metavar="SIZE", help="leave only this much to contenders that read as they go")
-    whole.add_argument("--map-memory", metavar="SIZE", help="leave this much to the memory map instead")
+    whole.add_argument("--moe-slots", "--slots", default="auto", metavar="N", help=SLOTS_HELP)
     whole.add_argument(
-        "--vram", metavar="SIZE[,SIZE]", help="leave only this much of the card to contenders that are not resident"
+        "--memory", metavar="SIZE", help="leave only this much RAM to contenders that do not load the whole model"
+    )
+    whole.add_argument(
+        "--map-memory", metavar="SIZE", help="leave this much RAM to the memory-mapped contenders instead"
+    )
+    whole.add_argument(
+        "--vram",
+        metavar="SIZE[,SIZE]",
+        help="leave only this much of the card to contenders that do not load the whole model",
     )
     whole.add_argument(
         "--bus-divisor",
         type=number(1, bus.MOST_DIVISOR),
         default=1,
         metavar="N",
-        help="make every contender's bus N times narrower, on CUDA: from PCIe 5 x16, 2 is PCIe 4 x16 and 4 is x8",
+        help="on CUDA, make every contender's bus N times narrower: from PCIe 5 x16, 2 is PCIe 4 x16 and 4 is x8",
     )
     whole.add_argument(
         "--contenders",
         nargs="+",
         metavar="NAME",
-        help="each KIND[@SLOTS][:SETTING=VALUE...]; the first is the ratios' numerator; see docs/benchmark.md",
+        help="the servers to compare, each KIND[@SLOTS][:SETTING=VALUE...]; the first is the ratios' numerator",
     )
-    whole.add_argument("--drive", metavar="RATE[,RATE]", help="pace reads like NVMe drives of so many GB/s")
-    whole.add_argument("--mirror", action="append", metavar="PATH", help="a copy on another drive; repeatable")
+    whole.add_argument("--drive", metavar="RATE[,RATE]", help="slow the reads to those of NVMe drives of so many GB/s")
+    whole.add_argument(
+        "--mirror", action="append", metavar="PATH", help="a copy of the model on another drive; repeatable"
+    )
     whole.add_argument(
         "--recall",
         type=number(0, 1, float),
         metavar="R",
-        help=f"how many of a replay's guesses are right; default: {CONVERSATION_RECALL} for a conversation",
+        help="on a model that replays a trace, the share of the predicted experts that are right; default: "
+        f"{CONVERSATION_RECALL} for a conversation",
     )
     whole.add_argument(
         "--workload",
         choices=("single", "agent", "conversation", "crowd"),
         default="single",
-        help="one answer; answers with tools' results between them; those from a cold start, as a client sees them; "
-        "or several clients at once",
+        help="what the contenders run, as listed below",
     )
     for name, least, meaning in (
-        ("prompt", 1, f"tokens; default: 256, {AGENT_PROMPT} for an agent"),
+        ("prompt", 1, f"tokens of the prompt; default: 256, {AGENT_PROMPT} for an agent"),
         ("decode", 2, f"tokens of each answer; default: {DECODE}"),
         ("turn", 1, f"tokens of a follow-up; default: {AGENT_TURN} for an agent"),
-        ("turns", 2, f"answers; default: {AGENT_TURNS} for an agent"),
-        ("batch", 1, f"tokens, for all but serve; default: the prompt, to {AGENT_BATCH} for an agent"),
+        ("turns", 2, f"how many answers; default: {AGENT_TURNS} for an agent"),
+        ("batch", 1, f"tokens of a batch, for all but serve; default: the prompt, up to {AGENT_BATCH} for an agent"),
     ):
         meaning += f", {CONVERSATION[name]} for a conversation"
         meaning += f", {CROWD[name]} for a crowd" if name in CROWD else ""
-        whole.add_argument(f"--{name}", type=number(least), help=meaning)
-    whole.add_argument("--rounds", type=number(1), default=5)
+        whole.add_argument(f"--{name}", type=number(least), metavar="N", help=meaning)
+    whole.add_argument("--rounds", type=number(1), default=5, metavar="N", help="how many times each contender runs")
     whole.add_argument(
         "--keep-loaded", action="store_true", help="start each server once, and use new tokens each round"
     )
+    whole.add_argument("--warm-up", action="store_true", help="run an untimed round first")
     whole.add_argument(
-        "--warm-up",
-        action="store_true",
-        help="an untimed round first: the same tokens, or others with --keep-loaded; "
-        "for a conversation, a short one on a further server; for a crowd, the first contender's",
+        "--plot", type=Path, metavar="FILE", help="draw decode speed against peak memory, as .svg or .png"
     )
-    whole.add_argument("--plot", type=Path, metavar="FILE", help="decode speed against peak memory, as .svg or .png")
     whole.add_argument("--save", type=Path, metavar="FILE", help="write the JSON here after every round")
     add_device(whole)
     whole.set_defaults(passed=[])
-    whole.epilog = "Flags after -- go to every contender's llama-server."
+    whole.epilog = MODEL_DETAILS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    kinds = parser.add_subparsers(required=True, dest="kind", parser_class=PassingParser)
-    whole = kinds.add_parser("model", help="the whole model against its peers, interleaved")
+    parser.epilog = DETAILS
+    kinds = parser.add_subparsers(required=True, dest="kind", parser_class=PassingParser, help="what to time")
+    whole = kinds.add_parser("model", help="time a whole model under pymoe and under other ways to run it")
     add_model_arguments(whole)
-    raw = kinds.add_parser("drive", help="read sizes and depths on the model's own file, beside fio if it is installed")
-    raw.add_argument("--chunk-kb", nargs="+", type=number(4, 1 << 16), default=[64, 256, 1024])
-    raw.add_argument("--depth", nargs="+", type=number(1, 256), default=[1, 4, 16, 64])
-    raw.add_argument("--seconds", type=number(0.01, 600, float), default=0.5, help="for each measurement")
-    block = kinds.add_parser("experts", help="one layer's expert block on each device")
+    raw = kinds.add_parser("drive", help="time reads of the model's file at several sizes and depths")
+    raw.epilog = "If `fio` is installed, its speeds are shown too. The last line names the fastest settings."
+    raw.add_argument(
+        "--chunk-kb",
+        nargs="+",
+        type=number(4, 1 << 16),
+        default=[64, 256, 1024],
+        metavar="N",
+        help="the sizes of one read to try, in KiB",
+    )
+    raw.add_argument(
+        "--depth",
+        nargs="+",
+        type=number(1, 256),
+        default=[1, 4, 16, 64],
+        metavar="N",
+        help="the numbers of reads in flight to try",
+    )
+    raw.add_argument("--seconds", type=number(0.01, 600, float), default=0.5, help="how long each measurement takes")
+    block = kinds.add_parser("experts", help="time one layer's experts on each device")
+    block.epilog = "Without `--device`, every device is timed."
     add_device(block)
     for kind in (whole, raw, block):
         kind.add_argument("path", nargs="?", metavar="MODEL", help=MODEL_HELP)
-        kind.add_argument("-m", "--model", help="the same")
+        kind.add_argument("-m", "--model", help="the model, as a flag instead")
         add_json_flag(kind)
 
 
@@ -124,7 +168,7 @@ def bench_drive(args: argparse.Namespace, facts: Facts) -> Result:
     rows = []
     with display.progress("reading", len(args.chunk_kb) * len(args.depth)) as advance:
         for chunk, depth in product(args.chunk_kb, args.depth):
-            ours = [drive.measure(path, chunk, depth, engine, args.seconds) for engine in ("uring", "threads")]
+            ours = [drives.measure(path, chunk, depth, engine, args.seconds) for engine in ("uring", "threads")]
             peer = drive.measure_with_fio(path, chunk, depth, args.seconds)
             results += [each | {"fio_bytes_per_s": peer} for each in ours]
             rows.append(
@@ -190,11 +234,6 @@ def line_up(args: argparse.Namespace, work: Workload) -> Lineup:
         recall = CONVERSATION_RECALL
     given = {"pace": args.drive, "mirrors": args.mirror} | ({} if recall is None else {"recall": recall})
     return Lineup(work, args.moe_slots, memory, map_memory, args.passed, vram.split(",") if vram else (), **given)
-
-
-def choose_contenders(args: argparse.Namespace, work: Workload) -> dict[str, Contender]:
-    """Without the reasons for leaving any out."""
-    return line_up(args, work).choose(args.contenders)[0]
 
 
 def check_side_by_side(lineup: Lineup, chosen: dict[str, Contender]) -> None:

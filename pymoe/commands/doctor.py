@@ -14,13 +14,35 @@ from pymoe.system.files import drafting
 from pymoe.system.folders import cache_folder
 from pymoe.terminal.display import table
 
+DETAILS = """
+`doctor` checks the drive, O_DIRECT, io_uring, memory, the memlock limit, huge pages, CUDA, Vulkan, the GPU's heaps,
+resizable BAR and the GTT. The GTT is the RAM that an AMD GPU may use.
+
+A filesystem may accept O_DIRECT and buffer the reads all the same, as btrfs does for compressed extents. So `doctor
+MODEL` reads twice at eight places in each shard, and at the start of the experts of each size. It warns unless every
+second read reaches the drive.
+
+Without a model, `doctor` checks the drive that downloads go to, with a temporary file of 256 MiB. If it cannot write
+there, it says so and checks the drive that pymoe is installed on.
+
+`doctor --report FILE` also describes this machine in a file. It runs an exactness check and a short benchmark on each
+device, and compares the CPU's kernels with each CUDA card's. The exit status is then 1 unless every device is exact and
+every comparison finishes. For the file's keys, see docs/dev/formats.md#the-doctors-report.
+
+The JSON has `checks`, each with a `name`, a `status`, a `detail` and a `fix`.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = DETAILS
     parser.add_argument(
         "model", nargs="?", help="a GGUF file whose drive to check; default: the drive that downloads go to"
     )
     parser.add_argument(
-        "--report", type=Path, metavar="FILE", help="also test exactness and speed, and write it all for a bug report"
+        "--report",
+        type=Path,
+        metavar="FILE",
+        help="also test exactness and speed, and write it all to this file for a bug report",
     )
 
 

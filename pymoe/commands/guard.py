@@ -13,12 +13,22 @@ from pymoe.terminal.display import size
 
 POLL_S = 0.02  # a model that is loading takes gigabytes a second
 
+DETAILS = """
+`guard` runs a command and watches the machine's available memory. If that falls below the floor, `guard` kills the
+command's process group and exits with 1. Otherwise it exits as the command does. It needs Linux.
+
+    pymoe guard --floor 2G -- pymoe serve -m MODEL
+
+The JSON has `killed`, `returncode` and `lowest_available_bytes`.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = DETAILS
     parser.add_argument(
         "--floor", required=True, metavar="SIZE", help="the least available memory to allow, such as 2G"
     )
-    parser.add_argument("command", nargs="+", metavar="-- COMMAND")
+    parser.add_argument("command", nargs="+", metavar="-- COMMAND", help="the command to run, with its arguments")
 
 
 def available() -> int:

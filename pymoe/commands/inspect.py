@@ -6,9 +6,23 @@ from pymoe.commands import MODEL_HELP, Result
 from pymoe.models import lookup
 from pymoe.terminal.display import printable, size, table
 
+DETAILS = """
+`inspect` also prints a row for each size class, which is a group of layers whose experts have the same shapes and
+quantization types.
+
+The JSON includes:
+
+- `layers`, `experts`, `top_k`: the layers with experts, the experts in each, and how many of those a token uses.
+- `expert_bytes`: the size of all the experts together.
+- `dense_bytes`: the size of the dense weights, which stay in memory.
+- `bytes_per_token`: the size of the experts that one token uses.
+- `has_mtp_head`: whether the file has a multi-token prediction head, which can draft tokens.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help=f"{MODEL_HELP}, of which only the headers are fetched")
+    parser.epilog = DETAILS
+    parser.add_argument("model", help=f"{MODEL_HELP}; only its headers are fetched")
 
 
 def run(args: argparse.Namespace) -> Result:

@@ -4,10 +4,8 @@ import sys
 import time
 
 from pymoe import system
-from pymoe.agents.endpoints import Endpoint as Endpoint
-from pymoe.agents.endpoints import ask_server as ask_server
+from pymoe.agents.endpoints import ask_server
 from pymoe.agents.setups import AGENTS, KEY_VARIABLE
-from pymoe.agents.setups import ROOMY_CONTEXT as ROOMY_CONTEXT
 from pymoe.commands import Result, add_json_flag
 from pymoe.errors import InputError
 from pymoe.terminal import redact
@@ -15,28 +13,48 @@ from pymoe.terminal.display import printable
 
 READING_SECONDS = 3  # for a warning, before the agent takes the whole screen
 
+DETAILS = """
+`launch` asks a running server for its model and its context, and starts the agent with them. Your own configuration of
+the agent stays as it is. See docs/agents.md.
+
+The JSON has `url`, `model`, `small_model`, `context`, `variables`, `key_variable`, `command` and `warnings`.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    agents = parser.add_subparsers(required=True, dest="agent")
+    parser.epilog = DETAILS
+    agents = parser.add_subparsers(required=True, dest="agent", help="the agent to start")
     for name, agent in AGENTS.items():
         own = agents.add_parser(name, help=f"start {agent.title}", allow_abbrev=False)
         add_json_flag(own)
-        own.add_argument("--url", default="http://127.0.0.1:9931", help="address or port; default: %(default)s")
-        own.add_argument("--api-key", default=os.environ.get(KEY_VARIABLE), help=f"default: ${KEY_VARIABLE}")
-        own.add_argument("--model", metavar="NAME", help="one of a router's models; default: the only one")
-        own.add_argument("--small-model", metavar="NAME", help="another, for titles and light subagents")
-        own.add_argument("--print", action="store_true", help="show the settings and stop, as --json does")
-        own.add_argument("passed", nargs=argparse.REMAINDER, metavar="-- ARGS", help=f"go to {name}")
+        own.add_argument(
+            "--url", default="http://127.0.0.1:9931", help="the server's address, or its port on 127.0.0.1"
+        )
+        own.add_argument(
+            "--api-key",
+            default=os.environ.get(KEY_VARIABLE),
+            metavar="KEY",
+            help=f"the server's API key; default: ${KEY_VARIABLE}",
+        )
+        own.add_argument(
+            "--model", metavar="NAME", help="which model to use, if the server has several; default: the only one"
+        )
+        own.add_argument(
+            "--small-model", metavar="NAME", help="another of the server's models, for titles and light subagents"
+        )
+        own.add_argument(
+            "--print", action="store_true", help="show the variables and the command, and stop, as --json does"
+        )
+        own.add_argument("passed", nargs=argparse.REMAINDER, metavar="-- ARGS", help="arguments for the agent")
 
 
 def run(args: argparse.Namespace) -> Result:
     agent, showing = AGENTS[args.agent], args.print or args.json
     if not showing and not system.is_installed(args.agent):
         raise InputError(f"{args.agent} is not on the PATH: npm install -g {agent.package}")
-    names = {flag: name for flag in ("model", "small_model") if (name := getattr(args, flag)) is not None}
-    if "" in names.values():
+    if "" in (args.model, args.small_model):
         raise InputError("a model's name cannot be empty")
-    server = ask_server(args.url, args.api_key, **names)
+    server = ask_server(args.url, args.api_key, args.model, args.small_model)
     settings = agent.settings(server)
     command = [args.agent, *settings.arguments]
     passed = args.passed[1:] if args.passed[:1] == ["--"] else args.passed

@@ -2,12 +2,20 @@ import argparse
 
 from pymoe.commands import Result
 from pymoe.models import downloaded, installed, stored_prompts
+from pymoe.models.installed.found import Installed
 from pymoe.system.folders import hub_folder, prompts_folder
 from pymoe.terminal.display import printable, size, table
 
+DETAILS = """
+`list` shows the downloaded models, and LM Studio's and Ollama's too. It also shows how much space each model's stored
+prompts take. Those are the conversations that the server has saved on the drive.
+
+The JSON has `models`, `prompts` and `problems`.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.epilog = DETAILS
 
 
 def describe(model: downloaded.Download) -> dict[str, object]:
@@ -22,7 +30,7 @@ def describe(model: downloaded.Download) -> dict[str, object]:
     }
 
 
-def describe_installed(model: installed.Installed) -> dict[str, object]:
+def describe_installed(model: Installed) -> dict[str, object]:
     return {
         "model": model.name,
         "bytes": downloaded.bytes_of(model.files),
@@ -40,7 +48,7 @@ def row(model: downloaded.Download) -> tuple[object, ...]:
     return model.name, size(downloaded.bytes_of(model.files)), ", ".join(filter(notes.get, notes)), model.folder
 
 
-def installed_row(model: installed.Installed) -> tuple[object, ...]:
+def installed_row(model: Installed) -> tuple[object, ...]:
     notes = {"unusable": model.trouble, "projector": model.projector, "MTP": model.mtp, "LoRA": model.adapters}
     said = ", ".join([model.program, *filter(notes.get, notes)])
     return model.name, size(downloaded.bytes_of(model.files)), said, model.folder

@@ -22,11 +22,31 @@ LOCK = ".pymoe-mirror.lock"
 MIB = 1 << 20
 MARGIN = MIB  # for a whole mirror's header and part-filled blocks, and the filesystem's own records
 
+DETAILS = """
+`mirror` writes `<shard's name>.mirror` in the folder, for each shard that has experts. `serve --moe-mirror FOLDER` then
+reads from both drives. If the drive lacks the space, `mirror` refuses at once and names a `--size` that fits.
+
+`--size` bounds the files together, and must allow a hundredth of the experts. A partial mirror holds the same share of
+every expert, so the reading of each expert is split between the drives.
+
+A file is written as `<shard's name>.mirror.part`. It gets its name only after it has been compared with the model.
+After Ctrl-C or a failure, the same command resumes the file, or writes it again if it is damaged. For the format, see
+docs/dev/formats.md#mirrors.
+
+The JSON includes:
+
+- `files`, `bytes`: the mirror's files, and their size together.
+- `expert_bytes`: the size of all the model's experts.
+- `share`: the share of those bytes that is mirrored, from 0 to 1.
+- `resumed_bytes`: what an earlier run had written.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = DETAILS
     parser.add_argument("model", help=MODEL_HELP)
-    parser.add_argument("folder", type=Path, help="on another drive; it is made if need be")
-    parser.add_argument("--size", help="the most that the mirror may take (200G); default: all the experts")
+    parser.add_argument("folder", type=Path, help="a folder on another drive; it is made if need be")
+    parser.add_argument("--size", help="the most that the mirror may take, such as 200G; default: all the experts")
 
 
 @contextmanager

@@ -2,6 +2,7 @@ import argparse
 from pathlib import Path
 
 from pymoe.api import stream
+from pymoe.api.stats import Stats
 from pymoe.commands import Result, add_model, number
 from pymoe.errors import InputError
 from pymoe.models import lookup
@@ -11,22 +12,53 @@ from pymoe.terminal import display
 
 PREFETCH = ["none", "k", "2k", "oracle"]
 
+DETAILS = """
+`moe-cache` reads from the model's file the experts that a trace names, through the cache that the server uses. The
+compute is simulated. See docs/dev/lab.md#replaying-a-trace-with-real-reads.
+
+If `ONEBIT_MOE_RAM` is set, the slots are those of a simulated card, over a real tier of that size. The card's bus takes
+no time. `ONEBIT_MOE_CPU_SHARE` is then 1, unless you set it.
+
+The JSON includes `tok_s`, `stall_ms_per_token`, which is the wait for experts, and `stats`. For the keys of `stats`,
+see docs/reference/stats.md.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = DETAILS
     add_model(parser)
-    parser.add_argument("--trace", type=Path, required=True)
-    parser.add_argument("--slots", default="25%", help="a count, a share or a size")
-    parser.add_argument("--per-layer", action="store_true", default=None)
-    parser.add_argument("--policy")
-    parser.add_argument("--io", help="reads in flight")
-    parser.add_argument("--prefetch", choices=PREFETCH, default="none")
-    parser.add_argument("--lookahead", type=int, choices=(1, 2), default=1)
-    parser.add_argument("--compute-ms", type=number(0, 60000, float), default=0.0, help="simulated compute per token")
+    parser.add_argument("--trace", type=Path, required=True, help="the trace to replay")
+    parser.add_argument("--slots", default="25%", help="how many experts to keep in memory: a count, a share or a size")
     parser.add_argument(
-        "--attn-frac", type=number(0, 1, float), default=0.5, help="its share before the experts are needed"
+        "--per-layer", action="store_true", default=None, help="split the slots evenly between the layers"
     )
-    parser.add_argument("--warm", type=number(0), default=64, help="last prompt tokens to warm the cache with")
-    parser.add_argument("--tokens", type=number(0), default=0, help="decoded tokens to replay; default: all")
+    parser.add_argument("--policy", help="an eviction policy that pymoe policy --help lists, other than opt")
+    parser.add_argument("--io", help="how many reads may be in flight; default: 16")
+    parser.add_argument(
+        "--prefetch",
+        choices=PREFETCH,
+        default="none",
+        help="what to read ahead: nothing, the trace's best k or 2k predictions, or the experts that will be used",
+    )
+    parser.add_argument("--lookahead", type=int, choices=(1, 2), default=1, help="how many layers ahead to read")
+    parser.add_argument(
+        "--compute-ms",
+        type=number(0, 60000, float),
+        default=0.0,
+        help="the simulated compute for each token, in milliseconds",
+    )
+    parser.add_argument(
+        "--attn-frac",
+        type=number(0, 1, float),
+        default=0.5,
+        help="the share of that compute which comes before a layer needs its experts",
+    )
+    parser.add_argument(
+        "--warm", type=number(0), default=64, metavar="N", help="how many of the last prompt tokens warm the cache"
+    )
+    parser.add_argument(
+        "--tokens", type=number(0), default=0, metavar="N", help="how many decoded tokens to replay; default: all"
+    )
     parser.add_argument("--no-pin", action="store_true", help="do not lock the slots in memory")
 
 
@@ -48,7 +80,7 @@ def run(args: argparse.Namespace) -> Result:
     result = libllama.call(
         "replay", lookup.resolve(args.model), trace.handle, libllama.variable_list(settings.variables()), options
     )
-    stats = stream.Stats(**result["stats"])
+    stats = Stats(**result["stats"])
     return Result(
         result,
         f"{result['tok_s']:.1f} tok/s over {result['tokens']} tokens, "

@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import islice
 from pathlib import Path
 
 from pymoe.commands import MODEL_HELP, Result, add_device, number, serve
@@ -14,14 +13,54 @@ from pymoe.native import backends, libllama, limits
 from pymoe.native.traces import Trace
 from pymoe.planning import budget, estimate, rates
 from pymoe.planning.clusters import Cluster, add_machines, describe
-from pymoe.serving import server_flags
-from pymoe.serving.serve_lines import context_hint, draft_hint
+from pymoe.serving.invocation import Invocation
+from pymoe.serving.lines import context_hint, draft_hint
 from pymoe.system.folders import cache_folder
 from pymoe.terminal.display import printable, progress, size, table
 
 AGENT_CONTEXT = 65536
 COMFORTABLE_TOK_S = 20
 NO_MODEL = re.compile(r"(?i)mmproj|imatrix|^mtp-|-(?!00001)\d{5}-of-\d{5}\.gguf$")
+
+DETAILS = """
+`plan` reads only a model's headers. It shows what `serve` would choose, with the VRAM and the RAM that this takes. It
+also estimates the speeds, and the time of a coding agent's conversation, and lists its assumptions. After the models,
+every other flag counts as it would for `serve`.
+
+    pymoe plan ~/models --machine nvidia-12-64 --drive 7 -ctk q8_0 -ctv q8_0
+
+Among several quants, `plan` recommends the largest that decodes 20 tok/s with a context of 65,536. If none does, it
+recommends the fastest.
+
+Each speed is the likeliest figure and a range. Without `--trace`, the range spans the models whose use of experts was
+measured.
+
+This machine's speeds are measured once, and remembered. `--machine` plans for another machine, from nominal speeds. It
+takes a file that `doctor --report` wrote, or one of these names. A named machine has 3 GiB in use by a desktop.
+
+- `strix-halo-128`: 128 GiB and a 5 GB/s drive. The GPU may use half of the RAM, which is the default size of the GTT.
+- `strix-halo-128-tuned`: the same, with a GTT of 120 GiB.
+- `nvidia-V-R` or `amd-V-R`, such as `nvidia-12-32`: V GiB of VRAM (1 to 1,024), R GiB of RAM (4 to 16,384) and a 3.5
+  GB/s drive. A card's speed is taken to grow with its memory. An NVIDIA card is taken to run CUDA, where the CPU
+  computes some of the experts.
+- The same with a bus, such as `nvidia-8-32-pcie4x8`: PCIe 3, 4 or 5, with 1 to 16 lanes. PCIe 4 x16 carries 26 GB/s. A
+  name without a bus gets 20 GB/s.
+- `laptop-16`: 16 GiB, no GPU and a 2.5 GB/s drive.
+
+The JSON has `recommended`, which names a model, and `plans`. With several machines it has their estimates in
+`clusters`. Each plan includes:
+
+- `model`, `slots`, `resident`: the model, its slots, and whether it is loaded whole instead.
+- `memory_bytes`, `pools`: the memory that it takes in all, and in RAM and on each GPU.
+- `idle_bytes`: memory that holds experts until the context or a prompt needs it.
+- `decode_tok_s`, `prompt_tok_s`: the low and the high end of each speed's range.
+- `conversation`: the likeliest times of the agent's conversation.
+- `context_cost`: how many times as long a conversation takes with this context as with one of 32,768.
+- `drafted`, `draft_gain`: the best `--spec-draft-n-max` for a typical MTP head, and how many times as fast it would
+  make the answers.
+- `reread_layers`: the layers whose experts a long prompt reads again for every micro-batch. It is 0 if prompts take one
+  pass.
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,43 +74,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--machine",
         metavar="NAME|FILE",
         action="append",
-        help="plan for another machine: nvidia-V-R or amd-V-R with V GiB of VRAM and R of RAM, which may end in "
-        "a bus such as -pcie4x8; strix-halo-128, laptop-16, ... or a doctor's report; "
-        "repeat it for a server and its workers",
+        help="plan for another machine: a name from the list below, or a file that doctor --report wrote; repeat"
+        " it for a server and its workers",
     )
     parser.add_argument(
-        "--drive", metavar="RATE|FOLDER", help="GB/s, or a folder on the drive that will hold the model"
+        "--drive", metavar="RATE|FOLDER", help="the drive's speed in GB/s, or a folder on the drive to measure"
     )
-    parser.add_argument("--trace", type=Path, metavar="FILE", help="the model's own routes, for a narrower range")
     parser.add_argument(
-        "-c", "--ctx-size", type=number(1, limits.MOST_CONTEXT), help="default: what serve would choose"
+        "--trace",
+        type=Path,
+        metavar="FILE",
+        help="a trace of this model from pymoe trace, which narrows the range of speeds",
     )
-    parser.add_argument("-ub", "--ubatch-size", type=number(1), help="default: what serve would choose")
-    parser.add_argument("--cache-ram", type=number(0), metavar="MIB", help="the server's prompt cache")
+    parser.add_argument(
+        "-c",
+        "--ctx-size",
+        type=number(1, limits.MOST_CONTEXT),
+        metavar="N",
+        help="the context, in tokens; default: what serve would choose",
+    )
+    parser.add_argument(
+        "-ub",
+        "--ubatch-size",
+        type=number(1),
+        metavar="N",
+        help="the tokens in a micro-batch; default: what serve would choose",
+    )
+    parser.add_argument(
+        "--cache-ram", type=number(0), metavar="MIB", help="the size of llama-server's prompt cache in RAM"
+    )
     add_device(parser)
     serve.add_settings(parser)
-    parser.epilog = "After the models, every other flag counts as it would for serve."
-    parser.set_defaults(passed=[], own_flags=tuple(parser._option_string_actions))
+    parser.epilog = DETAILS
 
 
-def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
-    """By hand, because argparse would read llama-server's -ctk as our -c, and its value as a model."""
-    flags = parser.parse_args(["plan", "MODEL"]).own_flags
-    own: list[str] = []
-    passed: list[str] = []
-    words, is_passing = iter(argv), False
-    for word in words:
-        if word.startswith("-") and not re.fullmatch(r"-[\d.]+", word):
-            flag = word.partition("=")[0]
-            abbreviates = word.startswith("-c") and word[2:].isdigit()
-            is_passing = flag not in flags and word != "--" and not abbreviates
-            if flag in flags and flag == word and flag not in ("-h", "--help", "--json"):
-                own += [word, *islice(words, 1)]
-                continue
-        (passed if is_passing else own).append(word)
-    args = parser.parse_args(own)
-    args.passed = passed
-    return args
+def flags_of(args: argparse.Namespace) -> list[str]:
+    """Those that `plan` shares with llama-server, as it takes them."""
+    on_cpu = args.device and args.device.strip().lower() == "cpu"
+    values = {
+        "-c": args.ctx_size,
+        "-ub": args.ubatch_size,
+        "--cache-ram": args.cache_ram,
+        "-dev": "none" if on_cpu else args.device and libllama.find_device(args.device),
+        "-t": args.threads,
+    }
+    return [word for flag, value in values.items() if value is not None for word in (flag, str(value))]
 
 
 @cache
@@ -168,11 +215,8 @@ def run(args: argparse.Namespace) -> Result:
     if args.memory and not memory:
         raise InputError("--memory must be more than 0")
     trace = Trace(args.trace) if args.trace else None
-    server = budget.Server(args.ctx_size, args.ubatch_size, args.cache_ram, args.device)
-    flags = [*(["-t", str(args.threads)] if args.threads else []), *args.passed]
-    server_flags.sizes(flags)
-    machine = args.machine and args.machine[0]
-    settings = serve.settings_of(args, slots="auto", machine=machine, pace=given_pace(args.drive))
+    asked = Invocation.read(args, slots="auto", machine=args.machine and args.machine[0], pace=given_pace(args.drive))
+    settings, flags = asked.settings, [*flags_of(args), *asked.passed]
     if settings.machine:
         libllama.call("machine", settings.machine)
     backends.require_devices([] if settings.machine else [settings.device])
@@ -185,13 +229,13 @@ def run(args: argparse.Namespace) -> Result:
                 facts, own = lookup.inspect_moe(path), settings
                 if path.is_relative_to(scratch) and not (settings.machine or settings.pace):
                     own = replace(settings, pace=drive_rate(None) / 1e9)  # only its headers are here
-                plan = budget.choose(path, server, own, memory, flags, measured=True)
+                plan = budget.choose(path, flags, own, memory, measured=True)
                 about = {"model": name, "file_bytes": facts.weight_bytes, "drive_bytes_per_s": plan.drive_rate}
                 plans.append(Forecast.of({**plan, **about, **estimate.forecast(facts, plan, plan.drive_rate, trace)}))
-                hints = [*context_hint(plan), *(draft_hint(plan, flags) if facts.has_mtp_head else [])]
+                hints = [*context_hint(plan), *(draft_hint(plan, asked.options) if facts.has_mtp_head else [])]
                 notes += [f"{name}: {hint}" for hint in hints]
                 if len(args.machine or ()) > 1:
-                    each = [budget.choose(path, server, replace(own, machine=m), memory, flags) for m in args.machine]
+                    each = [budget.choose(path, flags, replace(own, machine=m), memory) for m in args.machine]
                     clusters += add_machines(name, facts, args.machine, each, trace)
             advance(1)
 

@@ -8,34 +8,76 @@ from pymoe.native import libllama
 from pymoe.native.traces import Trace
 from pymoe.terminal import display
 
+DETAILS = """
+`policy` simulates the cache of experts, and needs no model. For each policy and number of slots it prints the hit rate,
+and the ceiling that the drive then puts on tok/s. It also prints the recall and the waste of each predictor in the
+trace. Prompt tokens only warm the cache. See docs/dev/lab.md#comparing-eviction-policies.
+
+The policies are:
+
+- `default`, or `forecast`: the policy that pymoe runs with.
+- `lru`, `lfu`, `slru`: one cache for each layer.
+- `g-lru`, `g-lfu`, `arc`, `lru2`, `w-tinylfu`: one cache that all layers share. `g-lfu` halves its counts every 64
+  tokens.
+- `opt`: Belady's bound on the shared cache. It needs to know the future, so only the simulator has it.
+
+With `--cpu-share` above 0, an expert that is not in a slot is computed from RAM. It gets a slot only if the policy
+expects it to outlive the expert that it evicts. Each cell then ends with the number of such admissions for each decoded
+token.
+
+The JSON has `results`, each with `policy`, `slots` and `hit_rate`. With `--cpu-share`, `admitted_per_token` is that
+last figure, and `admitted` is the total.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("trace", type=Path)
+    parser.epilog = DETAILS
+    parser.add_argument("trace", type=Path, help="a trace, such as one that pymoe trace wrote")
     parser.add_argument(
-        "--slots", nargs="+", action="extend", metavar="N", help="counts over all layers, shares or sizes"
-    )
-    parser.add_argument("--policy", nargs="+", action="extend", metavar="NAME", help="default: all")
-    parser.add_argument(
-        "--warm", type=number(0), default=0, metavar="N", help="decoded tokens that only warm the cache"
-    )
-    parser.add_argument(
-        "--mtp", type=number(0, 64), default=0, metavar="N", help="route N drafted tokens with each step"
+        "--slots",
+        nargs="+",
+        action="extend",
+        metavar="N",
+        help="counts over all layers, shares or sizes; default: 1/8, 1/4, 1/2 and 3/4 of the experts",
     )
     parser.add_argument(
-        "--accepted", type=number(1, 65, float), help="tokens that such a step yields; default: 55%% of them"
+        "--policy", nargs="+", action="extend", metavar="NAME", help="the policies to compare; default: all"
+    )
+    parser.add_argument(
+        "--warm",
+        type=number(0),
+        default=0,
+        metavar="N",
+        help="how many of the first decoded tokens only warm the cache",
+    )
+    parser.add_argument(
+        "--mtp",
+        type=number(0, 64),
+        default=0,
+        metavar="N",
+        help="simulate speculative decoding, with N drafted tokens in each step",
+    )
+    parser.add_argument(
+        "--accepted", type=number(1, 65, float), help="how many tokens such a step yields; default: 55%% of its N + 1"
     )
     parser.add_argument(
         "--cpu-share",
         type=number(0, 1, float),
         default=0,
         metavar="R",
-        help="above 0, misses are computed from RAM and must earn their slots, as with ONEBIT_MOE_CPU_SHARE",
+        help="above 0, let the CPU compute missing experts, as with ONEBIT_MOE_CPU_SHARE",
     )
     parser.add_argument(
-        "--drive-gb-s", type=number(0.001, 1000, float), default=3.7, metavar="RATE", help="for the ceilings"
+        "--drive-gb-s",
+        type=number(0.001, 1000, float),
+        default=3.7,
+        metavar="RATE",
+        help="the drive's speed in GB/s, for the ceilings",
     )
-    parser.add_argument("--expert-size", metavar="SIZE", help="for the ceilings, if the trace does not give it")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="hit rate against memory, as .svg or .png")
+    parser.add_argument(
+        "--expert-size", metavar="SIZE", help="the size of one expert, for the ceilings; default: what the trace says"
+    )
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw hit rate against memory, as .svg or .png")
 
 
 def run(args: argparse.Namespace) -> Result:

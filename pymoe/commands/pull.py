@@ -4,8 +4,16 @@ from pymoe.commands import Result
 from pymoe.errors import InputError
 from pymoe.models import lookup
 
+DETAILS = """
+`pull` downloads a model into Hugging Face's cache, or updates it to the newest revision, and prints its path. The
+model's vision projector and its MTP head, a small draft model, come with it. An interrupted download resumes.
+
+The JSON has `model`, and the files' paths in `path`, `projector` and `mtp`.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = DETAILS
     parser.add_argument("model", help="repo or repo:quant on Hugging Face")
 
 

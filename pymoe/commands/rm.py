@@ -7,9 +7,17 @@ from pymoe.errors import InputError
 from pymoe.models import downloaded, installed, lookup, stored_prompts
 from pymoe.terminal.display import printable, size
 
+DETAILS = """
+`rm MODEL` removes a downloaded model. It refuses LM Studio's and Ollama's models. Stored prompts are the conversations
+that the server has saved on the drive. They can be removed while a server is running.
+
+The JSON has `removed` and `freed_bytes`.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", help="repo:quant, as pymoe list shows it")
+    parser.epilog = DETAILS
+    parser.add_argument("model", nargs="?", help="the model to remove: repo:quant, as pymoe list shows it")
     parser.add_argument("--prompts", action="store_true", help="remove the stored prompts of every model")
     parser.add_argument("--prompts-of", metavar="MODEL", help="remove one model's stored prompts, and keep the model")
 

@@ -7,13 +7,22 @@ from pymoe.api.model import Model
 from pymoe.commands import SLOTS_HELP, Result, add_device, add_model, number
 from pymoe.terminal import display
 
+DETAILS = """
+The hit rate is the share of the experts used that the model did not have to ask the drive for.
+
+The JSON has `text`, `prompt_tok_s`, `decode_tok_s` and `stats`. For the keys of `stats`, see docs/reference/stats.md.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = DETAILS
     add_model(parser)
-    parser.add_argument("-p", "--prompt", default="A mixture-of-experts model is")
-    parser.add_argument("-n", "--tokens", type=number(0, 1 << 20), default=128, help="the most to generate")
+    parser.add_argument("-p", "--prompt", default="A mixture-of-experts model is", help="the text to continue")
+    parser.add_argument(
+        "-n", "--tokens", type=number(0, 1 << 20), default=128, metavar="N", help="the most tokens to generate"
+    )
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
-    parser.add_argument("--moe-slots", help=SLOTS_HELP)
+    parser.add_argument("--moe-slots", metavar="N", help=f"{SLOTS_HELP} (the default)")
     add_device(parser)
 
 

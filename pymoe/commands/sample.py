@@ -15,17 +15,54 @@ from pymoe.terminal.display import size
 
 MOST_LAYERS = 512  # llama.cpp's
 SIZES = tuple(synthetic.GEOMETRIES["tiny"])  # a flag each
+SIZE_HELP = {
+    "layers": f"the layers with experts: at most {MOST_LAYERS}",
+    "embd": "the model's width: a multiple of 256",
+    "ff": "an expert's width: a multiple of 256",
+    "experts": f"the experts in a layer: at most {limits.MOST_EXPERTS:,}",
+    "used": "the experts that a token uses in a layer: at most --experts, and few enough for llama.cpp's graph, "
+    "as 17 always is",
+    "heads": "the attention heads: an even number",
+    "kv_heads": "the key and value heads: a divisor of --heads",
+    "vocab": f"the tokens in the vocabulary: above {synthetic.FIRST}",
+    "context": "the context that the model declares, in tokens",
+}
+
+DETAILS = """
+`sample` prints the model's path, which the JSON has in `path`. See docs/dev/lab.md#sample-models.
+"""
+
+SYNTHETIC_DETAILS = """
+`--geometry` picks the sizes. The flags from `--layers` on change them, within what llama.cpp can load.
+
+Six geometries have a large public model's architecture, shapes and usual 4-bit quantization: `gpt-oss-120b`,
+`qwen3.8-flash-next`, `minimax-m2`, `deepseek-v4-flash`, `glm-5` and `kimi-k2`. `--layers` cuts them short. Their other
+limits differ from those above, and a message names each.
+
+`plan` and `serve --dry-run` take a file that was written with `--header-only`. Loading such a file is refused.
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    kinds = parser.add_subparsers(required=True, dest="kind")
+    parser.epilog = DETAILS
+    kinds = parser.add_subparsers(required=True, dest="kind", help="which model")
     real = kinds.add_parser("granite", help="fetch and quantize Granite 3.1 1B-A400M, once, and print its path")
-    real.add_argument("--quant", default="Q4_K_M", choices=("Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"))
+    real.add_argument(
+        "--quant",
+        default="Q4_K_M",
+        choices=("Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"),
+        help="the quantization to make",
+    )
     made = kinds.add_parser("synthetic", help="write a model with random weights")
-    made.add_argument("out", type=Path)
-    made.add_argument("--geometry", choices=[*synthetic.GEOMETRIES, *giants.GIANTS], default="tiny")
+    made.epilog = SYNTHETIC_DETAILS
+    made.add_argument("out", type=Path, help="the GGUF file to write, which must not exist")
     made.add_argument(
-        "--routes", help="a trace for the model to replay, which sets layers, experts and top-k; or the word generated"
+        "--geometry", choices=[*synthetic.GEOMETRIES, *giants.GIANTS], default="tiny", help="the model's sizes"
+    )
+    made.add_argument(
+        "--routes",
+        help="a trace whose choice of experts the model repeats, or the word generated; a trace also sets "
+        "--layers, --experts and --used",
     )
     made.add_argument(
         "--mtp",
@@ -33,15 +70,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const=drafts.ACCEPTANCE,
         metavar="P",
-        help=f"add a draft head that is right so often; without P, {drafts.ACCEPTANCE}",
+        help=f"add a draft head (MTP) that guesses this share of the tokens right; without P, {drafts.ACCEPTANCE}",
     )
     made.add_argument("--window", type=number(1), metavar="TOKENS", help="give three layers in four a sliding window")
     made.add_argument("--table", metavar="SIZE", help="write a hybrid model with per-layer embeddings of this size")
     made.add_argument("--dense", metavar="SIZE", help="widen a hybrid model until its dense weights take this much")
-    made.add_argument("--header-only", action="store_true", help="leave a hole for the weights: enough to plan with")
-    made.add_argument("--seed", type=number(0), default=0)
+    made.add_argument("--header-only", action="store_true", help="leave a hole in place of the weights")
+    made.add_argument(
+        "--seed", type=number(0), default=0, help="the seed of the random weights and of generated routes"
+    )
     for key in SIZES:
-        made.add_argument(f"--{key.replace('_', '-')}", type=number(1))
+        made.add_argument(f"--{key.replace('_', '-')}", type=number(1), metavar="N", help=SIZE_HELP[key])
     for kind in (real, made):
         add_json_flag(kind)
 

@@ -13,23 +13,47 @@ from pymoe.models import lookup
 from pymoe.native import libllama
 from pymoe.terminal import display
 
+DETAILS = """
+`sweep` runs every combination of the quants, `--slots` and `--subst`. It measures the speed of each, and its KL
+divergence from the largest quant. It picks the fastest that fits in memory with a KL divergence under `--max-kl`. If
+none is that close, it picks the closest that fits. It picks one that substitutes experts only if you give `--subst`.
+See docs/dev/lab.md#choosing-a-quant.
+
+The JSON has `reference`, which names the largest quant, `results`, and the pick in `best`.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("models", nargs="+", metavar="MODEL", help=f"{MODEL_HELP}; the largest is the reference")
-    parser.add_argument("--slots", nargs="+", default=["25%", "50%", "75%"], metavar="N")
+    parser.epilog = DETAILS
+    parser.add_argument("models", nargs="+", metavar="MODEL", help=f"quants of one model, each {MODEL_HELP}")
+    parser.add_argument(
+        "--slots",
+        nargs="+",
+        default=["25%", "50%", "75%"],
+        metavar="N",
+        help="the numbers of slots to try: counts, shares or sizes",
+    )
     parser.add_argument(
         "--subst",
         nargs="+",
         type=number(0, 1, float),
         metavar="R",
-        help="default: 0 and 0.5, of which only the exact one can be picked",
+        help="the ratios of ONEBIT_MOE_SUBST to try; default: 0 and 0.5, of which only 0 can be picked",
     )
-    parser.add_argument("--subst-rule", metavar="RULE")
-    parser.add_argument("--text", type=Path, metavar="FILE", help="default: a built-in sample")
-    parser.add_argument("--tokens", type=number(4, 1 << 16), default=256)
-    parser.add_argument("--memory", metavar="SIZE", help="for weights and slots; default: what is available")
-    parser.add_argument("--max-kl", type=number(0, 100, float), default=0.05, help="the most that the pick may diverge")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="KL against speed, as .svg or .png")
+    parser.add_argument(
+        "--subst-rule", metavar="RULE", help="next or light, as for ONEBIT_MOE_SUBST_RULE; default: next"
+    )
+    parser.add_argument("--text", type=Path, metavar="FILE", help="the text to run; default: a built-in sample")
+    parser.add_argument(
+        "--tokens", type=number(4, 1 << 16), default=256, metavar="N", help="how many tokens of the text to use"
+    )
+    parser.add_argument(
+        "--memory", metavar="SIZE", help="the memory for the dense weights and the slots; default: what is available"
+    )
+    parser.add_argument(
+        "--max-kl", type=number(0, 100, float), default=0.05, help="the largest KL divergence that the pick may have"
+    )
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw KL divergence against speed, as .svg or .png")
     add_device(parser)
 
 

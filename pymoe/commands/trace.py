@@ -11,16 +11,42 @@ from pymoe.models import lookup
 from pymoe.native.traces import Trace
 from pymoe.system.files import drafting
 
+DETAILS = """
+A trace lists the experts that each token used in each layer, and the experts that were predicted for it. `plan`,
+`policy`, `moe-cache` and `sample synthetic` read traces. See docs/dev/lab.md#recording-a-trace, and for the files
+docs/dev/formats.md.
+
+With `--chat`, the model answers each user turn that no assistant message follows. The rest is traced as prompt. A file
+that leaves the model nothing to answer is refused.
+
+The JSON includes `trace`, `prompt_tokens`, `decode_tokens` and `predictors`, which scores the predictions.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = DETAILS
     add_model(parser)
-    parser.add_argument("-p", "--prompt", help="text to continue; with --chat, the first user turn")
+    parser.add_argument("-p", "--prompt", help="the text to continue; with --chat, the first user turn")
     parser.add_argument(
-        "--chat", type=Path, metavar="FILE", help="user turns, one a line, or a JSON list of turns or messages"
+        "--chat",
+        type=Path,
+        metavar="FILE",
+        help="a file of user turns, one a line, or a JSON list of turns or messages",
     )
-    parser.add_argument("-o", "--out", type=Path, required=True)
-    parser.add_argument("-n", "--tokens", type=number(1, 1 << 20), default=256, help="the most to generate in a turn")
-    parser.add_argument("--moe-slots", help="a count, a share or a size; default: what memory allows")
+    parser.add_argument("-o", "--out", type=Path, required=True, help="the trace file to write")
+    parser.add_argument(
+        "-n",
+        "--tokens",
+        type=number(1, 1 << 20),
+        default=256,
+        metavar="N",
+        help="the most tokens to generate in a turn",
+    )
+    parser.add_argument(
+        "--moe-slots",
+        metavar="N",
+        help="how many experts to keep in memory: a count, a share or a size; default: what memory allows",
+    )
     add_device(parser)
 
 

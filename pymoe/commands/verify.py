@@ -6,6 +6,7 @@ import numpy as np
 
 from pymoe.api import stream
 from pymoe.api.model import Model
+from pymoe.api.stats import Stats
 from pymoe.commands import Result, add_device, add_model, number
 from pymoe.errors import InputError
 from pymoe.lab import quality
@@ -15,16 +16,62 @@ from pymoe.terminal import display
 
 DECODED = 16
 
+DETAILS = """
+`verify` runs the model twice: streamed, and resident, which means loaded whole. It compares every logit of the text as
+a prompt, and of 16 tokens decoded one at a time. With `--moe-subst` it decodes all the tokens. A model too large to be
+resident is compared on the CPU, against llama.cpp's memory map.
+
+Perplexity, KL divergence and agreement on the top token are scored on the second half of the text, as `llama-perplexity
+--kl-divergence` does.
+
+On CUDA, the CPU computes experts for the card only from a tier in RAM, and `verify` has no tier unless you give it one.
+This makes the CPU take all the experts that it can:
+
+    pymoe verify -m MODEL --moe-ram 8G --moe-cpu-share 1
+
+Those flags stand for `ONEBIT_MOE_RAM` and `ONEBIT_MOE_CPU_SHARE`. The 16 tokens are then also decoded in batches of
+each size that the CPU takes, up to 8. One line says which of the model's quantization types were compared between the
+CPU and the card, and whether their bits were the same. Another line says how many experts the CPU computed. Experts of
+a type that differs are uploaded to the card instead, so the result is still exact.
+
+The exit status is 1 if any logit differs, unless experts are being substituted.
+
+The JSON includes:
+
+- `exact`: whether every logit was the same.
+- `perplexity`, `resident_perplexity`: the streamed model's, and the resident model's.
+- `kl`, `top1`: the KL divergence, and the share of tokens for which both rank the same token first.
+- `cpu_computed`, `cpu_twin`: how many experts the CPU computed, and its comparisons with the card.
+- `stats`: see docs/reference/stats.md.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = DETAILS
     add_model(parser)
-    parser.add_argument("--moe-slots", help="a count, a share or a size; default: 25%%, or what memory allows")
-    parser.add_argument("--moe-ram", metavar="SIZE", help="a RAM tier, from which the CPU can compute for a CUDA card")
-    parser.add_argument("--moe-cpu-share", metavar="R", help="of the card's absent experts, 0 to 1; default: auto")
-    parser.add_argument("--moe-subst", metavar="R", help="substitute, and report the divergence")
-    parser.add_argument("--moe-subst-rule", metavar="RULE")
-    parser.add_argument("--text", type=Path, metavar="FILE", help="default: a built-in sample")
-    parser.add_argument("--tokens", type=number(4, 1 << 16), default=256, help="how much of the text to use")
+    parser.add_argument(
+        "--moe-slots",
+        metavar="N",
+        help="how many experts to keep in memory: a count, a share or a size; default: 25%%, or what memory allows",
+    )
+    parser.add_argument(
+        "--moe-ram",
+        metavar="SIZE",
+        help="the size of a tier in RAM, from which the CPU can compute for a CUDA card; default: none",
+    )
+    parser.add_argument(
+        "--moe-cpu-share", metavar="R", help="the CPU's share of the experts that the card lacks, 0 to 1; default: auto"
+    )
+    parser.add_argument(
+        "--moe-subst", metavar="R", help="substitute experts as serve --moe-subst does, and report the divergence"
+    )
+    parser.add_argument(
+        "--moe-subst-rule", metavar="RULE", help="next or light, as for ONEBIT_MOE_SUBST_RULE; default: next"
+    )
+    parser.add_argument("--text", type=Path, metavar="FILE", help="the text to run; default: a built-in sample")
+    parser.add_argument(
+        "--tokens", type=number(4, 1 << 16), default=256, metavar="N", help="how many tokens of the text to use"
+    )
     add_device(parser)
 
 
@@ -45,7 +92,7 @@ def decode(model: Model, tokens: list[int], most_tokens: int) -> np.ndarray:
     return np.concatenate([model.logits(tokens[:DECODED], batch) for batch in range(1, most_tokens + 1)])
 
 
-def describe_cpu(stats: stream.Stats) -> list[str]:
+def describe_cpu(stats: Stats) -> list[str]:
     if not (stats.cpu_twin or backends.is_cuda(stats.device)):
         return []
     text = f"the CPU computed {stats.cpu_computed} experts for the card"

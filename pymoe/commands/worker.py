@@ -13,13 +13,23 @@ from pymoe.models import lookup
 from pymoe.native import backends, libllama
 from pymoe.serving import network
 
+DETAILS = """
+A worker streams its layers from its own drive, for a server that was started with `serve --rpc`. It has no
+authentication or encryption, so use it only on a private link. See docs/reference/server.md#workers.
+
+The JSON has `host`, `port`, `model` and `variables`. It is printed before the worker starts to listen.
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = DETAILS
     add_model(parser)
-    parser.add_argument("--host", default="127.0.0.1", help="an IPv4 address of this machine; default: %(default)s")
-    parser.add_argument("--port", type=number(1, 65535), default=50052, help="default: %(default)s")
+    parser.add_argument("--host", default="127.0.0.1", help="the IPv4 address of this machine to listen on")
+    parser.add_argument("--port", type=number(1, 65535), default=50052, help="the port to listen on")
     add_device(parser)
-    parser.add_argument("--moe-slots", metavar="N", help=f"{SLOTS_HELP} (the default), of this worker's layers")
+    parser.add_argument(
+        "--moe-slots", metavar="N", help=f"{SLOTS_HELP} (the default); a share is of this worker's layers"
+    )
 
 
 def run(args: argparse.Namespace) -> Result:

@@ -10,7 +10,7 @@ from pymoe.native import backends, libllama
 VENDOR = 0x10DE
 LEAST_VERSION, LEAST_DRIVER, LEAST_CAPABILITY = 13000, 580, (7, 5)
 CAPABILITY = (75, 76)  # CUdevice_attribute: major and minor
-REINSTALL = 'run pip install --force-reinstall "pymoe-stream[cuda]", or rebuild both from one checkout'
+REINSTALL = 'run pip install --force-reinstall --find-links dist "pymoe-stream[cuda]", or rebuild from one checkout'
 
 
 @dataclass(frozen=True)

@@ -77,10 +77,6 @@ def target(entry: Path) -> Path:
     return Path(os.path.normpath(entry.parent / entry.readlink())) if entry.is_symlink() else entry
 
 
-def linked(repo: str) -> set[Path]:
-    return {target(entry) for entry in files_under(hub_repo_folder(repo) / "snapshots")}
-
-
 def stored(paths: Iterable[Path]) -> set[str]:
     """Where their bytes are. `hf` makes a blob a link into the shared blobs/, and `-hf` links straight there."""
     return set(map(os.path.realpath, paths))

@@ -11,16 +11,11 @@ from pathlib import Path
 from pymoe import system
 from pymoe.errors import Error, InputError
 from pymoe.models import downloaded, installed
-from pymoe.models.hub import remote, snapshots
-from pymoe.models.hub.fetch import fetch_start
-from pymoe.models.hub.remote import reaching
-from pymoe.models.quants import DEFAULT_QUANT as DEFAULT_QUANT
-from pymoe.models.quants import QUANT as QUANT
-from pymoe.models.quants import SHARD as SHARD
+from pymoe.models.hub import client, downloader, remote, snapshots
+from pymoe.models.installed.found import Installed
 from pymoe.models.quants import Choice, Files, choose, group_by_quant, is_whole, pick
 from pymoe.native import libllama
 from pymoe.native.facts import Facts
-from pymoe.system.folders import repo_folder as repo_folder
 from pymoe.terminal.display import printable
 
 REPO = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<quant>[\w.-]+))?")
@@ -94,7 +89,7 @@ def find_here(model: str | os.PathLike[str], file: str | None = None) -> Fetched
     return None
 
 
-def borrow(model: installed.Installed, name: str | None) -> Fetched:
+def borrow(model: Installed, name: str | None) -> Fetched:
     unused = f", without its {', '.join(model.unused)}" if model.unused else ""
     installed.logger.warning("pymoe: %s", printable(f"using {model.program}'s {model.name} in {model.folder}{unused}"))
     return Fetched(Path(inspect(model.path).shards[0]), model.projector, model.mtp, name, model.adapters)
@@ -106,10 +101,6 @@ def resolve(model: str | os.PathLike[str]) -> Path:
     if fetched.adapters:
         installed.logger.warning("pymoe: only serve applies the adapters of %s", printable(fetched.name))
     return fetched.path
-
-
-def download(repo: str, wanted: str | None) -> Path:
-    return (find(repo, wanted) or pull(repo, wanted)).path
 
 
 def inspect_moe(model: str | os.PathLike[str]) -> Facts:
@@ -149,26 +140,22 @@ def quants_of(repo: str, files: dict[str, remote.File]) -> dict[str, Files]:
     return quants
 
 
-def list_quants(repo: str) -> dict[str, Files]:
-    return quants_of(repo, remote.list_files(repo))
-
-
-def download_headers(repo: str, files: Files, folder: Path, revision: str = "main") -> Path:
+def download_headers(shards: list[remote.File], folder: Path) -> Path:
     """Sparse files of the true sizes that hold only the headers: enough to plan with."""
     for count in (1 << 20, 16 << 20, 128 << 20):
-        for number, (name, size) in enumerate(files.items()):
+        for number, shard in enumerate(shards):
             wanted = count if number == 0 else 1 << 20  # the vocabulary is in the first
-            with reaching(repo), open(folder / Path(name).name, "wb") as file:
-                file.write(fetch_start(repo, name, min(size, wanted), revision))
-                system.end_in_hole(file, size)
+            with client.reaching(shard.repo), open(folder / Path(shard.name).name, "wb") as file:
+                downloader.append(shard, min(shard.size, wanted), file)
+                system.end_in_hole(file, shard.size)
         try:
-            return Path(inspect(folder / Path(next(iter(files))).name).shards[0])
+            return Path(inspect(folder / Path(shards[0].name).name).shards[0])
         except InputError as error:
             failure = error
     raise failure
 
 
-def variants_of(model: str) -> list[installed.Installed]:
+def variants_of(model: str) -> list[Installed]:
     """LM Studio's and Ollama's models that answer to a name."""
     matches = installed.Library().matches(model) if may_be_name(model) else []
     return [each for each in matches if not each.trouble] or matches[:1]
@@ -188,6 +175,7 @@ def headers(model: str, scratch: Path, every_quant: bool) -> Iterator[tuple[str,
         yield model, here.path
         return
     files = remote.list_files(repo)
-    quants, commit = quants_of(repo, files), next(iter(files.values())).commit
+    quants = quants_of(repo, files)
     for quant in sorted(quants, key=lambda q: sum(quants[q].values())) if every_quant else [pick(repo, quants, wanted)]:
-        yield f"{repo}:{quant}", download_headers(repo, quants[quant], Path(tempfile.mkdtemp(dir=scratch)), commit)
+        shards = [files[name] for name in quants[quant]]
+        yield f"{repo}:{quant}", download_headers(shards, Path(tempfile.mkdtemp(dir=scratch)))

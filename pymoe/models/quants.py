@@ -1,13 +1,14 @@
-"""Which of a repository's files a name stands for."""
+"""Which of a repository's files a name stands for. The rules are those of `llama-server -hf`, and are its own code."""
 
+import ctypes
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pymoe.errors import InputError
-from pymoe.models import hf_rules
-from pymoe.models.hf_rules import SIDECAR as SIDECAR
+from pymoe.native import server_library
 from pymoe.terminal.display import printable
 
 SHARD = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
@@ -28,11 +29,24 @@ class Choice:
         return [name for name in (self.projector, self.mtp) if name]
 
 
+def is_model(name: str) -> bool:
+    """A GGUF that is no projector, draft head or importance matrix."""
+    return bool(server_library.library().pymoe_is_model_file(os.fsencode(name)))
+
+
+def upstreams_choice(names: list[str], tag: str, file: str) -> Choice:
+    """For `-hf repo:tag -hff file`, of which either may be empty. It has no shards if there is no such model."""
+    listing = (ctypes.c_char_p * (len(names) + 1))(*map(os.fsencode, names))
+    places = server_library.call("choose_files", listing, os.fsencode(tag), os.fsencode(file))
+    projector, mtp = (names[places[kind]] if places[kind] >= 0 else "" for kind in ("projector", "mtp"))
+    return Choice(sorted(names[place] for place in places["shards"]), projector, mtp)
+
+
 def group_by_quant(files: Files) -> dict[str, Files]:
     """The models' shards, each under a name that is its alone."""
     models: dict[str, Files] = defaultdict(dict)
     for name, size in sorted(files.items()):
-        if name.endswith(".gguf") and not SIDECAR.search(name) and not HEAD.search(name):
+        if is_model(name) and not HEAD.search(name):
             models[SHARD.sub("", name).removesuffix(".gguf")][name] = size
     quants: dict[str, Files] = {}
     for stem, shards in models.items():
@@ -48,12 +62,11 @@ def is_whole(shards: list[str]) -> bool:
 
 def choose(repo: str, names: Iterable[str], wanted: str | None, file: str | None = None) -> Choice:
     """As `-hf repo:wanted -hff file`, except that a quant's exact name wins over a longer one that contains it."""
-    names = [name for name in names if name == file or SIDECAR.search(name) or not HEAD.search(name)]
+    names = [name for name in names if name == file or not (HEAD.search(name) and is_model(name))]
     quants = group_by_quant(dict.fromkeys(names, 0))
     exact = (min(shards) for quant, shards in quants.items() if quant.lower() == (wanted or DEFAULT_QUANT).lower())
-    shards, projector, mtp = hf_rules.select(names, wanted or "", file or next(exact, ""))
-    if shards:
-        return Choice(sorted(shards), projector, mtp)
+    if (choice := upstreams_choice(names, wanted or "", file or next(exact, ""))).shards:
+        return choice
     if file:
         raise InputError(f"{repo} has no file {file}")
     if not quants:

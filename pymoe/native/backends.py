@@ -27,7 +27,8 @@ class Backend:
     def rebuild(self) -> str:
         if system.WINDOWS and self.extra:
             return "it is not shipped for Windows, where Vulkan drives the same card"
-        install = f'run pip install "pymoe-stream[{self.extra}]", or ' if self.extra else ""
+        wheel = f'install its wheel with pip install --find-links dist "pymoe-stream[{self.extra}]", or '
+        install = wheel if self.extra else ""
         return f"{install}rebuild with pip install -C cmake.define.{self.option}=ON ."
 
     def require(self, asked_by: str) -> None:

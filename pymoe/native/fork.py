@@ -39,6 +39,25 @@ def read_patches(folder: Path) -> dict[str, bytes]:
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(folder.rglob("*.patch"))}
 
 
+def download(distribution: str, name: str) -> Path:
+    """The source archive of that name, from the cache or else through pip."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pymoe/downloads"
+    if not (cache / name).exists():
+        cache.mkdir(parents=True, exist_ok=True)
+        flags = ["--no-deps", "--no-binary", distribution.split("==")[0]]
+        flags += ["--no-build-isolation"] if importlib.util.find_spec("scikit_build_core") else []
+        with tempfile.TemporaryDirectory(dir=cache) as scratch:
+            run(sys.executable, "-m", "pip", "download", *flags, distribution, cwd=Path(scratch))
+            shutil.move(Path(scratch, name), cache / name)
+    return cache / name
+
+
+def unpack(archive: Path, inside: str, tree: Path) -> None:
+    strip = f"--strip-components={inside.count('/') + 1}"
+    run("tar", "-xmf", archive, "--no-same-owner", strip, inside, cwd=tree)
+    (tree / ".git").unlink(missing_ok=True)  # left over from being a submodule
+
+
 class Fork:
     def __init__(self, root: Path, source: str | None = None) -> None:
         """`source` is a llama.cpp checkout that has the pinned commit, or the pinned archive."""
@@ -107,10 +126,7 @@ class Fork:
             run("git", "archive", "-o", scratch / "upstream.tar", self.pin["commit"], cwd=Path(self.source))
             run("tar", "-xmf", scratch / "upstream.tar", cwd=tree)
         else:
-            inside = f"{self.pin['archive'].removesuffix('.tar.gz')}/{self.pin['folder']}"
-            strip = f"--strip-components={inside.count('/') + 1}"
-            run("tar", "-xmf", self.fetch_archive(), "--no-same-owner", strip, inside, cwd=tree)
-            (tree / ".git").unlink(missing_ok=True)  # left over from being a submodule
+            unpack(self.fetch_archive(), f"{self.pin['archive'].removesuffix('.tar.gz')}/{self.pin['folder']}", tree)
         run("git", "init", "-q", cwd=tree)
         run("git", "add", "-Af", cwd=tree)
         run("git", "commit", "-qm", self.pin["commit"], "--author", "llama.cpp <>", cwd=tree)
@@ -120,15 +136,9 @@ class Fork:
         return tree
 
     def fetch_archive(self) -> Path:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pymoe/downloads"
-        archive = Path(self.source).resolve() if self.source else cache / self.pin["archive"]
-        if not self.source and not archive.exists():
-            cache.mkdir(parents=True, exist_ok=True)
-            flags = ["--no-deps", "--no-binary", self.pin["distribution"].split("==")[0]]
-            flags += ["--no-build-isolation"] if importlib.util.find_spec("scikit_build_core") else []
-            with tempfile.TemporaryDirectory(dir=cache) as scratch:
-                run(sys.executable, "-m", "pip", "download", *flags, self.pin["distribution"], cwd=Path(scratch))
-                shutil.move(Path(scratch, archive.name), archive)
+        archive = (
+            Path(self.source).resolve() if self.source else download(self.pin["distribution"], self.pin["archive"])
+        )
         if not archive.is_file() or hashlib.sha256(archive.read_bytes()).hexdigest() != self.pin["sha256"]:
             raise ForkError(f"{archive} is missing, or does not have the pinned SHA-256")
         return archive

@@ -65,18 +65,16 @@ def variable_list(variables: Mapping[str, str]) -> Any:
 
 
 @contextmanager
-def loading(variables: Mapping[str, str], context: Any, server: Any = None) -> Iterator[None]:
-    """This thread's loads take these variables, and SLOTS=auto leaves room for this context and server."""
+def loading(variables: Mapping[str, str], context: Any) -> Iterator[None]:
+    """This thread's loads take these variables, and SLOTS=auto leaves room for this context."""
     take_logged_error()
     lib.pymoe_use_variables(variable_list(variables))
     lib.pymoe_expect(context)
-    lib.pymoe_expect_server(server)
     try:
         yield
     finally:
         lib.pymoe_use_variables(None)
         lib.pymoe_expect(None)
-        lib.pymoe_expect_server(None)
 
 
 def parse_size(text: str) -> int:

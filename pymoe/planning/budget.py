@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,51 +12,11 @@ from pymoe import programs
 from pymoe.api.stream import Stream, without_settings
 from pymoe.errors import InputError
 from pymoe.models import lookup
-from pymoe.native import libllama, limits
+from pymoe.native import limits
 from pymoe.native.record import Record
 from pymoe.planning import rates
 from pymoe.system import certificates
-from pymoe.system.folders import cache_folder
 from pymoe.terminal import redact
-
-UPSTREAM_PARALLEL = 4
-MOST_PROMPT_STORE = 32 << 30
-
-# Released names, which the planner does not read.
-UPSTREAM_PROMPT_CACHE_MIB = 8192
-UPSTREAM_CHECKPOINTS = 32
-CONTEXTS = (131072, 65536, 32768, 16384, 8192, 4096)
-AGENT_CONTEXT = 32768
-BATCHES = (4096, 2048, 1024, 512)
-MOST_FOR_KV, MOST_FOR_AGENT_KV, MOST_FOR_COMPUTE = 0.15, 0.4, 0.12
-
-
-@dataclass(frozen=True)
-class Server:
-    """llama-server's settings that take memory. None is ours to choose."""
-
-    context: int | None = None
-    batch: int | None = None
-    prompt_cache_mib: int | None = None
-    device: str | None = None
-    checkpoints: int | None = None
-    draft: str | None = None
-
-    def __post_init__(self) -> None:
-        limits.require("the context (-c)", self.context or 0, 0, limits.MOST_CONTEXT)
-        limits.require("the micro-batch (-ub)", self.batch or 0, 0, limits.MOST_BATCH)
-
-    def flags(self) -> list[str]:
-        on_cpu = self.device and self.device.strip().lower() == "cpu"
-        values = {
-            "-c": self.context,
-            "-ub": self.batch,
-            "--cache-ram": self.prompt_cache_mib,
-            "-dev": "none" if on_cpu else self.device and libllama.find_device(self.device),
-            "--ctx-checkpoints": self.checkpoints,
-            "-md": self.draft,
-        }
-        return [word for flag, value in values.items() if value is not None for word in (flag, str(value))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,21 +78,13 @@ class Plan(Record):
     demand: dict[str, Any] = field(default_factory=dict, kw_only=True)  # what `estimate` works from
 
 
-def with_prompt_store(stream: Stream) -> Stream:
-    """With `pymoe serve`'s default, unless it has a size."""
-    if stream.prompt_store is not None:
-        return stream
-    nearest = next(folder for folder in (cache_folder(), *cache_folder().absolute().parents) if folder.is_dir())
-    return replace(stream, prompt_store=f"{min(MOST_PROMPT_STORE, shutil.disk_usage(nearest).free // 10) >> 20}M")
-
-
 def require_own_context(path: Path) -> None:
     limits.require("the model's own context (-c 0)", lookup.inspect(path).context_length or 1, 1, limits.MOST_CONTEXT)
 
 
 def cause_in(log: str) -> str:
     """Upstream's parser complains in plain text, and all else in log lines of level E."""
-    found = re.findall(r"(?m)^(?:[\d.]+ E |error: |(?=error while))(.+(?:\n(?![\d.]+ [A-Z] ).+)?)", log)
+    found = re.findall(r"(?m)^(?:[\d.]+ E |error: |(?=error while))(.+(?:\n(?![\d.]+ [A-Z] |error).+)?)", log)
     return "; ".join(dict.fromkeys([found[0], found[-1]])).replace("\n", " ") if found else log.strip()[-500:]
 
 
@@ -165,18 +116,10 @@ def ask_measured(
     return answer
 
 
-def choose(
-    path: Path, server: Server, stream: Stream, memory: int = 0, flags: Sequence[str] = (), measured: bool = False
-) -> Plan:
-    """The plan for `slots="auto"`, here or on `stream.machine`. `memory` replaces the RAM that may be used.
+def choose(path: Path, flags: Sequence[str], stream: Stream, memory: int = 0, measured: bool = False) -> Plan:
+    """The plan for `slots="auto"` and llama-server's `flags`, here or on `stream.machine`.
 
-    `flags` are further ones of llama-server's. With `measured`, it first measures what it lacks of this machine.
+    `memory` replaces the RAM that may be used. With `measured`, it first measures what it lacks of this machine.
     """
-    if server.context == 0:
-        require_own_context(path)
     variables, pretend = replace(stream, slots="auto").variables(), stream.machine is not None
-    words = ["-m", str(path), *server.flags(), *flags]
-    return Plan.of(ask_measured(words, variables, memory, pretend, always=measured))
-
-
-measure = choose
+    return Plan.of(ask_measured(["-m", str(path), *flags], variables, memory, pretend, always=measured))

@@ -53,5 +53,5 @@ def describe(clusters: Sequence[Cluster]) -> str:
         ]
         for each in clusters
     ]
-    header = ("model", "machines", "layers", "decode tok/s", "prompt tok/s", "the last one")
+    header = ("model", "machines", "layers", "decode tok/s", "prompt tok/s", "adding this machine")
     return f"\n\n{table(header, rows)}" if rows else ""

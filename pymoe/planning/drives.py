@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from pymoe import system
 from pymoe.api.stream import Stream
 from pymoe.native import libllama
-from pymoe.system import evict as evict
 from pymoe.system.files import sync, writing
 
 MOST_IN_HOLES = 0.05
@@ -40,5 +40,5 @@ def probe_file(folder: Path) -> Iterator[Path]:
                 for _ in range(16):
                     file.write(os.urandom(16 << 20))
             sync(path)
-        evict(path)
+        system.evict(path)
         yield path

@@ -17,12 +17,6 @@ MARGIN = 1.3
 HOP_S = 0.0005  # for a token to change machines on a wired network
 RUNS = 6
 
-# Released names, which the model does not read.
-SHARES = (0, 0.05, 0.125, 0.25, 0.5, 0.75, 1)
-FEWEST_MISSES = (1, 0.42, 0.25, 0.13, 0.03, 0.01, 0)
-MOST_MISSES = (1, 0.87, 0.71, 0.5, 0.22, 0.06, 0)
-OTHER_WORK, EXPOSED_READS, SKEW_GAIN = 1.1, 0.85, 1.5
-
 
 @dataclass(frozen=True, eq=False)
 class Conversation(Record):
@@ -41,24 +35,13 @@ def ask(facts: Facts, demand: Mapping[str, Any], drive_rate: float, trace: Trace
     return libllama.call("estimate", json.dumps(demand), ctypes.c_double(drive_rate), trace and trace.handle)
 
 
-def miss_rates(facts: Facts, share: float, trace: Trace | None) -> tuple[float, float]:
-    """The highest to expect, and the lowest."""
-    found = ask(facts, {"active": 1, "parts": [{"at_hand": share}]}, 1, trace)
-    return found["slow"]["missed"], found["fast"]["missed"]
-
-
 def forecast(facts: Facts, plan: Plan, drive_rate: float, trace: Trace | None) -> dict[str, Any]:
     """Decode and prompt tok/s, each as a low and a high, and the `conversation` that is likeliest."""
-    facts, plan = Facts.of(facts), Plan.of(plan)  # `plan | {...}` is a plain dict
+    plan = Plan.of(plan)  # `plan | {...}` is a plain dict
     if not plan.slots:
         return {"decode_tok_s": [0, 0], "prompt_tok_s": [0, 0], "conversation": None}
     found = ask(facts, plan.demand or demand_together(facts, [plan], [drive_rate], [facts.layers]), drive_rate, trace)
     return ranges_of(found) | {"conversation": Conversation.of(found["usual"])}
-
-
-def speeds(facts: Facts, plan: Plan, drive_rate: float, threads: int, trace: Trace | None) -> dict[str, list[float]]:
-    """The ranges alone. The plan has already counted the threads."""
-    return {name: value for name, value in forecast(facts, plan, drive_rate, trace).items() if name != "conversation"}
 
 
 def split_layers(facts: Facts, plans: Sequence[Plan], drive_rates: Sequence[float]) -> list[int]:
@@ -95,7 +78,7 @@ def demand_together(
 def speeds_together(
     facts: Facts, plans: Sequence[Plan], drive_rates: Sequence[float], layers: Sequence[int], trace: Trace | None
 ) -> dict[str, list[float]]:
-    """As `speeds`. A token visits the machines in turn, but in a prompt their drives all read at once."""
+    """The ranges of `forecast`. A token visits the machines in turn, but in a prompt their drives all read at once."""
     return ranges_of(ask(facts, demand_together(facts, plans, drive_rates, layers), drive_rates[0], trace))
 
 
@@ -108,11 +91,3 @@ def ranges_of(found: Mapping[str, Any]) -> dict[str, list[float]]:
             MARGIN * fast["prompt_tokens"] / fast["prompt_s"],
         ],
     }
-
-
-def ranges(slow: float, fast: float, many: float, reads: float) -> dict[str, list[float]]:
-    """From the seconds of a decoded token at worst and at best, and those of a prompt token's compute and reads."""
-    worst, best = (
-        {"token_s": s, "prompt_s": p, "prompt_tokens": 1} for s, p in ((slow, many + reads), (fast, max(many, reads)))
-    )
-    return ranges_of({"slow": worst, "fast": best})

@@ -114,18 +114,9 @@ def time_experts(
         return bench.time(lambda: lib.ggml_backend_graph_compute(bench.backend, graph), seconds, route)
 
 
-def time_block(
-    facts: Facts, device: str, threads: int, tokens: int = 1, real_weights: bool = True, seconds: float = 0.5
-) -> dict[str, Any]:
-    """The median over fresh random routes. Without `real_weights`, the file's tensor data is not touched."""
-    size_class = max(facts.size_classes, key=lambda each: len(each.layers))
-    top_k = facts.top_k
-    # For a batch, fewer experts and tokens in proportion give each expert the rows that it would have had.
-    experts = max(
-        top_k, min(facts.experts, (MOST_BYTES if tokens == 1 else MOST_BYTES // 8) // size_class.expert_bytes)
-    )
-    tokens = max(1, tokens * experts // facts.experts)
-    median = time_experts(
-        size_class, experts, top_k, tokens, device, threads, seconds, facts.shards if real_weights else ()
-    )
-    return {"device": device, "ms": median * 1000, "bytes_per_s": tokens * top_k * size_class.expert_bytes / median}
+def time_block(facts: Facts, device: str, threads: int) -> dict[str, Any]:
+    """For one token, with the model's own weights."""
+    size_class, top_k = max(facts.size_classes, key=lambda each: len(each.layers)), facts.top_k
+    experts = max(top_k, min(facts.experts, MOST_BYTES // size_class.expert_bytes))
+    median = time_experts(size_class, experts, top_k, 1, device, threads, seconds=0.5, shards=facts.shards)
+    return {"device": device, "ms": median * 1000, "bytes_per_s": top_k * size_class.expert_bytes / median}

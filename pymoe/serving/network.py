@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pymoe.api.stream import Stream
 from pymoe.planning import drives
-from pymoe.planning.rates import SMALLEST_TO_MEASURE as SMALLEST_TO_MEASURE
+from pymoe.planning.rates import SMALLEST_TO_MEASURE
 
 
 def is_local(host: str) -> bool:

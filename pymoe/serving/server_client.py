@@ -1,18 +1,14 @@
 """Asks a running server, at an address that the user has typed."""
 
-import http.client
-import json
 import re
-import urllib.error
-import urllib.request
-from contextlib import suppress
 from urllib.parse import urlsplit
 
 from pymoe.errors import Error, InputError
-from pymoe.system import proxies
+from pymoe.system import http_client
 from pymoe.terminal import redact
 
 ONLY_A_PORT = re.compile(r"^(https?://):?([0-9]+)(?=/|$)")
+LONGEST_REPLY = 1 << 22
 
 
 class Absent(Error):
@@ -45,12 +41,6 @@ def address_of(url: str) -> str:
     return address
 
 
-def message_in(error: urllib.error.HTTPError) -> str:
-    with error, suppress(OSError, ValueError, LookupError, TypeError, http.client.HTTPException):
-        return str(json.loads(error.read(1 << 16))["error"]["message"])
-    return ""
-
-
 def get(
     address: str, route: str, key: str | None, if_refused: str, if_absent: str = "", timeout: float | None = 10
 ) -> bytes:
@@ -58,13 +48,14 @@ def get(
     if key and not (key.isascii() and key.isprintable()):
         raise InputError("the API key has a character that HTTP cannot carry")
     shown = redact.urls(address)
+    # The library refuses a header that ends in a space, and quotes it.
+    headers = {"Authorization": f"Bearer {key}".rstrip()} if key else {}
     try:
-        request = urllib.request.Request(address + route, headers={"Authorization": f"Bearer {key}"} if key else {})
-        with proxies.urlopen(request, timeout=timeout) as reply:
-            return reply.read(1 << 22)
-    except urllib.error.HTTPError as error:
+        with http_client.request(address + route, headers=headers, timeout=timeout) as reply:
+            return http_client.read(reply, LONGEST_REPLY)
+    except http_client.StatusError as error:
         hints = {401: "it refuses that API key" if key else "give --api-key", 503: "it is still loading"}
-        message = f"{shown} answered {error.code}: {hints.get(error.code, if_refused)}"
-        raise Refused(message, error.code, message_in(error)) from error
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise Absent(f"no server answers at {shown}: {getattr(error, 'reason', error)}{if_absent}") from error
+        message = f"{shown} answered {error.status}: {hints.get(error.status, if_refused)}"
+        raise Refused(message, error.status, error.said) from error
+    except OSError as error:
+        raise Absent(f"no server answers at {shown}: {error}{if_absent}") from error

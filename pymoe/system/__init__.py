@@ -1,4 +1,4 @@
-"""What differs between Linux and Windows, and no library does for us. Both modules define the same names."""
+"""The machine: files, folders, HTTP, and what differs between Linux and Windows, by the same names in both."""
 
 import sys
 

@@ -5,7 +5,6 @@ import socket
 import urllib.request
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 from urllib.parse import urlsplit
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -23,13 +22,13 @@ def is_this_machine(host: str) -> bool:
     return False
 
 
-class _OnlyForOthers(urllib.request.ProxyHandler):
-    def proxy_open(self, req: urllib.request.Request, proxy: str, type: str) -> Any:
-        return None if is_this_machine(urlsplit(req.full_url).hostname or "") else super().proxy_open(req, proxy, type)
-
-
-def urlopen(request: str | urllib.request.Request, data: bytes | None = None, timeout: float | None = None) -> Any:
-    return urllib.request.build_opener(_OnlyForOthers).open(request, data, timeout)
+def proxy_for(url: str) -> str | None:
+    """The one that the variables or the system give for its scheme. ALL_PROXY does not count."""
+    parts = urlsplit(url)
+    proxy = urllib.request.getproxies().get(parts.scheme)
+    if not proxy or urllib.request.proxy_bypass(parts.netloc) or is_this_machine(parts.hostname or ""):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def exemptions(url: str, lists: Iterable[str] = ()) -> dict[str, str]:

@@ -14,8 +14,6 @@ from pathlib import Path
 from typing import BinaryIO, NoReturn
 
 from pymoe.system import windows_commands
-from pymoe.system.windows_commands import runnable as runnable
-from pymoe.system.windows_commands import shell_command as shell_command
 
 assert sys.platform == "win32"  # for mypy
 
@@ -91,6 +89,8 @@ def prepare_output() -> None:
 
 
 single_keys = nullcontext
+runnable = windows_commands.runnable
+shell_command = windows_commands.shell_command
 
 
 def keys_within(seconds: float) -> bytes | None:

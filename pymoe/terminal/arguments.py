@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from pymoe.terminal import redact
+from pymoe.terminal import help_text, redact
 
 MODEL_FLAGS = {"--model", "--hf-file"}
 
@@ -30,10 +30,16 @@ class Parser(argparse.ArgumentParser):
     """It drops no argument in silence, and its complaints quote no secret."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
+        options.setdefault("formatter_class", help_text.Formatter)
         super().__init__(*args, **options)
         self.register("action", None, _Store)
         self.stored: dict[str, object] = {}
         self._given: Sequence[str] = ()
+
+    def flags_of(self, command: str) -> dict[str, argparse.Action]:
+        """Each spelling of each of that command's flags."""
+        (commands,) = (action for action in self._actions if isinstance(action, argparse._SubParsersAction))
+        return commands.choices[command]._option_string_actions
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         self.stored, self._given = {}, sys.argv[1:] if args is None else args

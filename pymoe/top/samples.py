@@ -1,19 +1,13 @@
 """What a server is doing at one moment. Asking neither wakes it, nor keeps it awake, nor has a router load a model."""
 
 import json
-import re
 import time
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlencode
 
-from pymoe.errors import Error
-from pymoe.serving import server_client
-from pymoe.terminal import redact
+from pymoe.serving import metrics, server_client
 
-SAMPLE = re.compile(r'^pymoe_(\w+?)(?:_total)?(?:\{layer="(\d+)"\})? (\d+)$', re.MULTILINE)
-WORKER = re.compile(r'^pymoe_worker_(\w+?)(?:_total)?\{worker="(.*)"\} (\d+)$', re.MULTILINE)
-UPSTREAM = re.compile(r"^llamacpp:(\w+?)(?:_total)? (\d[\d.e+]*)$", re.MULTILINE)
 ADVICE = {"/metrics": "start it with --metrics", "/slots": "start it without --no-slots"}
 
 Figures = dict[str, Any]
@@ -36,19 +30,11 @@ def address_of(url: str) -> str:
     return server_client.address_of(url.rstrip("/").removesuffix("/metrics"))
 
 
-def read_totals(metrics: str) -> dict[str, int]:
-    return {name: int(float(value)) for name, value in UPSTREAM.findall(metrics)}
-
-
-def read_figures(metrics: str) -> Figures:
-    samples = SAMPLE.findall(metrics)
-    workers: dict[str, dict[str, int]] = {}
-    for name, worker, value in WORKER.findall(metrics):
-        workers.setdefault(worker, {})[name] = int(value)
-    return {name: int(value) for name, layer, value in samples if not layer} | {
-        "workers": workers,
-        "requests": read_totals(metrics).get("requests_processing", 0),
-        "layers": {layer: int(value) for _, layer, value in samples if layer},
+def read_figures(found: metrics.Metrics) -> Figures:
+    return found.streamer | {
+        "workers": found.workers,
+        "requests": found.upstream.get("requests_processing", 0),
+        "layers": found.layers,
         "time": time.monotonic(),
     }
 
@@ -80,7 +66,8 @@ class Source:
     def text(self, route: str) -> str:
         query = "" if self.routed is None else "?" + urlencode({"model": self.routed, "autoload": "false"})
         advice = ADVICE.get(route, "is it pymoe serve?")
-        return server_client.get(self.address, route + query, self.key, advice).decode(errors="replace")
+        if_absent = ". Start pymoe serve, or give its address"
+        return server_client.get(self.address, route + query, self.key, advice, if_absent).decode(errors="replace")
 
     def json(self, route: str) -> Any:
         return json.loads(self.text(route))
@@ -99,15 +86,15 @@ class Source:
         if props.get("is_sleeping"):
             problem = self.why_unavailable()
             return Sample(model, "unavailable" if problem else "asleep", context, problem)
-        metrics = self.text("/metrics")
-        figures, active, problem = read_figures(metrics), [], None
+        found = metrics.parse(self.text("/metrics"))
+        figures, active, problem = read_figures(found), [], None
         if figures["requests"]:  # /slots wakes a server, and restarts its idle time
             try:
                 active = [read_request(seat) for seat in self.json("/slots") if seat["is_processing"]]
             except server_client.Refused as refusal:
                 problem = f"its requests cannot be listed: {refusal}"
         state = "streaming" if "slots" in figures else "resident"
-        return Sample(model, state, context, problem, figures, read_totals(metrics), active)
+        return Sample(model, state, context, problem, figures, found.upstream, active)
 
 
 def sample_routed(router: Source, entry: Figures) -> Sample:
@@ -125,12 +112,7 @@ def sample_routed(router: Source, entry: Figures) -> Sample:
 
 def take(source: Source) -> Sample | list[Sample]:
     """A list if it is a router."""
-    try:
-        props = source.json("/props")
-        if props.get("role") == "router":
-            return [sample_routed(source, entry) for entry in source.json("/models")["data"]]
-        return source.sample(props)
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
-        raise Error(
-            f"{redact.urls(source.address)} does not answer as llama-server does: is it pymoe serve?"
-        ) from error
+    props = source.json("/props")
+    if props.get("role") == "router":
+        return [sample_routed(source, entry) for entry in source.json("/models")["data"]]
+    return source.sample(props)

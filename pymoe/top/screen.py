@@ -73,7 +73,7 @@ def render_requests(view: Figures) -> str:
 
     text = ""
     if view["reused_share"] is not None:
-        text += f"reuse     {view['reused_share']:.0%} of all prompts' tokens so far ({view['reused_tokens']:,})\n"
+        text += f"reuse     {view['reused_share']:.0%} of all prompts' tokens ({view['reused_tokens']:,} reused)\n"
     text += f"requests  {view['requests']} running, {view['queued']} queued\n"
     if view["active"]:
         rows = table(("id", "seat", "state", "context", "reused", "answered", "tok/s"), map(row, view["active"]))

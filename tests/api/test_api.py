@@ -103,7 +103,7 @@ def test_used_counts_each_routed_expert_once_for_each_layer_and_batch(tiny, tmp_
 
 
 def test_facts_and_plans_are_typed_and_are_dicts(tiny):
-    facts, plan = lookup.inspect(tiny), budget.choose(tiny, budget.Server(256, 64, device="cpu"), pymoe.Stream())
+    facts, plan = lookup.inspect(tiny), budget.choose(tiny, ["-c", "256", "-ub", "64", "-dev", "none"], pymoe.Stream())
     assert facts.size_classes[1].parts[0].rows == facts["size_classes"][1]["parts"][0]["rows"] == 256
     assert plan.memory.kv == (plan | {"batch": 1})["memory"]["kv"] > 0
     for record in (facts, plan):
@@ -123,18 +123,15 @@ def test_only_the_command_line_imports_the_commands():
     assert importers - {"cli.py"} == {"commands", "__main__.py"}
 
 
-def test_stream_has_a_field_for_each_variable_and_the_docs_a_row():
+def test_stream_has_a_field_for_each_variable():
     parsed = set(re.findall(r'parser\.\w+\(\s*"([A-Z_]+)"', (ROOT / "moe/engine/base/settings.cpp").read_text()))
     assert parsed == {name.upper() for name in pymoe.Stream.__dataclass_fields__}
-    assert parsed == set(re.findall(r"(?m)^\| `([A-Z_]+)` \|", (ROOT / "docs/settings.md").read_text()))
 
 
-def test_stats_has_a_field_for_each_figure_and_the_docs_name_it(tiny):
+def test_stats_has_a_field_for_each_figure(tiny):
     with pymoe.Model(tiny, pymoe.Stream(slots=8), "cpu", context=256) as model:
         figures = set(json.loads(lib.pymoe_stats(model._model)))
     assert figures == set(pymoe.Stats.__dataclass_fields__)
-    rows = re.findall(r"(?m)^\| (`[a-z_`, ]+`) \|", (ROOT / "docs/settings.md").read_text())
-    assert figures - set(re.findall(r"\w+", " ".join(rows))) == set()
 
 
 def test_struct_layouts_are_the_compilers(tmp_path):

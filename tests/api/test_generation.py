@@ -4,14 +4,17 @@ import math
 import subprocess
 import sys
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
 from support import PROMPT, ROOT
 
 import pymoe
+from pymoe.api.native_reply import NativeReply
 from pymoe.api.sampling import text_until
 from pymoe.lab.bench.server import Server
+from pymoe.native.libllama import lib
 
 TEMPLATES = ROOT / "vendor/llama.cpp/models/templates"
 CHAT = [
@@ -69,6 +72,20 @@ def test_top_p_keeps_the_likeliest_tokens(model):
     assert len(first_tokens(best + second + third / 2)) == 3 < len(first_tokens(1))
 
 
+@pytest.mark.parametrize(("temperature", "top_p", "seed"), [(0.7, 1, 0), (5, 0.9, 3), (100, 0.3, 7)])
+def test_a_seed_gives_what_top_p_the_temperature_and_a_draw_give(model, temperature, top_p, seed):
+    """The releases sampled with those three alone, so the server's other stages must change nothing while off."""
+    chain = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
+    lib.llama_sampler_chain_add(chain, lib.llama_sampler_init_top_p(top_p, 1))
+    lib.llama_sampler_chain_add(chain, lib.llama_sampler_init_temp(temperature))
+    lib.llama_sampler_chain_add(chain, lib.llama_sampler_init_dist(seed))
+    with mock.patch.object(NativeReply, "pick", lambda _, context: lib.llama_sampler_sample(chain, context, -1)):
+        plain = list(model.generate(PROMPT[:2], 24))
+    lib.llama_sampler_free(chain)
+    assert list(model.generate(PROMPT[:2], 24, temperature, seed, top_p=top_p)) == plain
+    assert plain != list(model.generate(PROMPT[:2], 24))
+
+
 def test_a_seed_repeats(model):
     for seed in (1, 2**32 - 1, 2**70):
         first, again, other = (list(model.generate(PROMPT[:2], 8, 5, each)) for each in (seed, seed, seed + 1))
@@ -90,25 +107,31 @@ def test_bad_messages_are_refused(model, messages):
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5-4B", "openai-gpt-oss-120b", "meta-llama-Llama-3.3-70B-Instruct"])
-def test_a_chat_has_the_tokens_that_the_server_gives_it(tiny, tmp_path, name, caplog):
+def test_a_chat_has_the_tokens_that_the_server_gives_it(tiny, tmp_path, name):
     path = with_template(tiny, tmp_path, (TEMPLATES / f"{name}.jinja").read_text())
+    thoughtful = [*CHAT[:2], CHAT[2] | {"reasoning_content": "A greeting."}, CHAT[3]]
     with open_model(path) as model, Server(["-m", path, "-c", 256, "-t", 1, "-dev", "none"]) as server:
-        prompt = server.post("/apply-template", messages=CHAT)["prompt"]
-        expected = server.post("/tokenize", content=prompt, add_special=True)["tokens"]
-        assert model.tokenize(model.chat_prompt(CHAT)) == expected
-    assert "template failed" not in caplog.text
+        for chat in (CHAT, thoughtful, [*CHAT, CHAT[0], CHAT[3]], CHAT[:3]):
+            prompt = server.post("/apply-template", messages=chat)["prompt"]
+            assert model.chat_prompt(chat) == prompt
+            assert model.chat_tokens(chat) == server.post("/tokenize", content=prompt, add_special=True)["tokens"]
 
 
-def test_a_template_that_refuses_gives_way_to_its_family_or_is_explained(tiny, tmp_path, caplog):
-    refusal = "{{ raise_exception('no system messages') }}"
-    with open_model(with_template(tiny, tmp_path, f"<|im_start|>{refusal}")) as model:
-        assert model.chat_prompt(CHAT).endswith("2?<|im_end|>\n<|im_start|>assistant\n")
-    assert "no system messages" in caplog.text
-    (tmp_path / "chat.gguf").unlink()
-    with (
-        open_model(with_template(tiny, tmp_path, refusal)) as model,
-        pytest.raises(pymoe.InputError, match="no system"),
-    ):
+@pytest.mark.parametrize("name", ["Qwen3.5-4B", "Qwen3-Coder", "ibm-granite-granite-4.0"])
+def test_no_tools_leave_the_prompt_as_it_is(tiny, tmp_path, name):
+    def prompt_of(**options):
+        with mock.patch.object(model, "_start", return_value=iter(())) as start:
+            model.chat([*CHAT, CHAT[0], CHAT[3]], **options)
+        prompt = start.call_args.args[0]
+        return model.tokenize(prompt) if isinstance(prompt, str) else prompt
+
+    with open_model(with_template(tiny, tmp_path, (TEMPLATES / f"{name}.jinja").read_text())) as model:
+        assert prompt_of() == prompt_of(tools=[]) != []
+
+
+def test_a_template_that_refuses_is_quoted(tiny, tmp_path):
+    path = with_template(tiny, tmp_path, "{{ raise_exception('no system messages') }}")
+    with open_model(path) as model, pytest.raises(pymoe.InputError, match="no system"):
         model.chat(CHAT)
 
 

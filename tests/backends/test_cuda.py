@@ -1,4 +1,4 @@
-"""Every family of CUDA kernels, on every type that experts come in. It needs a card: docs/fork.md has the command."""
+"""Every family of CUDA kernels, on every type that experts come in. It needs a card: see docs/dev/testing.md."""
 
 import os
 import re

@@ -1,14 +1,14 @@
-"""A server whose card another program fills. It needs a card: docs/fork.md has the command."""
+"""A server whose card another program fills. It needs a card: see docs/dev/testing.md."""
 
 import ctypes
 import threading
-import urllib.error
 from contextlib import contextmanager, suppress
 
 import pytest
 from support import HAS_CUDA, ask, pymoe_serve, tokens_for, write_hollow
 
 from pymoe.lab.samples import synthetic
+from pymoe.system.http_client import StatusError
 
 pytestmark = pytest.mark.skipif(not HAS_CUDA, reason="there is no CUDA device")
 
@@ -96,7 +96,7 @@ def test_an_allocation_that_fails_costs_only_its_request(flags_and_answers, hog,
     with pymoe_serve(tmp_path, flags) as server:
         with hog.taking_all_that_comes_free():
             for length in lengths:
-                with suppress(urllib.error.HTTPError):
+                with suppress(StatusError):
                     assert ask_for(server, length) == expected[length]
         assert "the device ran out of memory" in server.log() or "no room" in server.log()
         assert {length: ask_for(server, length) for length in LENGTHS} == expected

@@ -7,7 +7,8 @@ import time
 import pytest
 from support import DEVICES, ROOT, TINY, call, call_json, pymoe_command, pymoe_json, server_flags
 
-from pymoe import cli, programs
+from pymoe import programs
+from pymoe.commands import catalog
 from pymoe.commands.sweep import best_pick
 from pymoe.lab import samples
 from pymoe.lab.bench.server import Server
@@ -249,7 +250,7 @@ def test_guard_ends_its_own_group_and_nothing_else():
         ("serve -m a.gguf -m MODEL --dry-run", "both a.gguf and"),
         ("serve -hf=a.gguf --hf_repo b.gguf --dry-run", "both a.gguf and b.gguf"),
         ("serve -m MODEL -hff a.gguf --hf-file=b.gguf --dry-run", "both a.gguf and b.gguf"),
-        ("serve -m MODEL --docker-repo other --dry-run --stop-before-any-download", "and other are named"),
+        ("serve -m MODEL --docker-repo other --dry-run --offline", "and other are named"),
         ("run -m a.gguf --model MODEL -n 0 --device cpu", "both a.gguf and"),
         ("bench drive a.gguf -m MODEL --seconds 0.01", "both a.gguf and"),
         ("inspect /", "not a regular file"),
@@ -281,5 +282,5 @@ def test_what_is_overridden_or_ignored_is_named(tiny, tmp_path):
 
 def test_the_bare_command_lists_the_commands():
     done = pymoe_command()
-    assert done.returncode == 0 and all(re.search(rf"(?m)^ +{name}\b", done.stdout) for name in cli.COMMANDS)
-    assert call_json() == {"commands": cli.COMMANDS}
+    assert done.returncode == 0 and all(re.search(rf"(?m)^ +{name}\b", done.stdout) for name in catalog.COMMANDS)
+    assert call_json() == {"commands": catalog.COMMANDS}

@@ -4,7 +4,7 @@ import sys
 import pytest
 from support import call, call_json
 
-from pymoe import cli
+from pymoe.commands import catalog
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def offered(script, tmp_path):
 
 
 def test_bash_offers_every_command(offered):
-    assert set(offered("pymoe ")) == set(cli.COMMANDS)
+    assert set(offered("pymoe ")) == set(catalog.COMMANDS)
 
 
 @pytest.mark.parametrize(
@@ -50,4 +50,5 @@ def test_other_shells_get_the_flags(shell):
 def test_an_ordinary_command_imports_neither_shtab_nor_the_other_commands():
     code = "import sys; from pymoe import cli; cli.parse(['top']); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert [name for name in modules if name.startswith(("shtab", "pymoe.commands."))] == ["pymoe.commands.top"]
+    loaded = {name for name in modules if name.startswith(("shtab", "pymoe.commands."))}
+    assert loaded == {"pymoe.commands.catalog", "pymoe.commands.top"}

@@ -209,7 +209,7 @@ RTX, GTX = cuda.Card("RTX 4070", (8, 9)), cuda.Card("GTX 1080", (6, 1))
         (cuda.Driver(13000, [], "no CUDA-capable device"), None, "no CUDA-capable device", "nvidia-smi"),
         (cuda.Driver(13000, [GTX]), None, "GTX 1080 is older", ""),
         (cuda.Driver(13000, [RTX, GTX]), None, "GTX 1080 is older", "CUDA_VISIBLE_DEVICES"),
-        (cuda.Driver(13000, [RTX]), None, "lacks the CUDA back end", 'pip install "pymoe-stream[cuda]"'),
+        (cuda.Driver(13000, [RTX]), None, "lacks the CUDA back end", '--find-links dist "pymoe-stream[cuda]"'),
         (cuda.Driver(13000, [RTX]), b"not a library", "does not load: ", "--force-reinstall"),
     ],
 )

@@ -3,16 +3,17 @@
 import json
 import sys
 from pathlib import Path
-from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 from support import call, call_json
 
 from pymoe import Error, InputError
+from pymoe.agents.endpoints import Endpoint
 from pymoe.commands import launch
 from pymoe.lab.bench.server import Server
 from pymoe.lab.bench.service import free_port
 from pymoe.planning import budget
+from pymoe.system import http_client
 
 SECRET = "s3cret"
 SERVE = [sys.executable, "-m", "pymoe", "serve"]
@@ -45,10 +46,9 @@ def test_a_router_and_its_models_get_them_and_log_none(tiny, tmp_path):
     with Server(flags, command=SERVE) as server:
         with pytest.raises(OSError, match="401"):
             server.complete([300], 1, model="tiny")
-        body = json.dumps({"model": "tiny", "prompt": [300], "n_predict": 1}).encode()
-        request = Request(f"{server.url}/completion", body, {"Authorization": f"Bearer {SECRET}"})
-        with build_opener(ProxyHandler({})).open(request) as reply:
-            assert json.load(reply)["tokens_predicted"] == 1
+        body = {"model": "tiny", "prompt": [300], "n_predict": 1}
+        with http_client.request(f"{server.url}/completion", body, {"Authorization": f"Bearer {SECRET}"}) as reply:
+            assert json.loads(reply.read())["tokens_predicted"] == 1
         assert f"HF_TOKEN=hf_{SECRET}\0".encode() in Path(f"/proc/{server.process.pid}/environ").read_bytes()
         server.process.terminate()  # which ends the model's server too
         server.process.wait()
@@ -97,7 +97,7 @@ def test_a_benchmark_reports_none(tiny, tmp_path):
 
 @pytest.mark.parametrize("form", ["--print", "--json"])
 def test_launch_shows_none_of_the_users_own(monkeypatch, form):
-    monkeypatch.setattr(launch, "ask_server", lambda url, _: launch.Endpoint(url, "m", 65536, keyed=True))
+    monkeypatch.setattr(launch, "ask_server", lambda url, *_: Endpoint(url, "m", 65536, keyed=True))
     own = {"provider": {"other": {"options": {"apiKey": SECRET, "headers": {"Authorization": f"Bearer {SECRET}"}}}}}
     passed = ["--", "-c", f"providers.other.bearer_token={SECRET}", "--api-key", SECRET]
     done = call("launch", "opencode", form, *passed, env={"OPENCODE_CONFIG_CONTENT": json.dumps(own)})

@@ -16,10 +16,9 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
-from support import STREAMED, call, call_json, tokens_for, wait_until
+from support import STREAMED, call, call_json, scrape, tokens_for, wait_until
 
 from pymoe import Error, InputError
-from pymoe.commands import top
 from pymoe.lab.bench.server import Server
 from pymoe.lab.bench.service import free_port
 from pymoe.serving import server_client
@@ -37,7 +36,7 @@ def server(tiny):
 
 @pytest.fixture(scope="module")
 def idle(server):
-    return top.scrape(server.url, None) | dict.fromkeys([*top.PROGRESS, "requests", "time"], 0) | {"direct_io": 1}
+    return scrape(server) | dict.fromkeys([*views.PROGRESS, "requests", "time"], 0) | {"direct_io": 1}
 
 
 def later(sample, seconds, **changes):
@@ -51,10 +50,10 @@ def prompted(sample, seconds, tokens, **changes):
 
 def test_a_prompt_shows_its_progress(idle):
     start = later(idle, 0, prompt_tokens_done=1000, prompt_tokens_left=7000)
-    text = top.render("", top.difference(start, prompted(start, 4, 200)))
+    text = screen.render("", views.difference(start, prompted(start, 4, 200)))
     assert "1,200 of 8,000 tokens (15%), 0:02:16 left" in text and "50.0 tok/s prompt" in text
-    assert "1,000 of 8,000 tokens (12%)\n" in top.render("", top.difference(start, later(start, 1)))
-    assert "tokens" not in top.render("", top.difference(idle, later(idle, 1)))
+    assert "1,000 of 8,000 tokens (12%)\n" in screen.render("", views.difference(start, later(start, 1)))
+    assert "tokens" not in screen.render("", views.difference(idle, later(idle, 1)))
 
 
 @pytest.mark.parametrize(
@@ -70,13 +69,13 @@ def test_a_prompt_shows_its_progress(idle):
 )
 def test_what_limits_a_prompt(idle, tokens, changes, limit):
     start = later(idle, 0, prompt_tokens_left=7000)
-    assert top.difference(start, prompted(start, 1, tokens, **changes))["limit"].startswith(limit)
+    assert views.difference(start, prompted(start, 1, tokens, **changes))["limit"].startswith(limit)
 
 
 def test_a_server_without_the_gauges_is_not_idle_either(idle):
-    old = {name: value for name, value in idle.items() if name not in top.PROGRESS}
+    old = {name: value for name, value in idle.items() if name not in views.PROGRESS}
     for changes in ({}, {"requests": 1}, {"prompt_tokens": 50}):
-        text = top.render("", top.difference(old, later(old, 1, **changes)))
+        text = screen.render("", views.difference(old, later(old, 1, **changes)))
         assert ("idle" in text) == (not changes)
 
 
@@ -89,10 +88,10 @@ def test_the_cpus_part(idle):
     start = dict.fromkeys(views.CPU, 0) | idle | {"ram_slots": 8}
     cpu = {"cpu_computed": 30, "cpu_bytes": 12e9, "cpu_ms": 400, "cpu_wait_ms": 300}
     now = decoded(start, misses=30, ram_hits=25, prefetch_hits=10, copy_wait_ms=50, **cpu)
-    text = top.render("", top.difference(start, now))
+    text = screen.render("", views.difference(start, now))
     assert "CPU       75% of the absent experts, 12.00 GB/s, busy 40% of the time\n" in text
     assert "50% compute, 15% waiting for the drive, 5% for uploads, 30% for the CPU, 0% bookkeeping" in text
-    assert "CPU       0.00 GB/s" in top.render("", top.difference(now, later(now, 1)))
+    assert "CPU       0.00 GB/s" in screen.render("", views.difference(now, later(now, 1)))
 
 
 @pytest.mark.parametrize(
@@ -100,20 +99,20 @@ def test_the_cpus_part(idle):
 )
 def test_the_longest_wait_is_the_limit(idle, uploads, cpu, limit):
     start = dict.fromkeys(views.CPU, 0) | idle
-    assert top.difference(start, decoded(start, copy_wait_ms=uploads, cpu_wait_ms=cpu))["limit"].startswith(limit)
+    assert views.difference(start, decoded(start, copy_wait_ms=uploads, cpu_wait_ms=cpu))["limit"].startswith(limit)
 
 
 def test_a_server_without_the_cpus_counters_has_no_such_line(idle):
     old = {name: value for name, value in idle.items() if name not in views.CPU}
-    assert "CPU" not in top.render("", top.difference(old, decoded(old, misses=5)))
+    assert "CPU" not in screen.render("", views.difference(old, decoded(old, misses=5)))
 
 
 def test_rates_are_averaged_over_the_recent_part_of_one_prompt(idle):
     samples = deque([idle])
 
     def rate_after(sample):
-        top.remember(samples, sample)
-        return top.difference(samples[0], samples[-1])["prompt_tok_s"]
+        views.remember(samples, sample)
+        return views.difference(samples[0], samples[-1])["prompt_tok_s"]
 
     rate_after(later(idle, 100, prompt_tokens_left=9000))
     assert [rate_after(prompted(samples[-1], 10, tokens)) for tokens in (600, 0, 0, 300)] == [60, 30, 20, 10]
@@ -179,7 +178,7 @@ def test_each_request_has_its_state_context_and_reuse(tiny):
     assert (request["state"], request["reused_tokens"], request["reused_share"]) == ("answering", 30, 0.75)
     assert request["context_tokens"] == pytest.approx(40 + request["answered_tokens"], abs=1)
     assert view["decode_tok_s"] == request["tok_s"] > 0 and view["limit"].startswith("compute")
-    assert re.search(r"1 running, 1 queued\n.*\n.* answering .* 30 \(75%\)", top.render("", view))
+    assert re.search(r"1 running, 1 queued\n.*\n.* answering .* 30 \(75%\)", screen.render("", view))
 
 
 def seat(**more):
@@ -239,6 +238,22 @@ def test_another_kind_of_server_is_an_error(replies, props):
     replies["/props"] = props
     done = call("top", "127.0.0.1:1")
     assert done.returncode == 1 and "is it pymoe serve?" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["pymoe_slots eight", 'pymoe_slots{a="', "pymoe_slots 8", "pymoe_slots{" + "a," * 10**6 + "} 8"],
+    ids=["no number", "an open quote", "without the others", "very long"],
+)
+def test_malformed_metrics_are_an_error(replies, text):
+    replies["/metrics"] = text
+    done = call("top", "127.0.0.1:1", "--interval", 0.1)
+    assert done.returncode == 1 and "is it pymoe serve?" in done.stderr
+
+
+def test_other_metrics_and_undefined_rates_are_passed_over(replies):
+    replies["/metrics"] += "another{ 1\nllamacpp:prompt_tokens_seconds -nan\nllamacpp:predicted_tokens_seconds inf\n"
+    assert "1 running" in shown()
 
 
 def test_a_restart_between_two_samples_starts_the_rates_again(idle):
@@ -346,4 +361,4 @@ def test_a_router_is_shown_without_loading_a_model(tiny, tmp_path):
     big, small = view["models"]
     assert (view["state"], big["model"], big["slots"], small["state"]) == ("router", "big & odd", 16, "unloaded")
     assert big["decode_tok_s"] > 0 and len(big["active"]) == 1
-    assert "big & odd: 16 slots" in top.render("", view)
+    assert "big & odd: 16 slots" in screen.render("", view)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from support import ask, light_flags, wait_until
 from support.stores import ON, TOKEN_BYTES, ask_and_save, complaints, files_in, flags_for, serving, words
 
 from pymoe.lab.bench.server import Server
+from pymoe.system.http_client import StatusError
 
 
 def prompt_of(count, seed):
@@ -148,15 +148,15 @@ def test_waking_into_too_little_memory_fails_the_request_and_recovers(tiny, faul
         wait_until(lambda: '"is_sleeping":true' in server.get("/props"), 20)
         meminfo.write_text(re.sub(r"MemAvailable:.*", "MemAvailable: 64 kB", real))
         for _ in range(2):
-            with pytest.raises(urllib.error.HTTPError) as raised:
+            with pytest.raises(StatusError) as raised:
                 ask(server, prompt_of(20, 1))
-            assert re.search("cannot be loaded again: ONEBIT_MOE_SLOTS", json.load(raised.value)["error"]["message"])
+            assert re.search("cannot be loaded again: ONEBIT_MOE_SLOTS", raised.value.said)
         assert '"is_sleeping":true' in server.get("/props")
         meminfo.write_text(real)
         assert ask(server, prompt_of(20, 1)) == expected
         wait_until(lambda: '"is_sleeping":true' in server.get("/props"), 20)
         meminfo.write_text(re.sub(r"MemAvailable:.*", "MemAvailable: 64 kB", real))
-        with pytest.raises(urllib.error.HTTPError):
+        with pytest.raises(StatusError):
             ask(server, prompt_of(20, 1))
         server.process.terminate()
         assert server.process.wait(10) == 0

@@ -2,7 +2,6 @@
 
 import base64
 import errno
-import io
 import math
 import os
 import pty
@@ -12,8 +11,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.error import HTTPError
-from urllib.request import build_opener
 
 import pytest
 from huggingface_hub import scan_cache_dir, try_to_load_from_cache
@@ -27,7 +24,7 @@ from pymoe.lab.bench.server import Server
 from pymoe.lab.bench.service import free_port
 from pymoe.models import lookup, quants
 from pymoe.models.downloaded import files_under, names_in
-from pymoe.models.hub import client, downloader, fetch, remote
+from pymoe.models.hub import client, downloader
 from pymoe.system.folders import hub_folder, hub_repo_folder, prompts_folder, repo_folder
 
 Q8, XL = "org/moe:Q8_0", "org/moe:UD-Q4_K_XL"
@@ -81,6 +78,7 @@ def split_bytes(site):
         ("m-BF16 m-F16", "f16", "m-F16"),
         ("UD-Q4_K_M/m-UD-Q4_K_M m-Q4_K_M", "Q4_K_M", "m-Q4_K_M"),
         ("a/m-Q8_0 b/m-Q8_0", "b-m-Q8_0", "b/m-Q8_0"),
+        ("m-20250101120000 mmproj-20250101120000", None, "m-20250101120000 mmproj-20250101120000"),
         ("m-MTP-Q8_0", "Q8_0", "m-MTP-Q8_0"),
         ("m-Q4_0 mmproj-F16 mmproj-Q8_0 mtp-m-Q4_0 mtp-m-Q8_0", "Q4_0", "m-Q4_0 mmproj-Q8_0 mtp-m-Q4_0"),
     ],
@@ -397,35 +395,3 @@ def test_stored_prompts_are_counted_and_cleared(site, tmp_path):
     assert call_json("rm", "--prompts")["freed_bytes"] == 4096
     assert not any(path.exists() for path in stored) and stored[1].parent.is_dir()
     assert (tmp_path / "outside/file").exists() and listed() == [Q8]
-
-
-def test_the_released_functions(site, tiny, tmp_path):
-    data, target = tiny.read_bytes(), tmp_path / "to/file.gguf"
-    assert lookup.pick("org/moe", lookup.list_quants("org/moe"), "q4_k_xl") == "UD-Q4_K_XL"
-    fetch.fetch_file("org/moe", "moe-Q8_0.gguf", len(data), target)
-    assert target.read_bytes() == data and files_under(target.parent) == [target]
-    (part := io.BytesIO()).write(fetch.fetch_start("org/moe", "moe-Q8_0.gguf", 100))
-    fetch.append_rest("org/moe", "moe-Q8_0.gguf", len(data), part)
-    assert part.getvalue() == data == lookup.download("org/moe", "Q8_0").read_bytes()
-
-
-def test_the_released_requests_are_urllibs(site, tiny, monkeypatch):
-    site.private = True
-    url = remote.file_url("org/moe", "main", "moe-Q8_0.gguf")
-    with pytest.raises(HTTPError) as refusal:
-        remote.open_url("org/moe", url)
-    assert refusal.value.code == 401 and not remote.is_gated(refusal.value)
-    monkeypatch.setenv("HF_TOKEN", TOKEN)
-    with remote.open_url("org/moe", url, (1, 200_000)) as reply:
-        assert (reply.status, reply.headers["Content-Length"]) == (206, "200000")
-        assert reply.read1(3) + reply.read() == tiny.read_bytes()[1:200_001]
-    with build_opener(remote.Authorize).open(remote.file_url("org/old", "main", "README.md")) as reply:
-        assert reply.read() == b"x" and site.requests[-1][::3] == ("storage", None)
-
-
-def test_the_released_steps_of_a_download(site, tiny, tmp_path):
-    chosen = downloader.call("choose", "Q8_0", "", lines=sorted(site.files))
-    assert chosen == {"shards": ["moe-Q8_0.gguf"], "projector": "mmproj-F16.gguf", "mtp": "mtp-moe-Q8_0.gguf"}
-    url, blob, entry = remote.file_url("org/moe", "main", "moe-Q8_0.gguf"), tmp_path / "a/blob", tmp_path / "b/entry"
-    assert downloader.call("fetch", url, blob, tmp_path / "lock") == {"status": 200}
-    assert downloader.call("link", "org/moe", blob, entry) == {} and entry.read_bytes() == tiny.read_bytes()

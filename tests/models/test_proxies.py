@@ -3,13 +3,13 @@
 import os
 import socket
 import threading
-import urllib.request
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from support import PROMPT, STREAMED, call, call_json, light_flags
 
-from pymoe.agents.setups import AGENTS, Endpoint
+from pymoe.agents.endpoints import Endpoint
+from pymoe.agents.setups import AGENTS
 from pymoe.lab.bench.server import Server
 
 ELSEWHERE = "elsewhere.invalid"
@@ -43,7 +43,6 @@ def proxy(monkeypatch):
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
-    monkeypatch.setattr(urllib.request, "_opener", None)  # it remembers the variables
     with HTTPServer(("127.0.0.1", 0), Handler) as listener:
         listener.asked, listener.url = [], f"http://127.0.0.1:{listener.server_port}"
         threading.Thread(target=listener.serve_forever, args=(0.01,), daemon=True).start()

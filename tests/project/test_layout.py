@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md's table, each with a line that breaks it."""
+"""The rules of docs/dev/architecture.md's table, each with a line that breaks it."""
 
 import re
 import subprocess
@@ -100,6 +100,18 @@ def test_the_sources_keep_the_layout():
 )
 def test_each_rule_can_be_broken(name, line, rule):
     assert rule in broken_rules(name, line)
+
+
+def test_only_named_files_reach_private_members():
+    cmake = "\n".join(
+        path.read_text() for path in (ROOT / "CMakeLists.txt", MOE / "CMakeLists.txt", *ROOT.glob("cmake/*.cmake"))
+    )
+    (function,) = re.findall(r"(?s)function\(reach_private .*?endfunction", cmake)
+    assert "set_property(SOURCE" in function
+    assert cmake.count("-fno-access-control") == function.count("-fno-access-control") == 1
+    named = [name for files in re.findall(r"reach_private\(\S+ (.*?)\)", cmake, re.S) for name in files.split()]
+    assert named
+    assert [name for name in named if not (MOE / "bind" / name).is_file()] == []
 
 
 @pytest.mark.parametrize("device", DEVICES)

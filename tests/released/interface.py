@@ -1,6 +1,5 @@
 """How the interface is observed, both by ci/checks/capture_release.py and by the tests of what it wrote."""
 
-import ctypes
 import http.client
 import json
 import re
@@ -24,7 +23,6 @@ from pymoe.lab.bench.workload import Workload
 from pymoe.models import lookup
 from pymoe.native import libllama
 from pymoe.native.fork import Fork
-from pymoe.planning import budget
 
 RELEASED = ROOT / "tests/released"
 REPO = "org/moe:Q8_0"
@@ -61,7 +59,8 @@ COMMANDS = {
     "rm": f"rm {REPO} --prompts",
     "completion": "completion bash",
 }
-ANSWERS = [*COMMANDS, "an error", "worker", "PYMOE_PLAN=print"]
+ANSWERS = [*COMMANDS, "an error", "worker"]
+PRIVATE_VARIABLES = "variables.PYMOE_"  # between `serve` and the server, and on no page
 
 
 @dataclass(frozen=True)
@@ -115,11 +114,9 @@ def json_keys(name: str, at: Running, folder: Path) -> set[str]:
         answer = json.loads(call("--json", "inspect", folder / "absent.gguf").stdout)
     elif name == "worker":
         answer = json.loads(next(line for line in at.worker.log().splitlines() if line.startswith("{")))
-    elif name == "PYMOE_PLAN=print":
-        answer = budget.ask(["-m", str(at.model), "-dev", "none"], {"ONEBIT_MOE_SLOTS": "auto"})
     else:
         answer = run_command(name, at, folder)
-    return {key.replace(at.worker.address, "ADDRESS") for key in keys(answer)}
+    return {key.replace(at.worker.address, "ADDRESS") for key in keys(answer) if not key.startswith(PRIVATE_VARIABLES)}
 
 
 def flags_in(text: str) -> set[str]:
@@ -152,28 +149,3 @@ def metrics(server: Server) -> set[str]:
 def contenders(model: Path) -> set[str]:
     work = Workload(lookup.inspect(model), "Vulkan0", 1, 4, 2)  # only a name: a GPU has every kind
     return set(lineup.contenders(work, "25%", None, None, 1 << 20))
-
-
-def c_type(kind: Any) -> str:
-    """As the ABI sees it, whatever ctypes calls it on this platform."""
-    if kind is None:
-        return "void"
-    if issubclass(kind, ctypes._Pointer):
-        return f"{c_type(kind._type_)}*"
-    if issubclass(kind, ctypes._CFuncPtr):  # type: ignore[attr-defined]
-        return f"{c_type(kind._restype_)}({','.join(map(c_type, kind._argtypes_))})"
-    if issubclass(kind, ctypes.Structure):
-        return kind.__name__.removeprefix("struct_")
-    if kind in (ctypes.c_char_p, libllama.lib.String):
-        return "char*"
-    named = {"?": "bool", "c": "char", "d": "double", "f": "float", "P": "void*"}
-    return named.get(kind._type_) or f"{'u' * kind._type_.isupper()}int{8 * ctypes.sizeof(kind)}"
-
-
-def c_prototype(name: str) -> str:
-    function = getattr(libllama.lib, name)
-    return f"{c_type(function.restype)}({','.join(map(c_type, function.argtypes))})"
-
-
-def c_layout(name: str) -> str:
-    return "".join(f"{c_type(kind)}:{field};" for field, kind in getattr(libllama.lib, name)._fields_)

@@ -19,10 +19,9 @@ from released.interface import RELEASED
 from support import PROMPT, call_json, wait_until
 
 import pymoe
-from pymoe import cli
+from pymoe import cli, programs
 from pymoe.lab.bench.server import Server
 from pymoe.native import libllama
-from pymoe.native.libllama import lib
 
 
 def released(kind):
@@ -67,6 +66,12 @@ def broken(source, entries):
 @pytest.mark.parametrize(("module", "entries"), released("python").items(), ids=list(released("python")))
 def test_python_names_and_arguments(module, entries):
     assert broken(import_module(module), entries) == {}
+
+
+def test_the_python_interface_has_no_other_names():
+    offered = {module.__name__: set(module.__all__) for module in (pymoe, programs)}
+    promised = {module: {re.split(r"[.(]", each)[0] for each in found} for module, found in released("python").items()}
+    assert offered == promised
 
 
 def test_a_lost_name_or_a_changed_signature_is_seen():
@@ -134,18 +139,6 @@ def test_variables():
             pymoe.Stream(**{name.lower(): value})
         with pytest.raises(pymoe.InputError, match=f"ONEBIT_MOE_{name}"):  # so libllama reads it
             pymoe.Stream(**{name.lower(): "nonsense"})
-
-
-def test_the_c_interface():
-    for name, count in (word.split("/") for word in released("c")["functions"]):
-        assert len(getattr(lib, name).argtypes) == int(count), name
-    for name, fields in (word.split("=") for word in released("c")["structs"]):
-        assert ",".join(field for field, _ in getattr(lib, name)._fields_).startswith(fields)
-    for name, prototype in (word.split("=") for word in released("c")["prototypes"]):
-        assert interface.c_prototype(name) == prototype, name
-    for name, layout in (word.split("=") for word in released("c")["layouts"]):
-        assert interface.c_layout(name).startswith(layout), name
-    assert interface.c_prototype("pymoe_cores") != interface.c_prototype("pymoe_end")  # only their results differ
 
 
 def test_a_released_trace():

@@ -321,11 +321,10 @@ def test_b0835ads_sliding_window_prompts_are_recomputed(conversation):
         next_token(server, TOKENS)
         server.process.terminate()  # which saves
         assert server.process.wait(20) == 0
-    (line,) = complaints(server)
-    assert "are recomputed" in line
+    assert not complaints(server)
     assert {path: path.read_bytes() for path in conversation.folder.iterdir()} == before
 
-    # What this version stored in their place is restored, and without the old folder it has nothing to say.
+    # What this version stored in their place is restored.
     shutil.rmtree(conversation.folder)
     with conversation.serving() as server:
         count, _ = next_token(server, prompt + TOKENS[:1])

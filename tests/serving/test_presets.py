@@ -11,6 +11,7 @@ from support import ROOT, call, light_flags, pymoe_serve, request
 
 from pymoe import programs
 from pymoe.lab.bench.server import Server
+from pymoe.system.http_client import StatusError
 
 SAVED = {
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
@@ -142,3 +143,13 @@ def test_an_empty_key_file_does_not_open_the_server(tiny, tmp_path):
     (tmp_path / "keys").write_text("\n")
     done = call("serve", "--dry-run", "-m", tiny, "--api-key-file", tmp_path / "keys")
     assert done.returncode == 2 and "key" in done.stderr
+
+
+def test_a_request_for_a_model_whose_file_is_absent_says_so(tiny, tmp_path):
+    (tmp_path / "models.ini").write_text(f"[gone]\nmodel = {tmp_path}/gone.gguf\n")
+    with (
+        pymoe_serve(tmp_path, ["--models-preset", tmp_path / "models.ini", *light_flags(tiny)[2:]]) as router,
+        pytest.raises(StatusError) as refusal,
+    ):
+        router.complete([300], 1, model="gone")
+    assert "gone.gguf: No such file" in refusal.value.said

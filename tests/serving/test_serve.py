@@ -18,16 +18,18 @@ from support import (
     call_json,
     pymoe_command,
     pymoe_json,
+    scrape,
     server_flags,
     tokens_for,
     wait_until,
 )
 
 from pymoe.api.stream import Stream
-from pymoe.commands import top
 from pymoe.lab.bench.server import Server
 from pymoe.models import lookup
 from pymoe.planning import budget
+from pymoe.serving.options import UPSTREAM_PARALLEL
+from pymoe.top import screen, views
 
 SERVE = [sys.executable, "-m", "pymoe", "serve"]
 WEATHER = {
@@ -98,26 +100,26 @@ def test_top_sees_a_busy_server(server):
     work.join()
     assert view["decode_tok_s"] > 0 and 0 < view["hit_rate"] < 1 and len(view["layers"]) == 24
     assert view["limit"].startswith(("the drive", "compute"))
-    assert not re.search("RAM tier|mirrors", top.render(server.url, view))
+    assert not re.search("RAM tier|mirrors", screen.render(server.url, view))
 
 
 def test_top_shows_the_ram_tier_and_the_mirrors(tiny, tmp_path):
     variables = {"ONEBIT_MOE_RAM": "2M", "ONEBIT_MOE_PREFETCH": "0", "ONEBIT_MOE_MIRRORS": shutil.copy(tiny, tmp_path)}
     with Server(server_flags(tiny, "Vulkan0"), STREAMED | variables) as server:
-        before = top.scrape(server.url, None)
+        before = scrape(server)
         server.complete(PROMPT[:9], 12)
-        now = top.scrape(server.url, None)
+        now = scrape(server)
     used, misses, ram_hits = (now[name] for name in ("used", "misses", "ram_hits"))
-    view = top.difference(before, now)
+    view = views.difference(before, now)
     assert 0 < ram_hits < misses and view["hit_rate"] == pytest.approx((used - misses + ram_hits) / used)
     assert 0 < view["ram_resident"] <= view["ram_slots"] and 0 < view["mirror_share"] < 1
-    text = top.render(server.url, view)
+    text = screen.render(server.url, view)
     assert f"RAM tier  {now['ram_resident']} of {now['ram_slots']} experts, serving {ram_hits / used:.1%}" in text
     assert f"{view['mirror_share']:.0%} of it from mirrors" in text
 
     def limit(**changes):
         later = now | {name: now[name] + change for name, change in changes.items()}
-        return top.difference(now, later | {"time": now["time"] + 1})["limit"]
+        return views.difference(now, later | {"time": now["time"] + 1})["limit"]
 
     assert "idle" in limit(ram_filled=5, bytes_read=1 << 20)
     busy = {"used": 16, "decode_tokens": 1, "remap_ms": 500, "wait_ms": 500, "between_ms": 500}
@@ -176,10 +178,7 @@ def test_mirrors_by_flag_replace_those_of_the_variable(tiny):
 
 
 def test_one_budget_covers_everything(granite):
-    plans = [
-        budget.choose(granite, budget.Server(device="cpu"), Stream(), memory << 20)
-        for memory in (200, 800, 1000, 16000)
-    ]
+    plans = [budget.choose(granite, ["-dev", "none"], Stream(), memory << 20) for memory in (200, 800, 1000, 16000)]
     assert plans[0].slots == 0
     assert 0 < plans[1].slots < 768 and 0 < plans[2].slots < 768 and plans[3].resident
     for plan in plans[1:3]:
@@ -187,11 +186,12 @@ def test_one_budget_covers_everything(granite):
         assert plan.memory.dense == pytest.approx(lookup.inspect(granite).dense_bytes, rel=0.01)
 
 
+def small(device="none", micro_batch=64):
+    return ["-c", "1024", "-ub", str(micro_batch), "--cache-ram", "0", "-dev", device]
+
+
 def test_unified_memory_counts_once(granite):
-    cpu, gpu = (
-        budget.measure(granite, budget.Server(1024, 64, 0, device), Stream(), 1000 << 20)
-        for device in ("cpu", "Vulkan0")
-    )
+    cpu, gpu = (budget.choose(granite, small(device), Stream(), 1000 << 20) for device in ("none", "Vulkan0"))
     assert 0 < gpu.slots < cpu.slots  # the driver takes some
     assert 0.99 * gpu.budget_bytes < gpu.memory_bytes <= gpu.budget_bytes
 
@@ -206,19 +206,18 @@ def test_the_budget_covers_the_checkpoints_that_the_server_makes(architectures, 
     assert "(32 a sequence)" in server.log()
 
     def reserved(checkpoints, memory):
-        wanted = budget.Server(1024, 512, 0, "cpu", checkpoints)
-        return budget.measure(path, wanted, Stream(), memory).memory.checkpoints / budget.UPSTREAM_PARALLEL
+        wanted = [*small(micro_batch=512), *(["--ctx-checkpoints", str(checkpoints)] if checkpoints else [])]
+        return budget.choose(path, wanted, Stream(), memory).memory.checkpoints / UPSTREAM_PARALLEL
 
     one = reserved(1, 1 << 30)
     assert 0 < made * 2**20 <= 1.01 * one
-    small = int(16 * budget.UPSTREAM_PARALLEL * 5.5 * one)  # a sixteenth of it holds five for each sequence
-    assert (reserved(None, small), reserved(9, small)) == (5 * one, 9 * one)
+    tight = int(16 * UPSTREAM_PARALLEL * 5.5 * one)  # a sixteenth of it holds five for each sequence
+    assert (reserved(None, tight), reserved(9, tight)) == (5 * one, 9 * one)
 
 
 def test_the_budget_covers_a_draft_model(granite, tiny):
     alone, drafted = (
-        budget.measure(granite, budget.Server(1024, 64, 0, "cpu", draft=draft), Stream(), 800 << 20)
-        for draft in (None, str(tiny))
+        budget.choose(granite, [*small(), *draft], Stream(), 800 << 20) for draft in ([], ["-md", str(tiny)])
     )
     assert alone.memory.companions == 0 and drafted.memory.companions > tiny.stat().st_size
     assert drafted.slots < alone.slots and drafted.memory_bytes <= drafted.budget_bytes

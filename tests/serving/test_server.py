@@ -57,6 +57,11 @@ def test_same_tokens_and_probabilities_over_http(granite, device):
     assert f"in slots on {device}" in log
 
 
+def test_a_quantized_cache_on_a_model_with_few_tensors(granite):
+    """Its rotations once overfilled the graph, which is sized by the tensors."""
+    compare([*server_flags(granite), "-ctk", "q8_0", "-ctv", "q8_0"], prompt="The capital of France is", count=4)
+
+
 @pytest.mark.parametrize(
     ("model", "device", "batch"), [("granite", "CPU", 128), ("tiny", "CPU", 1), ("tiny", "Vulkan0", 128)]
 )

@@ -6,7 +6,6 @@ import random
 import re
 import shutil
 import time
-import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import islice
@@ -29,6 +28,8 @@ from support import (
 )
 from support.agent_apis import APIS, body_for, events, read, send
 from support.other_programs import add_to_ollama
+
+from pymoe.system.http_client import StatusError
 
 BUDGET = 400 << 20
 GREETING = [("user", "Hello")]
@@ -124,15 +125,15 @@ def test_two_big_models_take_turns_beside_the_helper(router):
 def test_a_file_that_is_gone_fails_with_the_cause_and_unloads_nothing(router):
     use(router, "coder")
     before = set(running(router))
-    with pytest.raises(urllib.error.HTTPError) as raised:
+    with pytest.raises(StatusError) as raised:
         use(router, "gone")
-    assert re.search("failed to load: .*gone.gguf", json.load(raised.value)["error"]["message"])
+    assert re.search("failed to load: .*gone.gguf", raised.value.said)
     assert set(running(router)) == before
 
 
 def test_a_path_still_names_a_model(router, tiny):
     assert router.complete([300], 1, model=str(tiny))["model"] == "helper"
-    with pytest.raises(urllib.error.HTTPError, match="400"):
+    with pytest.raises(StatusError, match="400"):
         router.complete([300], 1, model=str(tiny.with_name("absent.gguf")))
 
 

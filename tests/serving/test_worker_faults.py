@@ -1,13 +1,11 @@
 """Wrong workers, wrong clients, and workers that are lost."""
 
-import json
 import os
 import random
 import signal
 import struct
 import subprocess
 import time
-import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -22,6 +20,7 @@ from pymoe.lab.bench.server import Server
 from pymoe.lab.bench.service import free_port
 from pymoe.lab.bench.worker import Worker
 from pymoe.lab.samples import synthetic
+from pymoe.system.http_client import StatusError
 
 PROMPT = tokens_for(300)
 
@@ -35,17 +34,17 @@ def flags_for(model, address):
 
 
 def failure_of(server):
-    with pytest.raises(urllib.error.HTTPError) as raised:
+    with pytest.raises(StatusError) as raised:
         server.complete(PROMPT[:20], 500, cache_prompt=False, timeout=60)
-    return json.load(raised.value)["error"]["message"]
+    return raised.value.said
 
 
 def sickness_of(server):
     try:
         server.get("/health")
-    except urllib.error.HTTPError as error:
-        assert error.code == 503
-        return json.load(error)["error"]["message"]
+    except StatusError as error:
+        assert error.status == 503
+        return error.said
     return ""
 
 

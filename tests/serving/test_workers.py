@@ -8,15 +8,27 @@ import sys
 from contextlib import ExitStack, contextmanager
 
 import pytest
-from support import GPUS, STREAMED, TINY, ask, call, call_json, light_flags, tokens_for, wait_until, write_hollow
+from support import (
+    GPUS,
+    STREAMED,
+    TINY,
+    ask,
+    call,
+    call_json,
+    light_flags,
+    scrape,
+    tokens_for,
+    wait_until,
+    write_hollow,
+)
 from support.rpc_peer import Tunnel, listening
 
 from pymoe import programs
-from pymoe.commands import top
 from pymoe.lab.bench.server import Server
 from pymoe.lab.bench.worker import Worker
 from pymoe.lab.samples import hybrid, synthetic
 from pymoe.models import lookup
+from pymoe.top import screen, views
 
 DEEP = TINY | {"layers": 12}
 PROMPT = tokens_for(100)
@@ -54,7 +66,7 @@ def alone(model):
 
 
 def assert_all_streamed(server, workers):
-    seen = top.scrape(server.url, None)["workers"]
+    seen = scrape(server)["workers"]
     assert list(seen) == sorted(worker.address for worker in workers)
     assert all(figures["bytes_read"] > 0 and figures["evictions"] > 0 for figures in seen.values())
     return seen
@@ -106,11 +118,11 @@ def test_serve_splits_by_memory_and_only_activations_cross(models):
         flags = flags_for(model, "--rpc", f"{address},{small.address}", "-dev", "RPC0,RPC1")
         with Server(flags, command=[sys.executable, "-m", "pymoe", "serve"]) as server:
             loading = tunnel.bytes
-            before = top.scrape(server.url, None)
+            before = scrape(server)
             assert ask(server, PROMPT, 8) == alone(model)
-            view = top.difference(before, top.scrape(server.url, None))
+            view = views.difference(before, scrape(server))
     assert [view["workers"][each]["layers"] for each in (address, small.address)] == [8, 4]
-    assert f"worker    {small.address}: 4 layers, 32 slots" in top.render(server.url, view)
+    assert f"worker    {small.address}: 4 layers, 32 slots" in screen.render(server.url, view)
     assert re.search(rf"pymoe: RPC0 \({address}\) has layers", server.log())
     assert loading < lookup.inspect(model).dense_bytes / 2  # graphs and questions, which do not grow with the weights
 
@@ -122,7 +134,7 @@ def test_workers_size_themselves_from_only_their_shards(models, tmp_path):
     copies = [shutil.copy(shard, (tmp_path / shard.stem).mkdir() or tmp_path / shard.stem) for shard in shards]
     with workers_on(copies, variables={}) as workers, Server(flags_for(shards[0], *rpc(workers)), STREAMED) as server:
         assert ask(server, PROMPT, 8) == alone(models["plain"])
-        seen = top.scrape(server.url, None)["workers"].values()
+        seen = scrape(server)["workers"].values()
     assert all(each["layers"] >= 5 and each["slots"] == 16 * each["layers"] and each["bytes_read"] for each in seen)
 
 
@@ -161,3 +173,15 @@ def test_plan_says_whether_a_second_machine_pays(tmp_path):
 
     fitting, large = second(), second(ff=5120)
     assert not fitting["pays"] and large["pays"] and large["layers"] == [18, 18]
+
+
+def test_the_machine_with_the_faster_drive_gets_more_layers(tiny):
+    def layers_of(worker, own_rate):
+        flags = [*light_flags(tiny)[:-2], "--rpc", worker.address]
+        variables = STREAMED | {"PYMOE_DRIVE_RATE": own_rate, "GGML_VK_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": ""}
+        with Server(flags, variables) as server:
+            return int(re.search(r"(?m)^pymoe_worker_layers{.*} (\d+)$", server.get("/metrics"))[1])
+
+    # Far above any default, so that the result turns on both sides' variable.
+    with Worker(["-m", tiny, "--device", "cpu", "-t", 1], STREAMED | {"PYMOE_DRIVE_RATE": "280e9"}) as worker:
+        assert [layers_of(worker, rate) for rate in ("100e9", "784e9")] == [3, 1]

@@ -19,7 +19,7 @@ from pymoe.models import lookup
 from pymoe.native import libllama
 from pymoe.native.traces import Trace
 
-PAGE = ROOT / "docs/models.md"
+PAGE = ROOT / "docs/reference/models.md"
 EXPERTS = libllama.lib.String(rb"ffn_(gate|up|gate_up|down)_exps\.weight")
 ENCODERS = {"llada-moe-moe", "nomic-bert-moe-moe", "rnd1-moe"}
 WITHOUT_ONE_PASS = {f"{name}-moe" for name in ("llada-moe", "rnd1")}

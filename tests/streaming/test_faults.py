@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,6 +17,7 @@ from pymoe import programs
 from pymoe.doctor.storage import cached_bytes
 from pymoe.lab.bench.server import Server
 from pymoe.system.folders import cache_folder
+from pymoe.system.http_client import StatusError
 
 
 def tokens(server, **options):
@@ -31,10 +31,10 @@ def expected(tiny):
 
 
 def failure_of(server):
-    with pytest.raises(urllib.error.HTTPError) as failure:
+    with pytest.raises(StatusError) as failure:
         tokens(server)
-    assert failure.value.code == 500
-    return json.load(failure.value)["error"]["message"]
+    assert failure.value.status == 500
+    return failure.value.said
 
 
 @pytest.mark.parametrize("fault", ["refuse-open", "refuse-read"])
@@ -142,7 +142,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from support import PROMPT, Faults, identical, wait_until
 import pymoe
-from pymoe.native import lib
+from pymoe.native.libllama import lib
 
 logging.basicConfig(level=logging.INFO)
 path, faults = sys.argv[1], Faults(None, Path(sys.argv[2]))

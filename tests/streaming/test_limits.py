@@ -89,5 +89,5 @@ def test_the_edges_are_allowed(tiny):
 
 
 def test_the_docs_state_the_limits():
-    text = (ROOT / "docs/serving.md").read_text()
+    text = (ROOT / "docs/reference/server.md").read_text()
     assert all(f"to {limit:,}" in text for limit in (limits.MOST_CONTEXT, limits.MOST_BATCH, limits.MOST_SEQUENCES))

@@ -65,7 +65,7 @@ def assert_dropped(model, mirror, caplog):
 
 
 def extents(data):
-    """A mirror's header, as docs/tools.md describes it."""
+    """A mirror's header, as docs/dev/formats.md describes it."""
     magic, shard, count, *lines = data[: data.index(b"\0")].decode().splitlines()
     assert magic == "pymoe-mirror 1" and count == f"extents {len(lines)}"
     return int(shard.removeprefix("shard ")), [tuple(map(int, line.split())) for line in lines]

@@ -1,7 +1,6 @@
 """A batch of several micro-batches goes through the layers once."""
 
 import signal
-import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
@@ -29,6 +28,7 @@ from pymoe.lab.quality import identical
 from pymoe.lab.samples import synthetic
 from pymoe.models import lookup
 from pymoe.native.libllama import lib
+from pymoe.system.http_client import StatusError
 
 SIZES = {"context": 256, "batch": 128, "micro_batch": 16}
 PROMPT = tokens_for(100)
@@ -231,9 +231,9 @@ def test_a_read_error_leaves_the_context_usable(architectures, fault_shim, tmp_p
         expected = server.complete(prompt, 4, n_probs=5)["completion_probabilities"]
     with Server(flags, faults.variables | {"ONEBIT_MOE_SLOTS": "75%", "ONEBIT_MOE_ONE_PASS": "always"}) as server:
         faults.set("eio")
-        with pytest.raises(urllib.error.HTTPError) as failure:
+        with pytest.raises(StatusError) as failure:
             server.complete(prompt, 4)
-        assert b"Input/output error" in failure.value.read()
+        assert "Input/output error" in failure.value.said
         faults.set("none")
         assert server.complete(prompt, 4, n_probs=5)["completion_probabilities"] == expected
 

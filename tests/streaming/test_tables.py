@@ -1,10 +1,8 @@
 """Per-layer embedding tables go through the streamer's reader, not through a memory map."""
 
-import json
 import os
 import shutil
 import subprocess
-import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,6 +17,7 @@ from pymoe.lab.bench.server import Server
 from pymoe.lab.samples import synthetic
 from pymoe.lab.samples.hybrid import TABLE
 from pymoe.models import lookup
+from pymoe.system.http_client import StatusError
 
 STREAMED = {"ONEBIT_MOE_SLOTS": "50%", "ONEBIT_MOE_WARM": "0"}
 PROMPT = tokens_for(100, 100)
@@ -34,10 +33,10 @@ def table_in(path):
 
 
 def failure_of(server):
-    with pytest.raises(urllib.error.HTTPError) as failure:
+    with pytest.raises(StatusError) as failure:
         ask(server, PROMPT)
-    assert failure.value.code == 500
-    return json.load(failure.value)["error"]["message"]
+    assert failure.value.status == 500
+    return failure.value.said
 
 
 @pytest.fixture(scope="module")

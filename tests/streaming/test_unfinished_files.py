@@ -42,14 +42,14 @@ def test_doctor_blames_the_file_and_not_its_filesystem(unfinished, tiny):
 
 def test_a_drive_is_not_timed_on_holes(tiny, tmp_path, monkeypatch):
     write_hollow(hollow := tmp_path / "hollow.gguf", TINY | {"ff": 4096})
-    call_native, timed = drives.native.call, []
+    call_native, timed = drives.libllama.call, []
 
     def watch(function, path, *more):
         if function == "measure_drive":
             timed.append((path.parent, len(drives.holes(path))))
         return call_native(function, path, *more)
 
-    monkeypatch.setattr(drives.native, "call", watch)
+    monkeypatch.setattr(drives.libllama, "call", watch)
     for path in (tiny, hollow):
         drives.measure(path, seconds=0.01)
     assert timed[0] == (tiny.parent, 0) and (timed[1][0].parent, timed[1][1]) == (tmp_path, 0)

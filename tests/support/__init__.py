@@ -16,13 +16,15 @@ from unittest import mock
 import numpy as np
 
 import pymoe
-from pymoe import cli
+from pymoe import cli, system
 from pymoe.lab.bench.server import Server
 from pymoe.lab.quality import identical
 from pymoe.lab.samples import giants, synthetic
 from pymoe.models import lookup
 from pymoe.native import libllama
-from pymoe.planning import budget, drives
+from pymoe.planning import budget
+from pymoe.serving import metrics
+from pymoe.top.samples import read_figures
 
 ROOT = Path(__file__).parents[2]
 TINY = synthetic.GEOMETRIES["tiny"]
@@ -273,10 +275,15 @@ def wait_until(condition, seconds):
         time.sleep(0.05)
 
 
+def scrape(server):
+    """Its figures, as `top` reads them."""
+    return read_figures(metrics.parse(server.get("/metrics")))
+
+
 def evict(path):
     with open(path, "rb") as file:
         os.fsync(file.fileno())  # dirty pages cannot be evicted
-    drives.evict(path)
+    system.evict(path)
 
 
 def start_request(server, prompt=PROMPT, count=8, **options):

@@ -85,9 +85,9 @@ public:
     uint64_t submit(const ggml_copy* copies, size_t count, bool to_device) {
         const std::lock_guard lock(mutex_);
         enter();
-        const Order::Turn turn = order_.add(copies, count, to_device, finished());
-        const Lane &lane = lanes_[turn.lane], &other = lanes_[!turn.lane];
-        if (turn.after_the_other) {
+        const Order::Queued queued = order_.add(copies, count, to_device, finished());
+        const Lane &lane = lanes_[queued.lane], &other = lanes_[!queued.lane];
+        if (queued.after_the_other) {
             require(cudaEventRecord(joint_, other.stream));
             require(cudaStreamWaitEvent(lane.stream, joint_));
         }
@@ -101,8 +101,8 @@ public:
             sizes_.push_back(copy->bytes);
         }
         takes_batches_ ? copy_as_batch(lane.stream) : copy_one_by_one(lane.stream);
-        require(cuStreamWriteValue32(lane.stream, CUdeviceptr(lane.done_on_card), turn.number, 0));
-        return turn.ticket;
+        require(cuStreamWriteValue32(lane.stream, CUdeviceptr(lane.done_on_card), queued.number, 0));
+        return queued.ticket;
     }
 
     bool has_landed(uint64_t ticket) { return order_.has_landed(ticket, finished()); }

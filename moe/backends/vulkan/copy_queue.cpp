@@ -74,15 +74,15 @@ public:
         commands.end();
 
         const auto address = [this](const ggml_tensor* tensor) { return address_of(tensor); };
-        const Order::Turn turn = order_.add(copies, count, to_device, look(), address);
+        const Order::Queued queued = order_.add(copies, count, to_device, look(), address);
         const uint64_t number = ++lane.submitted;
-        const uint32_t waits = turn.after_the_other;
+        const uint32_t waits = queued.after_the_other;
         const vk::PipelineStageFlags stage = vk::PipelineStageFlagBits::eTransfer;
         const vk::TimelineSemaphoreSubmitInfo values{waits, &other.submitted, 1, &number};
         lane.queue->submit(vk::SubmitInfo{waits, &*other.timeline, &stage, 1, &commands, 1, &*lane.timeline, &values},
                            {});
         lane.in_use.emplace_back(number, commands);
-        return last_ = turn.ticket;
+        return last_ = queued.ticket;
     }
 
     bool wait(uint64_t ticket) {

@@ -31,10 +31,16 @@ inline void ggml_vk_stream_add_queue(vk::DeviceQueueCreateInfo& last,
 
 extern const ggml_copy_calls ggml_vk_copy_calls;
 ggml_device_traits ggml_vk_device_traits(ggml_backend_dev_t device);
-// One of those two by its exported name, or null.
-inline void* ggml_vk_stream_export(const char* name) {
-    if (strcmp(name, GGML_BACKEND_COPY_CALLS) == 0) return const_cast<ggml_copy_calls*>(&ggml_vk_copy_calls);
-    return strcmp(name, GGML_BACKEND_DEVICE_TRAITS) == 0 ? reinterpret_cast<void*>(ggml_vk_device_traits) : nullptr;
+// Upstream's registry, which then also gives those two by their exported names.
+template <const ggml_backend_reg_i& upstream>
+ggml_backend_reg_i ggml_vk_stream_with_exports() {
+    ggml_backend_reg_i calls = upstream;
+    calls.get_proc_address = [](ggml_backend_reg_t registry, const char* name) -> void* {
+        if (strcmp(name, GGML_BACKEND_COPY_CALLS) == 0) return const_cast<ggml_copy_calls*>(&ggml_vk_copy_calls);
+        if (strcmp(name, GGML_BACKEND_DEVICE_TRAITS) == 0) return reinterpret_cast<void*>(ggml_vk_device_traits);
+        return upstream.get_proc_address(registry, name);
+    };
+    return calls;
 }
 
 // Neither a fence nor a semaphore does this.

@@ -8,7 +8,5 @@ namespace moe {
 
 // With the environment's settings, unless it has given others. Throws an Error if they cannot be parsed.
 LoadOptions callers_options();
-LoadOptions callers_options(Settings instead);
-bool caller_warms_up();
 
 }  // namespace moe

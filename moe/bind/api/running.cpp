@@ -16,8 +16,6 @@ thread_local struct {
     std::optional<Settings> settings;
     std::exception_ptr refusal;  // why its variables could not be parsed
     std::optional<llama_context_params> context;
-    pymoe_server* server = nullptr;
-    int warm_ups = 0;
 } caller;
 
 Streamer* streamer_of(const llama_model* model) {
@@ -28,20 +26,11 @@ Streamer* streamer_of(const llama_model* model) {
 
 LoadOptions moe::callers_options() {
     if (caller.refusal) std::rethrow_exception(caller.refusal);
-    return callers_options(caller.settings ? *caller.settings : parse_settings(process_variables()));
-}
-
-LoadOptions moe::callers_options(Settings instead) {
     LoadOptions options;
-    options.settings = std::move(instead);
+    options.settings = caller.settings ? *caller.settings : parse_settings(process_variables());
     options.from_environment = !caller.settings;
     options.context = caller.context;
-    options.server = caller.server;
     return options;
-}
-
-bool moe::caller_warms_up() {
-    return caller.warm_ups > 0;
 }
 
 const char* pymoe_error(void) {
@@ -62,15 +51,6 @@ void pymoe_expect(const llama_context_params* context) {
     caller.context = context ? std::optional(*context) : std::nullopt;
 }
 
-void pymoe_expect_server(pymoe_server* server) {
-    caller.server = server;
-}
-
-void pymoe_warming_up(bool warming) {
-    if ((caller.warm_ups += warming ? 1 : -1) == 0)
-        for_each_stream([](ModelStream& stream) { stream.streamer()->ready(); });
-}
-
 void pymoe_expect_decode(llama_context* context, bool decoding) {
     ContextStream::of(*context).decoding = decoding;
 }
@@ -81,14 +61,6 @@ const char* pymoe_stats(const llama_model* model) {
 
 const char* pymoe_context_error(const llama_context* context) {
     return guarded([&] { return context->moe_stream ? context->moe_stream->batch_error : ""; });
-}
-
-const char* pymoe_batch_error(const llama_model* model) {
-    return guarded([&] {
-        if (!streamer_of(model)) return std::string();
-        const std::lock_guard lock(model->moe_stream->error_mutex);
-        return model->moe_stream->batch_error;
-    });
 }
 
 const char* pymoe_trace_error(const llama_model* model) {

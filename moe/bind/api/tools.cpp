@@ -1,11 +1,10 @@
 // pymoe.h: the tools that look at a model or at the machine.
-#include "bind/api/caller.h"
 #include "bind/api/guarded.h"
 #include "bind/ggml/twins.h"
+#include "bind/llama/calls.h"
 #include "bind/llama/header.h"
 #include "bind/llama/load_options.h"
 #include "bind/llama/model_stream.h"
-#include "bind/llama/plan/budget.h"
 #include "bind/llama/plan/machines.h"
 #include "bind/llama/plan/plan_json.h"
 #include "cluster/split.h"
@@ -162,16 +161,6 @@ const char* pymoe_count_layers(int32_t machines, const double* bytes, const doub
 
 int32_t pymoe_cores(void) {
     return system_environment().cores();
-}
-
-const char* pymoe_plan(const char* path, const char* const* variables, const llama_model_params* model,
-                       uint64_t memory) {
-    return guarded([&] {
-        const LoadOptions options = callers_options(streaming_settings(variables));
-        LoadRequest request = expected_load({shard_paths(path)[0]}, *model, options);
-        request.memory = memory;
-        return plan_load(request, options.settings).json;
-    });
 }
 
 const char* pymoe_measure_drive(const char* path, const char* const* variables, double seconds) {

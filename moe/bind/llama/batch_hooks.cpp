@@ -1,8 +1,7 @@
-// A batch's way from libllama into the streamer. Compiled with -fno-access-control.
+// A batch's way from libllama into the streamer.
 #include <cmath>
 #include <numeric>
 
-#include "bind/api/caller.h"
 #include "bind/llama/calls.h"
 #include "bind/llama/growing_cells.h"
 #include "bind/llama/pass/batch_watch.h"
@@ -54,15 +53,12 @@ std::string stream_with_workers(llama_context& context, ModelStream& stream, con
     return stream_batch(*stream.weights, here, [&] { stream.workers->run(batch, stage_of, compute); });
 }
 
-void note_outcome(llama_context& context, ModelStream& stream, std::string error) {
+void note_outcome(llama_context& context, std::string error) {
     if (!error.empty()) {
         LLAMA_LOG_ERROR("moe-stream: %s\n", error.c_str());
         failed_once = true;
     }
-    ContextStream::of(context).batch_error = error;
-    if (stream.inherited()) return;
-    const std::lock_guard lock(stream.error_mutex);
-    stream.batch_error = std::move(error);
+    ContextStream::of(context).batch_error = std::move(error);
 }
 
 // An MTP head is given every token, whether or not it drafts. Its keys and values are made before its experts run.
@@ -89,7 +85,7 @@ int with_cells(llama_context& context, ModelStream& stream, const std::function<
     cells->begin_batch();
     return batch();
 } catch (const Error& error) {
-    note_outcome(context, stream, error.what());
+    note_outcome(context, error.what());
     return -3;
 }
 
@@ -152,7 +148,7 @@ bool any_batch_failed() {
 int hook::process(llama_context& context, const std::function<int()>& batch) {
     ModelStream* const stream = context.get_model().moe_stream.get();
     if (!stream) return batch();
-    ContextStream::of(context).warming_up = stream->warm_ups > 0 || caller_warms_up();
+    ContextStream::of(context).warming_up = stream->warm_ups > 0;
     const int status = with_cells(context, *stream, batch);
     if (!stream->workers || stream->inherited()) return status;
     // Outputs are fetched after the graph has run, and what a lost link gives is zeros.
@@ -160,7 +156,7 @@ int hook::process(llama_context& context, const std::function<int()>& batch) {
     const std::string loss = stream->workers->loss();
     if (loss.empty()) return status;
     spoil_outputs(context);
-    if (status >= 0) note_outcome(context, *stream, loss);
+    if (status >= 0) note_outcome(context, loss);
     return status < 0 ? status : -3;
 }
 
@@ -216,7 +212,7 @@ ggml_status hook::run_batch(llama_context& context, const llama_ubatch& batch, g
     }
     // Never ABORTED of our own accord: the server takes that for a full KV cache, and retries.
     if (!error.empty() && status == GGML_STATUS_SUCCESS) status = GGML_STATUS_FAILED;
-    note_outcome(context, *stream, std::move(error));
+    note_outcome(context, std::move(error));
     if (own.pass) own.pass->finish(status);
     return status;
 }

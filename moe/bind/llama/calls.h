@@ -21,10 +21,18 @@ struct Load {
     std::shared_ptr<const void> pointees = nullptr;  // of those two, unless the caller keeps them
 };
 
+// What a server takes besides. A plan lowers the prompt cache and the checkpoints to fit, unless the user chose them.
+struct ServerMemory {
+    int32_t prompt_cache_mib = 0;  // below 0 is unlimited, which cannot be budgeted and counts as not chosen
+    int32_t checkpoints = 0;       // for each sequence
+    bool prompt_cache_chosen = false, checkpoints_chosen = false;
+    uint64_t projector_bytes = 0;
+};
+
 struct LoadRequest {
     Load target;
     std::optional<Load> draft = {};  // without paths, a context on the target's weights
-    pymoe_server server = {};
+    ServerMemory server = {};
     bool projector_on_gpu = true, prompt_store = false;
     bool choose_context = false, choose_batch = false, choose_micro_batch = false;
     bool choose_layers = false, choose_tier = false;

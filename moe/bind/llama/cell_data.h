@@ -1,4 +1,4 @@
-// The keys and values of chosen cells, in upstream's serialisation. For files compiled with -fno-access-control.
+// The keys and values of chosen cells, in upstream's serialisation. For files that may reach private members.
 #pragma once
 
 #include "bind/llama/state_pieces.h"

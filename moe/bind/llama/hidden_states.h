@@ -1,4 +1,4 @@
-// The hidden states that a context keeps of its last batch for a draft. For files compiled with -fno-access-control.
+// The hidden states that a context keeps of its last batch for a draft.
 #pragma once
 
 #include <algorithm>

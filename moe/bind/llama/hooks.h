@@ -38,11 +38,11 @@ inline void load_failed(const LoadOptions* given, const std::exception& error) {
     if (given && given->on_failure) given->on_failure(error.what());
 }
 void add_slot_memory(const llama_model& model, std::map<ggml_backend_buffer_type_t, size_t>& sizes);
-// Upstream's own expert cache would read from the missing data.
-size_t moe_cache_size(const llama_model& model, size_t asked);
 
 // Once a context has its memory.
 void memory_created(llama_context& context);
+// Upstream's own expert cache would read from the missing data.
+size_t moe_cache_size(const llama_model& model, size_t asked);
 // While the scheduler has its largest graph.
 void graph_reserved(llama_context& context);
 

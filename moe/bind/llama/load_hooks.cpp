@@ -36,10 +36,6 @@ PlannedLoad take_plan(const llama_model_params& params, const std::string& path,
         plan_load(expected_load(splits.empty() ? std::vector{path} : splits, params, options), options.settings);
     for (const std::string& line : plan.lines) log_line(line);
     if (!plan.fits) throw Error(kNoMemoryLeft);
-    if (options.server) {
-        options.server->prompt_cache_mib = plan.prompt_cache_mib;
-        options.server->checkpoints = plan.checkpoints;
-    }
     return plan.has_experts ? plan.load.value() : PlannedLoad{true, 0, 0, 0};
 }
 

@@ -30,7 +30,6 @@ struct LoadOptions {
     // For SLOTS=auto: a plan, or what one has to leave room for.
     std::optional<PlannedLoad> planned;
     std::optional<llama_context_params> context;
-    pymoe_server* server = nullptr;
 
     // For a dry load.
     const Settings* real = nullptr;  // those that the machines split the layers by

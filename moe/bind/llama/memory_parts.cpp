@@ -1,4 +1,3 @@
-// Compiled with -fno-access-control.
 #include "bind/llama/memory_parts.h"
 
 #include "bind/llama/exactly.h"

@@ -97,7 +97,7 @@ Report ModelStream::report() const {
 }
 
 void ModelStream::log_once(const std::string& line) {
-    std::unique_lock lock(error_mutex);
+    std::unique_lock lock(log_mutex);
     if (!logged.insert(line).second) return;
     lock.unlock();
     log_line(line);

@@ -56,9 +56,8 @@ struct ModelStream : ModelFiles {
     const uint64_t process = process_id();
     std::atomic<int> warm_ups{0};
     std::atomic<uint64_t> interrupts{0};
-    mutable std::mutex error_mutex;
-    std::string batch_error;       // of whichever context ran last
-    std::set<std::string> logged;  // under the same mutex
+    std::mutex log_mutex;
+    std::set<std::string> logged;
     std::atomic<bool> passes_are_off{false};
     bool is_aside = false;  // a batch has stepped aside for those that run now
     bool published = false;

@@ -1,4 +1,3 @@
-// Compiled with -fno-access-control, as memory_mark.cpp is.
 #include "bind/llama/calls.h"
 #include "bind/llama/cell_data.h"
 #include "bind/llama/memory_parts.h"

@@ -100,7 +100,7 @@ Workers::Worker* Workers::holder_of(const ggml_tensor* tensor) {
 
 bool Workers::load(const ggml_tensor* weight) {
     Worker* const worker = weight->buffer ? holder_of(weight) : nullptr;
-    const std::lock_guard turn(turn_);
+    const std::lock_guard held(exchanging_);
     return worker && worker->link.ask({{"do", "load"}}, weight).value("loaded", false);
 }
 
@@ -113,7 +113,7 @@ void Workers::describe_router(int block, const RouterNames& names) {
 
 void Workers::start(uint64_t kept_bytes) {
     if (started_) return;
-    const std::lock_guard turn(turn_);
+    const std::lock_guard held(exchanging_);
     for (Worker& worker : workers_) {
         const Shape shape = worker.link.ask({{"do", "start"}, {"kept_bytes", kept_bytes}});
         const auto unknown = [&](int bank) { return bank < 0 || bank >= int(shape.capacity.size()); };
@@ -127,7 +127,7 @@ void Workers::start(uint64_t kept_bytes) {
 
 void Workers::run(const Streamer::Batch& batch, const std::function<Stage(const Index&)>& stage,
                   const std::function<void()>& compute) {
-    const std::lock_guard turn(turn_);
+    const std::lock_guard held(exchanging_);
     if (const std::string cause = loss(); !cause.empty()) throw Error(cause);
     Json begin = {{"do", "begin"}, {"tokens", batch.tokens}, {"decode", batch.decode}, {"dry", batch.dry}};
     if (batch.guest) begin["guest"] = true;
@@ -199,11 +199,11 @@ uint64_t Workers::waited_ns() const {
 }
 
 std::map<std::string, Report> Workers::reports() {
-    const std::unique_lock turn(turn_, std::try_to_lock);
+    const std::unique_lock held(exchanging_, std::try_to_lock);
     std::map<std::string, Report> all;
     for (Worker& worker : workers_) {
         try {
-            if (turn && started_) worker.link.post({{"do", "report"}}), take_status(worker);
+            if (held && started_) worker.link.post({{"do", "report"}}), take_status(worker);
         } catch (const Error&) {  // the last one stands
         }
         const std::lock_guard lock(notes_mutex_);

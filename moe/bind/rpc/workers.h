@@ -74,7 +74,7 @@ private:
     std::vector<ggml_backend_dev_t> devices_;
     std::string description_;
     bool takes_ = false;
-    mutable std::mutex turn_, notes_mutex_;  // the second guards reports
+    mutable std::mutex exchanging_, notes_mutex_;  // the second guards reports
     std::atomic<bool> started_{false};
     uint64_t reported_at_ = 0;
 };

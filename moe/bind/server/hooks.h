@@ -2,11 +2,12 @@
 #pragma once
 
 #include "bind/llama/quote_mark.h"
-#include "bind/server/replies/agent_reply.h"
-#include "bind/server/state/branch_points.h"
 #include "bind/server/lifecycle/planning.h"
 #include "bind/server/lifecycle/recovery.h"
+#include "bind/server/replies/agent_reply.h"
 #include "bind/server/request_hooks.h"
+#include "bind/server/state/branch_points.h"
+#include "server-context.h"
 
 struct server_context_impl;
 struct server_slot;
@@ -18,8 +19,10 @@ public:
     explicit ServerHooks(server_context_impl& server);
     ~ServerHooks();
 
-    // Calls `load_model` again if a file was replaced meanwhile.
-    bool load(const std::function<bool()>& load_model);
+    // Gives a callback that also keeps is_asleep() current.
+    server_state_callback_t watch_state(server_state_callback_t callback);
+    // Calls `load_model` again if a file was replaced meanwhile. A router hears the cause of a failure.
+    bool load_first(const std::function<bool()>& load_model);
     // Settles what the user has left open. These two are false, after a log line, if the model cannot be served.
     bool loading(common_params& params);
     bool loaded();
@@ -67,14 +70,18 @@ public:
     std::string metrics() const;
     // Why the server is not healthy, or nothing.
     std::string check_health() const { return recovery_.check_health(); }
+    // Until the model has woken. The queue's own flag is locked for as long as that takes.
+    bool is_asleep() const { return asleep_; }
 
 private:
     struct Parts;
 
+    bool load(const std::function<bool()>& load_model);
     bool refuse(const std::string& cause);
 
     server_context_impl& server_;
     mutable Recovery recovery_;
+    std::atomic<bool> asleep_ = false;
     Settings settings_;
     std::string load_failure_;
     std::string files_;                       // as they were when the load began

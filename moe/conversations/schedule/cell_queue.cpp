@@ -15,12 +15,13 @@ bool can_wait(const SeatRequest& request) {
 
 }  // namespace
 
-void Turns::seated(const Seat& seat, const std::vector<Seat*>& idle_for_children) {
+void CellQueue::seated(const Seat& seat, const std::vector<Seat*>& idle_for_children) {
     seatings_[&seat] = ++last_seating_;
     for (const Seat* other : idle_for_children) seatings_[other] = last_seating_;
 }
 
-std::vector<Seat*> Turns::take(const std::function<bool(Seat&)>& may_purge, const std::function<void(Seat&)>& parking) {
+std::vector<Seat*> CellQueue::take(const std::function<bool(Seat&)>& may_purge,
+                                   const std::function<void(Seat&)>& parking) {
     for (auto each = parked_.begin(); each != parked_.end();) {
         const std::optional<SeatRequest> request = each->first->request();
         each = request && request->id == each->second.request ? std::next(each) : parked_.erase(each);
@@ -42,7 +43,7 @@ std::vector<Seat*> Turns::take(const std::function<bool(Seat&)>& may_purge, cons
     return going;
 }
 
-std::vector<Turns::Claim> Turns::deal(const std::function<void(Seat&)>& parking) {
+std::vector<CellQueue::Claim> CellQueue::deal(const std::function<void(Seat&)>& parking) {
     std::vector<std::tuple<bool, Age, Seat*>> order;
     for (Seat* seat : seats_.all()) {
         if (const auto request = seat->request()) order.emplace_back(can_wait(*request), age_of(*seat), seat);
@@ -78,11 +79,11 @@ std::vector<Turns::Claim> Turns::deal(const std::function<void(Seat&)>& parking)
     return claims;
 }
 
-Turns::Age Turns::age_of(const Seat& seat) const {
+CellQueue::Age CellQueue::age_of(const Seat& seat) const {
     return {seatings_.count(&seat) ? seatings_.at(&seat) : 0, seat.request()->id};
 }
 
-int Turns::cells_needed(const Seat& seat, const std::vector<Claim>& older) const {
+int CellQueue::cells_needed(const Seat& seat, const std::vector<Claim>& older) const {
     const SeatRequest request = *seat.request();
     const int held = parked_.count(&seat) ? parked_.at(&seat).tokens : seat.cells();
     if (request.phase == Phase::Following || request.too_long) return held;
@@ -93,14 +94,14 @@ int Turns::cells_needed(const Seat& seat, const std::vector<Claim>& older) const
     return std::max(request.tokens, held) + 1 + request.drafted - (counted ? request.tokens : 0);
 }
 
-bool Turns::shares_prompt(const Seat& seat) const {
+bool CellQueue::shares_prompt(const Seat& seat) const {
     const SeatRequest request = *seat.request();
     const auto parked = once_parked_.find(&seat);
     return request.family >= 0 && request.phase == Phase::Generating &&
            (parked == once_parked_.end() || parked->second != request.id);
 }
 
-bool Turns::has_twin(const Seat& seat, const std::vector<Claim>& older) const {
+bool CellQueue::has_twin(const Seat& seat, const std::vector<Claim>& older) const {
     const SeatRequest request = *seat.request();
     if (!request.cached || !request.may_borrow || seat.cells() > seat.tokens()) return false;
     return std::any_of(older.begin(), older.end(), [&](const Claim& claim) {
@@ -114,7 +115,7 @@ bool Turns::has_twin(const Seat& seat, const std::vector<Claim>& older) const {
 }
 
 // The server purges them in order, so one that has to stay keeps the later ones too.
-int Turns::cells_not_to_be_purged(int64_t claimed, const std::function<bool(Seat&)>& may_purge) const {
+int CellQueue::cells_not_to_be_purged(int64_t claimed, const std::function<bool(Seat&)>& may_purge) const {
     int idle = 0;
     for (const Seat* seat : seats_.all()) idle += seat->request() ? 0 : seat->cells();
     for (Seat* seat : seats_.all()) {
@@ -126,7 +127,7 @@ int Turns::cells_not_to_be_purged(int64_t claimed, const std::function<bool(Seat
     return 0;
 }
 
-void Turns::make_room(int cells) {
+void CellQueue::make_room(int cells) {
     const auto fits = [&] {
         int64_t used = cells;
         for (const Seat* seat : seats_.all()) used += seat->cells();
@@ -136,7 +137,7 @@ void Turns::make_room(int cells) {
     }
 }
 
-void Turns::park(Seat& seat) {
+void CellQueue::park(Seat& seat) {
     if (parked_.count(&seat)) return;
     Parking parking{seat.request()->id, seat.tokens(), seat.shared(), nullptr};
     if (seat.request()->phase == Phase::Generating) once_parked_[&seat] = parking.request;
@@ -151,7 +152,7 @@ void Turns::park(Seat& seat) {
     parked_.emplace(&seat, std::move(parking));
 }
 
-bool Turns::resume(Seat& seat) {
+bool CellQueue::resume(Seat& seat) {
     Parking& parking = parked_.at(&seat);
     try {
         make_room(parking.tokens);
@@ -165,7 +166,7 @@ bool Turns::resume(Seat& seat) {
     return true;
 }
 
-void Turns::lose(Seat& seat, const Error& error) {
+void CellQueue::lose(Seat& seat, const Error& error) {
     log_(format("seat %d will compute its state again, since it could not be parked: %s", seat.number(), error.what()));
     seat.request()->phase == Phase::Starting ? seat.clear() : seat.start_over();
 }

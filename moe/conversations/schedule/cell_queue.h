@@ -10,11 +10,11 @@
 
 namespace moe {
 
-class Turns {
+class CellQueue {
 public:
     static constexpr int kFewestShared = 256;  // tokens that are worth a wait, a copy or a file
 
-    Turns(Seats& seats, Log log) : seats_(seats), log_(std::move(log)) {}
+    CellQueue(Seats& seats, Log log) : seats_(seats), log_(std::move(log)) {}
 
     // A request is as old as its seating, which a replay keeps in order, as it cannot the arrivals.
     void seated(const Seat& seat, const std::vector<Seat*>& idle_for_children);

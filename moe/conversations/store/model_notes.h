@@ -1,5 +1,5 @@
-// Says which model each folder of the prompt store belongs to, for pymoe/models/stored_prompts.py. A key is only a hash.
-// The notes lie beside the store, where they count for no bound and keep no empty folder alive.
+// Says which model each folder of the prompt store belongs to, for pymoe/models/stored_prompts.py. A key is only a
+// hash. The notes lie beside the store, where they count for no bound and keep no empty folder alive.
 #pragma once
 
 #include <set>

@@ -14,11 +14,8 @@ std::optional<PromptReader::Fetch::Failure> PromptReader::Fetch::failure() {
 }
 
 PromptReader::PromptReader(Environment& environment, std::shared_ptr<PromptWriter> writer,
-                           std::shared_ptr<Progress> progress, Log log)
-    : environment_(environment),
-      writer_(std::move(writer)),
-      log_(std::move(log)),
-      work_(environment, std::move(progress)) {
+                           std::shared_ptr<Progress> progress)
+    : environment_(environment), writer_(std::move(writer)), work_(environment, std::move(progress)) {
     worker_ = environment.start_worker("moe-recall", [this] { return step(); });
 }
 
@@ -74,10 +71,6 @@ PromptTree& PromptReader::tree_of(const std::string& folder) {
 }
 
 void PromptReader::run(Search& search) {
-    if (!trees_.count(search.folder) && !search.former_folder.empty() && environment_.exists(search.former_folder) &&
-        !environment_.exists(search.folder))
-        log_("an earlier version could compute this model's state wrongly, so the prompts that it stored in " +
-             search.former_folder + " are recomputed");
     try {
         search.found = tree_of(search.folder).search(search.prompt, search.reach, writer_->queued());
         if (!search.inherited_folder.empty()) {

@@ -12,7 +12,7 @@ namespace moe {
 class PromptReader {
 public:
     struct Search {
-        std::string folder, former_folder, inherited_folder;  // the last two may be empty
+        std::string folder, inherited_folder;  // the second may be empty
         Marks prompt;
         int reach = 0;
         Survey found = {};  // once it is done
@@ -49,8 +49,7 @@ public:
         std::atomic<bool> cancelled_{false};
     };
 
-    PromptReader(Environment& environment, std::shared_ptr<PromptWriter> writer, std::shared_ptr<Progress> progress,
-                 Log log);
+    PromptReader(Environment& environment, std::shared_ptr<PromptWriter> writer, std::shared_ptr<Progress> progress);
 
     // One that its caller has let go of is not begun.
     void start(const std::shared_ptr<Search>& search);
@@ -85,7 +84,6 @@ private:
 
     Environment& environment_;
     const std::shared_ptr<PromptWriter> writer_;
-    const Log log_;
     DriveWork work_;
     std::mutex mutex_;
     std::list<Job> added_;

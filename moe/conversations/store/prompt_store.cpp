@@ -20,7 +20,7 @@ PromptStore::PromptStore(Environment& environment, Seats& seats, StoreOptions op
       log_(options.log),
       progress_(std::make_shared<Progress>(environment)),
       writer_(std::make_shared<PromptWriter>(environment, options.root, options.bound, progress_, log_, options.model)),
-      reader_(std::make_shared<PromptReader>(environment, writer_, progress_, log_)),
+      reader_(std::make_shared<PromptReader>(environment, writer_, progress_)),
       keeper_(environment, seats, std::move(options), *writer_) {
     alarm_ = environment.start_worker("moe-prompt-due", [this] {
         if (!wants_loop_) return Worker::kUntilWoken;

@@ -20,8 +20,6 @@ Recall::Recall(Parts parts, Seat& seat)
       own_(seat.reusable_by(seat)),
       patience_ns_(patience_for(seat.request()->tokens - own_)) {
     search_->folder = parts_.keeper.folder_of(seat.key());
-    if (const std::string former = seat.former_key(); !former.empty())
-        search_->former_folder = parts_.keeper.folder_of(former);
     if (const std::string inherited = seat.inherited_key(); !inherited.empty())
         search_->inherited_folder = parts_.keeper.folder_of(inherited);
     search_->prompt = seat.asked();

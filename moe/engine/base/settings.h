@@ -1,4 +1,4 @@
-// The ONEBIT_MOE_* variables, parsed. docs/settings.md says what each means.
+// The ONEBIT_MOE_* variables, parsed. docs/reference/variables.md says what each means.
 #pragma once
 
 #include <optional>

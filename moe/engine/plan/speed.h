@@ -1,4 +1,4 @@
-// The one model of speed. The planner ranks loads by it, and `pymoe plan` prints it. docs/performance.md has its fit.
+// The one model of speed, which ranks loads and which `pymoe plan` prints. docs/dev/measurements.md has its fit.
 #pragma once
 
 #include <functional>

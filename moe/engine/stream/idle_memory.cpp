@@ -19,7 +19,7 @@ IdleMemory::Account::~Account() {
 
 void IdleMemory::Account::set(int64_t given) {
     if (given == given_) return;
-    const std::lock_guard turn(memory_.turn_);
+    const std::lock_guard held(memory_.batch_mutex_);
     int64_t& all = memory_.given_[pool_] += given - given_;
     try {
         memory_.fit(pool_);
@@ -34,12 +34,13 @@ void IdleMemory::Account::set(int64_t given) {
     given_ = given;
 }
 
-IdleMemory::IdleMemory(const Layout& layout, IdleRam ram, Cache& cache, Lender* lender, std::mutex& turn, Log log)
+IdleMemory::IdleMemory(const Layout& layout, IdleRam ram, Cache& cache, Lender* lender, std::mutex& batch_mutex,
+                       Log log)
     : layout_(layout),
       ram_(ram),
       cache_(cache),
       lender_(lender),
-      turn_(turn),
+      batch_mutex_(batch_mutex),
       log_(std::move(log)),
       slots_(layout.banks.size()) {
     for (int i = 0; i < int(slots_.size()); ++i) {

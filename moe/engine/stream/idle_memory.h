@@ -32,8 +32,8 @@ public:
         int64_t given_ = 0;
     };
 
-    // `lender` may be null if the tier has no idle part. Whoever runs a batch holds `turn`.
-    IdleMemory(const Layout& layout, IdleRam ram, Cache& cache, Lender* lender, std::mutex& turn, Log log);
+    // `lender` may be null if the tier has no idle part. Whoever runs a batch holds `batch_mutex`.
+    IdleMemory(const Layout& layout, IdleRam ram, Cache& cache, Lender* lender, std::mutex& batch_mutex, Log log);
 
     // That have memory now. Any thread may ask.
     int slots(int bank) const { return slots_[bank]; }
@@ -47,7 +47,7 @@ private:
     const IdleRam ram_;
     Cache& cache_;
     Lender* const lender_;
-    std::mutex& turn_;
+    std::mutex& batch_mutex_;
     const Log log_;
     std::map<int, int64_t> given_;  // by pool
     std::vector<std::atomic<int>> slots_;

@@ -16,12 +16,12 @@ uint64_t sum(const std::vector<uint64_t>& values) {
 
 }  // namespace
 
-Lender::Lender(Environment& environment, const Layout& layout, Cache& cache, std::mutex& turn, uint64_t reserve,
+Lender::Lender(Environment& environment, const Layout& layout, Cache& cache, std::mutex& batch_mutex, uint64_t reserve,
                Stats& stats, Log log)
     : environment_(environment),
       layout_(layout),
       cache_(cache),
-      turn_(turn),
+      batch_mutex_(batch_mutex),
       reserve_(reserve),
       stats_(stats),
       log_(std::move(log)),
@@ -30,7 +30,7 @@ Lender::Lender(Environment& environment, const Layout& layout, Cache& cache, std
 }
 
 void Lender::between_batches() {
-    if (wants_turn_) step(true);
+    if (wants_batch_mutex_) step(true);
 }
 
 void Lender::withhold(uint64_t bytes) {
@@ -41,10 +41,10 @@ void Lender::withhold(uint64_t bytes) {
     cache_.lend_tier(minus(withheld_ + tier_bytes_, cache_.lent_of_tier()));
 }
 
-uint64_t Lender::step(bool has_turn) {
+uint64_t Lender::step(bool holds_batch_mutex) {
     if (stepping_.exchange(true)) return kStepNs;
-    has_turn_ = has_turn;
-    wants_turn_ = false;
+    holds_batch_mutex_ = holds_batch_mutex;
+    wants_batch_mutex_ = false;
     uint64_t pause = kStepNs;
     try {
         balance();
@@ -69,7 +69,7 @@ void Lender::balance() {
         lend(reserve_ - available + std::min(kStepsAhead * fall, reserve_));
     } else if (now - calm_since_ >= kCalmNs) {
         take_back(spare);
-        if (lent_bytes() < stats_.lent_bytes || !wants_turn_) calm_since_ = now;
+        if (lent_bytes() < stats_.lent_bytes || !wants_batch_mutex_) calm_since_ = now;
     }
 }
 
@@ -106,8 +106,8 @@ std::vector<uint64_t> Lender::bytes_by_bank(int (Cache::*slots)(int)) const {
 }
 
 bool Lender::resize(int bank, int change) {
-    std::unique_lock turn(turn_, std::defer_lock);
-    if ((wants_turn_ = !has_turn_ && !turn.try_lock())) return false;
+    std::unique_lock held(batch_mutex_, std::defer_lock);
+    if ((wants_batch_mutex_ = !holds_batch_mutex_ && !held.try_lock())) return false;
     cache_.resize_device_bank(bank, layout_.banks[bank].slots - cache_.lent(bank) + change);
     return true;
 }

@@ -7,17 +7,17 @@ namespace moe {
 
 class Lender {
 public:
-    // It keeps about `reserve` bytes available. Whoever runs a batch holds `turn`.
-    Lender(Environment& environment, const Layout& layout, Cache& cache, std::mutex& turn, uint64_t reserve,
+    // It keeps about `reserve` bytes available. Whoever runs a batch holds `batch_mutex`.
+    Lender(Environment& environment, const Layout& layout, Cache& cache, std::mutex& batch_mutex, uint64_t reserve,
            Stats& stats, Log log);
 
-    // Call with the turn held.
+    // Call with `batch_mutex` held.
     void between_batches();
     // The tier is to lack that much besides. More goes at once, and less comes back a piece at a time.
     void withhold(uint64_t bytes);
 
 private:
-    uint64_t step(bool has_turn);
+    uint64_t step(bool holds_batch_mutex);
     void balance();
     void fit_tier(uint64_t spare);
     void lend(uint64_t bytes);
@@ -32,7 +32,7 @@ private:
     Environment& environment_;
     const Layout& layout_;
     Cache& cache_;
-    std::mutex& turn_;
+    std::mutex& batch_mutex_;
     const uint64_t reserve_;
     Stats& stats_;
     const Log log_;
@@ -40,8 +40,8 @@ private:
     uint64_t last_available_ = 0, calm_since_ = 0;
     uint64_t tier_bytes_ = 0;  // that are lent to the machine
     uint64_t withheld_ = 0, withheld_at_ = 0;
-    bool complained_ = false, has_turn_ = false;
-    std::atomic<bool> stepping_{false}, wants_turn_{false};
+    bool complained_ = false, holds_batch_mutex_ = false;
+    std::atomic<bool> stepping_{false}, wants_batch_mutex_{false};
     std::unique_ptr<Worker> worker_;
 };
 

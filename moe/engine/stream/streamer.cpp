@@ -38,9 +38,9 @@ Streamer::Streamer(Environment& environment, Settings settings, Index index, Lay
       stalls_(index_.layers.size()) {
     if (settings_.elastic) {
         const uint64_t reserve = settings_.reserve_bytes ? settings_.reserve_bytes : environment.memory().reserve();
-        lender_.emplace(environment, layout_, cache_, turn_, reserve, stats_, log);
+        lender_.emplace(environment, layout_, cache_, batch_mutex_, reserve, stats_, log);
     }
-    idle_memory_.emplace(layout_, settings_.idle, cache_, lender_ ? &*lender_ : nullptr, turn_, log);
+    idle_memory_.emplace(layout_, settings_.idle, cache_, lender_ ? &*lender_ : nullptr, batch_mutex_, log);
     caretaker_.emplace(environment, index_, settings_.warm, cache_, log);
 }
 
@@ -56,7 +56,7 @@ void Streamer::fail(const std::string& message) {
 }
 
 void Streamer::begin_batch(Batch batch) noexcept {
-    turn_.lock();
+    batch_mutex_.lock();
     batch_ = std::move(batch);
     batch_thread_ = std::this_thread::get_id();
     batch_start_ = environment_.now_ns();
@@ -86,7 +86,7 @@ void Streamer::enter(Stage stage) {
 }
 
 std::string Streamer::end_batch() {
-    const std::lock_guard turn(turn_, std::adopt_lock);
+    const std::lock_guard held(batch_mutex_, std::adopt_lock);
     untold_.reset();
     if (!shared_.empty()) finish_cpu_share();
     lease_ = &no_lease_;
@@ -288,7 +288,7 @@ void Streamer::ready() {
 }
 
 std::string Streamer::trace_error() {
-    const std::lock_guard turn(turn_);
+    const std::lock_guard held(batch_mutex_);
     return trace_ ? trace_->error() : "";
 }
 

@@ -148,7 +148,7 @@ private:
     const Pages zeros_;
     const Impatience impatient_;
 
-    std::mutex turn_;
+    std::mutex batch_mutex_;
     Batch batch_;
     std::thread::id batch_thread_;
     uint64_t batch_start_ = 0, remap_before_ = 0, handovers_before_ = 0;

@@ -6,7 +6,7 @@
 namespace moe {
 
 std::vector<int> Streamer::borrow_slots(int device, uint64_t bytes) {
-    const std::lock_guard turn(turn_);
+    const std::lock_guard held(batch_mutex_);
     std::vector<int> slots(layout_.banks.size());
     double most = 0;
     for (int i = 0; i < int(slots.size()) && !has_borrowed_; ++i) {
@@ -37,7 +37,7 @@ std::vector<int> Streamer::borrow_slots(int device, uint64_t bytes) {
 }
 
 void Streamer::return_slots(const std::vector<int>& borrowed) {
-    const std::lock_guard turn(turn_);
+    const std::lock_guard held(batch_mutex_);
     for (int bank = 0; bank < int(borrowed.size()); ++bank) {
         cache_.put_back(bank, 0, borrowed[bank]);
         has_borrowed_ &= borrowed[bank] == 0;

@@ -1,4 +1,4 @@
-// Writes routes in the trace format (docs/tools.md), a batch at a time.
+// Writes routes in the trace format (docs/dev/formats.md), a batch at a time.
 #pragma once
 
 #include <array>

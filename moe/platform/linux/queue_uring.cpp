@@ -74,7 +74,7 @@ private:
     void reap() {
         become_background_thread("moe-read");
         for (;;) {
-            std::unique_lock turn(turn_);
+            std::unique_lock held(reaping_);
             io_uring_cqe* entry = nullptr;
             while (io_uring_cq_ready(&ring_) == 0 || io_uring_peek_cqe(&ring_, &entry) != 0) {
                 pollfd events[] = {{stop_, POLLIN, 0}, {ring_.ring_fd, POLLIN, 0}};
@@ -84,7 +84,7 @@ private:
             auto* request = static_cast<Request*>(io_uring_cqe_get_data(entry));
             const int result = entry->res;
             io_uring_cqe_seen(&ring_, entry);
-            turn.unlock();
+            held.unlock();
             completion_(*request, result);
         }
     }
@@ -94,7 +94,7 @@ private:
     io_uring ring_;
     int stop_ = -1;
     std::atomic<uint64_t> submissions_{0};  // orders a request before its completion in the language's terms
-    std::mutex turn_;
+    std::mutex reaping_;
     std::vector<std::thread> reapers_;
     std::atomic<bool> broken_{false};
     std::unique_ptr<ReadQueue> threads_;

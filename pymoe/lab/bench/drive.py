@@ -5,10 +5,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from pymoe.planning.drives import evict as evict
-from pymoe.planning.drives import measure as measure
-from pymoe.planning.drives import probe_file as probe_file
-
 
 def measure_with_fio(path: Path, chunk_kb: int, depth: int, seconds: float) -> float | None:
     """Bytes per second, or None where fio is missing or fails."""
@@ -36,5 +32,5 @@ def measure_with_fio(path: Path, chunk_kb: int, depth: int, seconds: float) -> f
     return None if done.returncode else json.loads(done.stdout)["jobs"][0]["read"]["bw_bytes"]
 
 
-def best_with_fio(path: Path, chunk_kb: int = 256) -> float | None:
-    return max(measure_with_fio(path, chunk_kb, depth, 0.5) or 0 for depth in (4, 16, 64)) or None
+def best_with_fio(path: Path) -> float | None:
+    return max(measure_with_fio(path, 256, depth, 0.5) or 0 for depth in (4, 16, 64)) or None

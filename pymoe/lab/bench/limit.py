@@ -4,15 +4,15 @@ import statistics
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from pymoe.lab.bench import drive
 from pymoe.lab.bench.lineup import Contender
 from pymoe.lab.bench.workload import Figures, Workload
+from pymoe.planning import drives
 
 
 def measure_drives(work: Workload, chosen: Iterable[Contender]) -> dict[int, float]:
     """Bytes per second of each filesystem that holds a shard or a mirror, by device number."""
     files = {device: file for each in chosen for device, file in files_by_device(work, each).items()}
-    return {device: drive.measure(file, seconds=1)["bytes_per_s"] for device, file in files.items()}
+    return {device: drives.measure(file, seconds=1)["bytes_per_s"] for device, file in files.items()}
 
 
 def files_by_device(work: Workload, contender: Contender) -> dict[int, Path]:

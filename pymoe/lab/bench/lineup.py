@@ -12,8 +12,8 @@ from pymoe.errors import InputError
 from pymoe.lab.bench import card
 from pymoe.lab.bench.workload import Workload
 from pymoe.native import libllama
-from pymoe.planning.rates import HUGE_PAGES as HUGE_PAGES
-from pymoe.serving import server_flags
+from pymoe.planning.rates import HUGE_PAGES
+from pymoe.serving.options import Options
 from pymoe.terminal import redact
 from pymoe.terminal.display import size
 
@@ -198,7 +198,7 @@ class Lineup:
             raise InputError("a recall can be set only for a model that replays routes")
         if missing := [path for path in contender.mirrors if not os.path.exists(path)]:
             raise InputError(f"the mirror {missing[0]} does not exist")
-        server_flags.require_backends([*self.flags, *own_flags], contender.setting("device"))
+        Options([*self.flags, *own_flags]).require_backends(contender.setting("device"))
         flags = [*contender.flags, *self.flags, *own_flags]
         return replace(contender, flags=flags, own_flags=tuple(own_flags), vram=None if contender.resident else left)
 

@@ -6,21 +6,26 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from http.client import HTTPException
 from pathlib import Path
 
+from pymoe import system
 from pymoe.errors import Error, InputError
-from pymoe.lab.bench import bus, card, drive, serve
+from pymoe.lab.bench import bus, card, serve
 from pymoe.lab.bench.cold import cold_cache
-from pymoe.lab.bench.limit import limits as limits
-from pymoe.lab.bench.lineup import HUGE_PAGES as HUGE_PAGES
 from pymoe.lab.bench.lineup import Contender
-from pymoe.lab.bench.lineup import contenders as contenders
 from pymoe.lab.bench.server import Server
-from pymoe.lab.bench.workload import CLIENTS, Figures, Workload, add_up, converse, rehearse, shorten, whole_text
-from pymoe.lab.bench.workload import prompt_tokens as prompt_tokens
+from pymoe.lab.bench.workload import (
+    CLIENTS,
+    Figures,
+    Workload,
+    add_up,
+    converse,
+    rehearse,
+    shorten,
+    whole_text,
+)
 from pymoe.native import libllama
-from pymoe.serving.server_flags import given_number
+from pymoe.serving.options import Options
 
 QUIET_S = 1.5  # an idle server starts to fill its memory after a second
 
@@ -43,7 +48,7 @@ def leave_only(memory: int | None) -> Iterator[None]:
 
 def evict(work: Workload) -> None:
     for shard in work.facts.shards:
-        drive.evict(Path(shard))
+        system.evict(Path(shard))
 
 
 def server_flags(work: Workload) -> list[object]:
@@ -113,13 +118,13 @@ class Entrant:
             yield
         except BaseException as error:
             self.server.kill()
-            if isinstance(error, OSError | HTTPException):
+            if isinstance(error, OSError):
                 raise Error(f"llama-server failed: {error}\n{self.server.last_lines()}") from error
             raise
 
     @property
     def micro_batch(self) -> int | None:
-        own = given_number(self.contender.flags, "UBATCH", "-ub", "--ubatch-size")
+        own = Options(self.contender.flags).number("--ubatch-size")
         return self.plan.get("batch") or own or self.work.batch
 
     def rest(self) -> None:

@@ -1,8 +1,6 @@
 """A llama-server process on the loopback address, for benchmarks and tests."""
 
 import json
-import re
-import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +8,8 @@ from typing import Any
 from pymoe import programs
 from pymoe.errors import Error
 from pymoe.lab.bench.service import Service, free_port
-from pymoe.system import proxies
+from pymoe.serving import metrics
+from pymoe.system import http_client
 
 GREEDY = {"temperature": 0, "top_k": 1, "ignore_eos": True, "return_tokens": True}
 
@@ -23,6 +22,7 @@ class Server(Service):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         words = [*(command or [programs.path("llama-server")]), *arguments, "--port", self.port]
+        http_client.client_for(self.url)  # made now, or it would count as the time to load
         super().__init__("llama-server", words, variables, self._healthy)
 
     def _healthy(self) -> bool:
@@ -33,18 +33,12 @@ class Server(Service):
         return True
 
     def get(self, route: str) -> str:
-        with proxies.urlopen(self.url + route, timeout=30) as reply:
+        with http_client.request(self.url + route, timeout=30) as reply:
             return reply.read().decode()
 
-    def _open(self, route: str, body: Mapping[str, object], timeout: float | None = None) -> Any:
-        request = urllib.request.Request(
-            self.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"}
-        )
-        return proxies.urlopen(request, timeout=timeout)
-
     def post(self, route: str, timeout: float | None = None, **body: object) -> Any:
-        with self._open(route, body, timeout) as reply:
-            return json.load(reply)
+        with http_client.request(self.url + route, body, timeout=timeout) as reply:
+            return json.loads(reply.read())
 
     def complete(self, prompt: object, count: int, **options: Any) -> Any:
         """Greedy, and never stopping early."""
@@ -54,8 +48,8 @@ class Server(Service):
     def stream(self, prompt: object, count: int, **options: Any) -> Iterator[Any]:
         """The same as events, with the prompt's progress. Dropping the iterator hangs up."""
         body = {"prompt": prompt, "n_predict": count, "stream": True, "return_progress": True}
-        with self._open("/completion", GREEDY | body | options) as reply:
-            for event in (json.loads(line[5:]) for line in reply if line.startswith(b"data:")):
+        with http_client.request(f"{self.url}/completion", GREEDY | body | options) as reply:
+            for event in (json.loads(line[5:]) for line in http_client.lines(reply) if line.startswith(b"data:")):
                 if "error" in event:
                     raise Error(f"llama-server failed: {event['error']['message']}")
                 yield event
@@ -65,9 +59,7 @@ class Server(Service):
 
     def counters(self) -> dict[str, int]:
         """The streamer's, from /metrics."""
-        return {
-            name: int(value) for name, value in re.findall(r"(?m)^pymoe_(\w+?)(?:_total)? (\d+)$", self.get("/metrics"))
-        }
+        return metrics.parse(self.get("/metrics")).streamer
 
     def proc(self, file: str, key: str) -> int:
         """A figure from /proc/PID/FILE, in bytes."""

@@ -16,7 +16,6 @@ from huggingface_hub import snapshot_download
 
 from pymoe import programs
 from pymoe.errors import Error
-from pymoe.models import lookup
 from pymoe.models.hub import client
 from pymoe.system.files import drafting, require_room, writing
 from pymoe.system.folders import cache_folder
@@ -102,7 +101,7 @@ def fetch(quant: str = "Q4_K_M") -> Path:
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
     client.spare_the_proxy()
-    with lookup.reaching(REPO):
+    with client.reaching(REPO):
         # The library would take a mirror's password from HF_ENDPOINT, and quote it in its warnings.
         endpoint, wanted = client.endpoint(), ["*.json", "*.txt", "model.safetensors"]
         headers = client.credentials(endpoint)

@@ -8,7 +8,6 @@ import time
 import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from email.message import Message
 from functools import cache
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -58,7 +57,7 @@ def credentials(url: str) -> dict[str, str]:
 
 
 def status_of(error: BaseException) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", getattr(error, "code", None))
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def cause_of(error: BaseException) -> str:
@@ -83,14 +82,14 @@ def reaching(repo: str) -> Iterator[None]:
         raise Error(f"cannot fetch {repo} from {host_name()}: {cause_of(error)}") from error
 
 
-def asked_wait(headers: Message | Mapping[str, str]) -> int:
+def asked_wait(headers: Mapping[str, str]) -> int:
     found = re.fullmatch(r"(\d+)", headers.get("Retry-After", "")) or re.search(
         r"\bt=(\d+)", headers.get("RateLimit", "")
     )
     return int(found[1]) if found else 0
 
 
-def says_gated(headers: Message | Mapping[str, str], body: bytes) -> bool:
+def says_gated(headers: Mapping[str, str], body: bytes) -> bool:
     """A mirror may pass on the hub's words without its error code."""
     said = f"{headers.get('X-Error-Code')} {headers.get('X-Error-Message')} {body[:1000]!r}"
     return bool(re.search("gated|restricted", said, re.IGNORECASE))
@@ -118,11 +117,9 @@ def _client() -> Any:
     try:
         return utils.get_session()
     except (ImportError, ValueError):
-        known, hub = urllib.request.getproxies(), urlsplit(endpoint())
-        if not known.get("all", "").startswith("socks"):
+        if not urllib.request.getproxies().get("all", "").startswith("socks"):
             raise
-    proxy = None if urllib.request.proxy_bypass(hub.hostname or "") else known.get(hub.scheme)
-    return _client_through(proxy if not proxy or "://" in proxy else f"http://{proxy}")
+    return _client_through(proxies.proxy_for(endpoint()))
 
 
 @contextmanager

@@ -8,15 +8,14 @@ import hashlib
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from huggingface_hub import utils
 
 from pymoe.errors import Error
-from pymoe.models import hf_rules
 from pymoe.models.hub import client, remote
 from pymoe.system.files import replace, writing
 from pymoe.terminal.display import printable, progress
@@ -54,12 +53,12 @@ def _holding(lock: Path, blob: Path, advance: Advance) -> Iterator[None]:
         yield
 
 
-def append(repo: str, url: str, size: int, out: IO[bytes], advance: Advance = lambda _: None) -> None:
+def append(file: remote.File, size: int, out: IO[bytes], advance: Advance = lambda _: None) -> None:
     """From where `out` stands to `size`, or until a reply brings nothing."""
     most = -1
     while most < (start := out.tell()) < size:
         most = start
-        with client.get(repo, url, (start, min(size, start + SPAN) - 1)) as reply:
+        with client.get(file.repo, file.url, (start, min(size, start + SPAN) - 1)) as reply:
             if start and reply.status_code != 206:
                 logger.warning("pymoe: %s does not resume downloads, so this one starts again", client.host_name())
                 out.truncate(out.seek(0))
@@ -70,7 +69,8 @@ def append(repo: str, url: str, size: int, out: IO[bytes], advance: Advance = la
                     return
 
 
-def _attempt(repo: str, url: str, size: int, blob: Path, lock: Path, advance: Advance) -> tuple[int, str]:
+def _attempt(file: remote.File, blob: Path, lock: Path, advance: Advance) -> tuple[int, str]:
+    """The HTTP status or -1, and the complaint."""
     partial = Path(f"{blob}{PARTIAL}")
     with writing(blob), _holding(lock, blob, advance):
         if blob.exists():
@@ -78,18 +78,13 @@ def _attempt(repo: str, url: str, size: int, blob: Path, lock: Path, advance: Ad
         blob.parent.mkdir(parents=True, exist_ok=True)
         with open(partial, "ab") as out:
             try:
-                append(repo, url, size, out, advance)
+                append(file, file.size, out, advance)
             except utils.httpx.HTTPError as error:
                 return client.status_of(error) or -1, client.cause_of(error)
-            if out.tell() < size:
+            if out.tell() < file.size:
                 return -1, "the file ends early"
         replace(partial, blob)
     return 200, "status 200"
-
-
-def attempt(file: remote.File, blob: Path, lock: Path, advance: Advance) -> tuple[int, str]:
-    """The HTTP status or -1, and the complaint."""
-    return _attempt(file.repo, file.url, file.size, blob, lock, advance)
 
 
 def await_access(file: remote.File) -> None:
@@ -104,7 +99,7 @@ def transfer(file: remote.File, blob: Path, lock: Path) -> None:
     while not blob.exists():
         bar = progress(Path(file.name).name, file.size, arrived(blob), in_bytes=True)
         with client.reaching(file.repo), bar as advance:
-            status, cause = attempt(file, blob, lock, advance)
+            status, cause = _attempt(file, blob, lock, advance)
         if blob.exists():
             return
         failures, most = (0, arrived(blob)) if arrived(blob) > most else (failures + 1, most)
@@ -145,21 +140,3 @@ def link(blob: Path, entry: Path) -> None:
         if not entry.exists():  # or another process was first
             logger.warning("pymoe: cannot link %s (%s), so it is moved there", printable(entry), cause)
             replace(blob, entry)
-
-
-def call(*words: str | Path, lines: Iterable[str] = ()) -> dict[str, Any]:
-    """A released form: `choose TAG FILE` among `lines`, `fetch URL BLOB LOCK` or `link REPO BLOB ENTRY`."""
-    match list(map(str, words)):
-        case ["choose", tag, file]:
-            return dict(zip(("shards", "projector", "mtp"), hf_rules.select(list(lines), tag, file), strict=True))
-        case ["fetch", url, blob, lock]:
-            try:
-                with client.get(url, url, (0, 0)) as reply:
-                    size = int(reply.headers.get("Content-Range", reply.headers["Content-Length"]).rpartition("/")[2])
-            except utils.httpx.HTTPError as error:
-                return {"status": client.status_of(error) or -1}
-            return {"status": _attempt(url, url, size, Path(blob), Path(lock), lambda _: None)[0]}
-        case ["link", _, blob, entry]:
-            link(Path(blob), Path(entry))
-            return {}
-    raise Error("give choose TAG FILE, fetch URL BLOB LOCK or link REPO BLOB ENTRY")

@@ -14,16 +14,6 @@ from huggingface_hub import utils
 
 from pymoe.errors import Error
 from pymoe.models.hub import client
-from pymoe.models.hub.client import LONGEST_WAIT_S as LONGEST_WAIT_S
-from pymoe.models.hub.client import PATIENCE_S as PATIENCE_S
-from pymoe.models.hub.client import REFUSED as REFUSED
-from pymoe.models.hub.client import asked_wait as asked_wait
-from pymoe.models.hub.client import endpoint as endpoint
-from pymoe.models.hub.client import reaching as reaching
-from pymoe.models.hub.client import token as token
-from pymoe.models.hub.hub_urllib import Authorize as Authorize
-from pymoe.models.hub.hub_urllib import is_gated as is_gated
-from pymoe.models.hub.hub_urllib import open_url as open_url
 from pymoe.terminal.display import printable
 
 
@@ -37,15 +27,11 @@ class File:
 
     @property
     def url(self) -> str:
-        return file_url(self.repo, self.commit, self.name)
-
-
-def file_url(repo: str, revision: str, name: str) -> str:
-    return f"{endpoint()}/{repo}/resolve/{revision}/{quote(name)}"
+        return f"{client.endpoint()}/{self.repo}/resolve/{self.commit}/{quote(self.name)}"
 
 
 def head_commit(repo: str) -> str:
-    api = f"{endpoint()}/api/models/{repo}"
+    api = f"{client.endpoint()}/api/models/{repo}"
     try:
         with client.get(repo, f"{api}/refs") as reply:
             branches = {branch["name"]: branch["targetCommit"] for branch in json.loads(reply.read())["branches"]}
@@ -60,11 +46,11 @@ def head_commit(repo: str) -> str:
 def list_files(repo: str) -> dict[str, File]:
     """The GGUF files of the newest revision, in the hub's order."""
     files = {}
-    with reaching(repo):
+    with client.reaching(repo):
         commit = head_commit(repo)
         if not re.fullmatch(r"[0-9a-f]{40}", commit):
             raise Error(f"{repo} has no revision to download")
-        url = f"{endpoint()}/api/models/{repo}/tree/{commit}?recursive=true"
+        url = f"{client.endpoint()}/api/models/{repo}/tree/{commit}?recursive=true"
         while url:
             with client.get(repo, url) as reply:
                 for entry in json.loads(reply.read()):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pymoe.errors import InputError
 from pymoe.models import quants
 from pymoe.models.installed import lm_studio, ollama
-from pymoe.models.installed.found import Installed as Installed
+from pymoe.models.installed.found import Installed
 from pymoe.terminal.display import printable
 
 logger = logging.getLogger("pymoe")

@@ -29,10 +29,10 @@ struct ggml_copy_queue {
 
     uint64_t submit(const ggml_copy* copies, size_t count, bool to_device) {
         const std::lock_guard lock(mutex);
-        const Order::Turn turn = order.add(copies, count, to_device, finished);
-        const uint32_t others = finished[!turn.lane] + lanes[!turn.lane].size();
-        lanes[turn.lane].push_back({{copies, copies + count}, to_device, turn.after_the_other ? others : 0});
-        return turn.ticket;
+        const Order::Queued queued = order.add(copies, count, to_device, finished);
+        const uint32_t others = finished[!queued.lane] + lanes[!queued.lane].size();
+        lanes[queued.lane].push_back({{copies, copies + count}, to_device, queued.after_the_other ? others : 0});
+        return queued.ticket;
     }
 
     bool has_landed(uint64_t ticket) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "bind/ggml/inside/alloc.h"
+#include "bind/upstream_size.h"
 #include "include/graph_range.h"
 
 namespace {
@@ -36,6 +37,11 @@ std::vector<size_t> buffer_sizes(ggml_backend_sched_t sched) {
 }
 
 }  // namespace
+
+// How many events it has is an option of the build.
+MOE_ASSERT_SIZE(ggml_backend_sched, 992 + sizeof(ggml_backend_sched::events),
+                "ggml_backend_sched_swap() and ggml_backend_sched_apart() must cover all that belongs to one graph");
+MOE_ASSERT_SIZE(ggml_backend_sched_split, 128, "a snapshot must clone all that it points to");
 
 struct ggml_sched_snapshot {
     explicit ggml_sched_snapshot(ggml_backend_sched_t sched);

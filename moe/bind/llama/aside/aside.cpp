@@ -1,4 +1,3 @@
-// Compiled with -fno-access-control.
 #include "bind/llama/aside/aside.h"
 
 #include <utility>
@@ -8,6 +7,7 @@
 #include "bind/llama/hidden_states.h"
 #include "bind/llama/memory_parts.h"
 #include "bind/llama/model_stream.h"
+#include "bind/upstream_size.h"
 #include "include/graph_range.h"
 #include "llama-model.h"
 
@@ -30,6 +30,8 @@ public:
 private:
     std::vector<std::shared_ptr<void>> restorers_;
 };
+
+MOE_ASSERT_SIZE(llama_context, 1312, "replace_batch() must replace all that decode() keeps between micro-batches");
 
 // What llama_context::decode() keeps in the context from one micro-batch to the next.
 void replace_batch(llama_context& context, Replaced& replaced) {

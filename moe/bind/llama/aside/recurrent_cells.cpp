@@ -1,4 +1,3 @@
-// Compiled with -fno-access-control.
 #include "bind/llama/aside/recurrent_cells.h"
 
 #include <algorithm>

@@ -1,10 +1,11 @@
-// Makes the parts of a joined batch look like batches of their own. Compiled with -fno-access-control.
+// Makes the parts of a joined batch look like batches of their own.
 #include <algorithm>
 
 #include "bind/llama/hidden_states.h"
 #include "bind/llama/hooks.h"
 #include "bind/llama/model_stream.h"
 #include "bind/llama/pass/batch_watch.h"
+#include "bind/upstream_size.h"
 #include "llama-batch.h"
 #include "llama-context.h"
 #include "llama-model.h"
@@ -48,6 +49,8 @@ uint32_t hook::until_break(const std::vector<uint32_t>& breaks, uint32_t most, u
     const auto next = std::upper_bound(breaks.begin(), breaks.end(), taken);
     return next == breaks.end() ? most : std::min(most, *next - taken);
 }
+
+MOE_ASSERT_SIZE(llama_batch_allocr, 688, "hide_past_break() must hide the later tokens from all that a split reads");
 
 std::shared_ptr<void> hook::hide_past_break(llama_batch_allocr& batch) {
     const auto next = std::upper_bound(batch.moe_breaks.begin(), batch.moe_breaks.end(), batch.n_used);

@@ -1,7 +1,7 @@
-// Compiled with -fno-access-control, which spares patching nine of upstream's headers.
 #include "bind/llama/pass/memory_mark.h"
 
 #include "bind/llama/exactly.h"
+#include "bind/upstream_size.h"
 #include "llama-kv-cache-dsa-iswa.h"
 #include "llama-kv-cache-dsa.h"
 #include "llama-kv-cache-dsv4.h"
@@ -15,34 +15,33 @@
 
 namespace moe {
 
-// A member that upstream adds may be state that has to be rewound too. When one of these fails, look at what is new,
-// keep() it if a micro-batch changes it, and update the size.
-#if defined(__GLIBCXX__) && UINTPTR_MAX == UINT64_MAX
-static_assert(sizeof(llama_kv_cells) == 18584);
-static_assert(sizeof(llama_kv_cache) == 432);
-static_assert(sizeof(llama_kv_cache_context) == 152);
-static_assert(sizeof(llama_memory_recurrent) == 200);
-static_assert(sizeof(llama_memory_recurrent::mem_cell) == 72);
-static_assert(sizeof(llama_memory_recurrent_context) == 64);
-static_assert(sizeof(llama_kv_cache_iswa) == 32);
-static_assert(sizeof(llama_kv_cache_iswa_context) == 64);
-static_assert(sizeof(llama_kv_cache_dsa) == 46560);
-static_assert(sizeof(llama_kv_cache_dsa_context) == 64);
-static_assert(sizeof(llama_kv_cache_dsa_iswa) == 32);
-static_assert(sizeof(llama_kv_cache_dsa_iswa_context) == 64);
-static_assert(sizeof(llama_kv_cache_msa) == 46568);
-static_assert(sizeof(llama_kv_cache_msa_context) == 72);
-static_assert(sizeof(llama_memory_hybrid) == 32);
-static_assert(sizeof(llama_memory_hybrid_context) == 64);
-static_assert(sizeof(llama_memory_hybrid_iswa) == 32);
-static_assert(sizeof(llama_memory_hybrid_iswa_context) == 64);
-static_assert(sizeof(llama_memory_hybrid_idx) == 47600);
-static_assert(sizeof(llama_memory_hybrid_idx_context) == 1176);
-static_assert(sizeof(llama_kv_cache_dsv4) == 186288);
-static_assert(sizeof(llama_kv_cache_dsv4_context) == 1200);
-static_assert(sizeof(llama_kv_cache_dsv4_raw_context) == 144);
-static_assert(sizeof(llama_kv_cache_dsv4_comp_context) == 72);
-#endif
+#define MOE_ASSERT_MEMORY_SIZE(type, bytes) \
+    MOE_ASSERT_SIZE(type, bytes,            \
+                    "keep() what a micro-batch changes, and see whether aside/ or sequence_state.cpp needs it")
+MOE_ASSERT_MEMORY_SIZE(llama_kv_cells, 18584);
+MOE_ASSERT_MEMORY_SIZE(llama_kv_cache, 432);
+MOE_ASSERT_MEMORY_SIZE(llama_kv_cache_context, 152);
+MOE_ASSERT_MEMORY_SIZE(llama_memory_recurrent, 200);
+MOE_ASSERT_MEMORY_SIZE(llama_memory_recurrent::mem_cell, 72);
+MOE_ASSERT_MEMORY_SIZE(llama_memory_recurrent_context, 64);
+MOE_ASSERT_MEMORY_SIZE(llama_kv_cache_iswa, 32);
+MOE_ASSERT_MEMORY_SIZE(llama_kv_cache_iswa_context, 64);
+MOE_ASSERT_MEMORY_SIZE(llama_kv_cache_dsa, 46560);
+MOE_ASSERT_MEMORY_SIZE(llama_kv_cache_dsa_context, 64);
+MOE_ASSERT_MEMORY_SIZE(llama_kv_cache_dsa_iswa, 32);
+MOE_ASSERT_MEMORY_SIZE(llama_kv_cache_dsa_iswa_context, 64);
+MOE_ASSERT_MEMORY_SIZE(llama_kv_cache_msa, 46568);
+MOE_ASSERT_MEMORY_SIZE(llama_kv_cache_msa_context, 72);
+MOE_ASSERT_MEMORY_SIZE(llama_memory_hybrid, 32);
+MOE_ASSERT_MEMORY_SIZE(llama_memory_hybrid_context, 64);
+MOE_ASSERT_MEMORY_SIZE(llama_memory_hybrid_iswa, 32);
+MOE_ASSERT_MEMORY_SIZE(llama_memory_hybrid_iswa_context, 64);
+MOE_ASSERT_MEMORY_SIZE(llama_memory_hybrid_idx, 47600);
+MOE_ASSERT_MEMORY_SIZE(llama_memory_hybrid_idx_context, 1176);
+MOE_ASSERT_MEMORY_SIZE(llama_kv_cache_dsv4, 186288);
+MOE_ASSERT_MEMORY_SIZE(llama_kv_cache_dsv4_context, 1200);
+MOE_ASSERT_MEMORY_SIZE(llama_kv_cache_dsv4_raw_context, 144);
+MOE_ASSERT_MEMORY_SIZE(llama_kv_cache_dsv4_comp_context, 72);
 
 MemoryMark::MemoryMark(llama_memory_context_i& context) : context_(context) {
     add(&context);

@@ -1,4 +1,3 @@
-// Compiled with -fno-access-control.
 #include "bind/llama/pass/one_pass.h"
 
 #include "bind/llama/memory_parts.h"

@@ -98,7 +98,7 @@ Wishes wishes_of(const LoadRequest& request, const Settings& settings, const lla
     if (!automatic && model.moe_stream) wishes.share = given_share(model, settings);
     wishes.most_tier_bytes = settings.ram_bytes.value_or(request.choose_tier && automatic ? UINT64_MAX : 0);
 
-    const pymoe_server& server = request.server;
+    const ServerMemory& server = request.server;
     wishes.prompt_cache_bytes = uint32_t(server.prompt_cache_mib) * MiB;
     wishes.prompt_cache_chosen = server.prompt_cache_chosen && server.prompt_cache_mib >= 0;
     wishes.checkpoints = std::max(0, server.checkpoints);
@@ -161,12 +161,6 @@ LoadRequest expected_load(std::vector<std::string> paths, const llama_model_para
                           const LoadOptions& options) {
     LoadRequest request{{std::move(paths), params, options.context.value_or(llama_context_default_params())}};
     if (!options.context) request.target.context.n_ctx = kAssumedContext;
-    if (!options.server) return request;
-    request.server = *options.server;
-    if (!request.server.draft && !request.server.mtp) return request;
-    request.draft = request.target;
-    request.draft->paths = request.server.draft ? shard_paths(request.server.draft) : std::vector<std::string>();
-    if (request.server.mtp) request.draft->context.ctx_type = LLAMA_CONTEXT_TYPE_MTP;
     return request;
 }
 

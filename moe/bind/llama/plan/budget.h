@@ -6,7 +6,7 @@
 
 namespace moe {
 
-// With the context and the server that the options expect.
+// With the context that the options expect.
 LoadRequest expected_load(std::vector<std::string> paths, const llama_model_params& params, const LoadOptions& options);
 
 }  // namespace moe

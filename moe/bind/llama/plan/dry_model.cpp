@@ -10,6 +10,7 @@
 #include "bind/llama/pass/one_pass.h"
 #include "llama-ext.h"
 #include "llama-model.h"
+#include "platform/platform.h"
 
 namespace moe {
 namespace {
@@ -41,6 +42,8 @@ llama_model_ptr load_dry(const Load& what, const Trial& trial, const Settings* s
         return false;
     };
     llama_model_ptr model(load_model(what.paths, params, options));
+    if (!model && !system_environment().exists(what.paths[0]))
+        throw Error("cannot open " + what.paths[0] + ": No such file or directory");
     if (!model) throw Error("cannot load " + what.paths[0] + " with these settings");
     return model;
 }

@@ -1,4 +1,4 @@
-// What `pymoe` has measured of this machine, and remembers in its cache folder. docs/serving.md has the format.
+// What `pymoe` has measured of this machine, and remembers in its cache folder. docs/dev/planner.md has the format.
 #pragma once
 
 #include "engine/base/json.h"

@@ -1,4 +1,4 @@
-// Upstream's RPC backend, and what we add that needs its private types. Compiled with -fno-access-control.
+// Upstream's RPC backend, and what we add that needs its private types.
 #include "bind/rpc/backend/hooks.h"
 #include "bind/rpc/backend/transport.h"
 

@@ -1,4 +1,4 @@
-// Upstream's RPC transport, and a way to its socket. Compiled with -fno-access-control.
+// Upstream's RPC transport, and a way to its socket.
 #include "bind/rpc/backend/transport.h"
 
 #include "cluster/wire.h"

@@ -1,11 +1,9 @@
 #include "bind/server/config/hooks.h"
 
-#include <iostream>
-
+#include "bind/server/lifecycle/intent.h"
 #include "engine/base/conventions.h"
 #include "engine/base/paths.h"
 #include "engine/base/settings.h"
-#include "json.h"
 
 namespace moe {
 namespace {
@@ -92,16 +90,12 @@ void check_entry(const common_arg& option, const std::string& value) {
 
 void apply_config(const std::filesystem::path& file, const common_preset& section, common_params& params) {
     for (const auto& [option, value] : section.options) {
-        const common_preset alone{section.name, {{option, value}}};
         try {
-            if (common_get_env("PYMOE_PLAN") != "config") {
-                alone.apply_to_params(params);
-                continue;
+            if (params.moe && params.moe->take_configured) {
+                params.moe->take_configured(option, own(option) == &kOptions[kMirror] ? with_home(value) : value);
+            } else {
+                common_preset{section.name, {{option, value}}}.apply_to_params(params);
             }
-            std::vector<std::string> words = alone.to_args();
-            if (own(option) == &kOptions[kMirror]) words.back() = with_home(value);
-            const char* variable = own(option) ? own(option)->variable : option.env ? option.env : "";
-            std::cout << common_json{{"variable", variable}, {"words", words}}.dump_safe() << std::endl;
         } catch (const std::exception& error) {
             const std::string flag = option.args.back();
             throw bad_entry(file, section.name, flag.substr(flag.find_first_not_of('-')), error.what());

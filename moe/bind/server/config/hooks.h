@@ -16,7 +16,7 @@ const std::string* own_option(const common_preset& preset, std::string_view flag
 // Throws the cause, if it is one of those and takes no such value.
 void check_entry(const common_arg& option, const std::string& value);
 
-// In place of apply_to_params(). With PYMOE_PLAN=config it prints each option instead, as a line of JSON.
+// In place of apply_to_params(), so that an error names its file and key, and so that options can be only read.
 void apply_config(const std::filesystem::path& file, const common_preset& section, common_params& params);
 
 // The variables that the user has set come before config.ini, so this puts them back when it ends.

@@ -2,9 +2,16 @@
 #pragma once
 
 #include "bind/server/inside/slot_seat.h"
+#include "bind/upstream_size.h"
 #include "conversations/conversations.h"
 
 namespace moe {
+
+MOE_ASSERT_SIZE(server_queue, 520,
+                "compare stop_yielding() with yield_to_queue(), and Recovery with the queue's sleep");
+// A new flag, or a member of our own, is no reason to look.
+MOE_ASSERT_SIZE(server_context_impl, 1976 + sizeof(common_params) + sizeof(ServerHooks),
+                "Asides::run() must set aside all that update_slots() keeps across a decode");
 
 class Asides {
 public:

@@ -1,5 +1,4 @@
 // Upstream's server-context.cpp, which alone knows the server and its slots, and hooks.h's definitions.
-// Compiled with -fno-access-control.
 #include "bind/server/hooks.h"
 
 #include <server-context.cpp>
@@ -8,6 +7,7 @@
 #include "bind/server/inside/long_batches.h"
 #include "bind/server/inside/server_seats.h"
 #include "bind/server/lifecycle/placement_memo.h"
+#include "bind/server/replies/early_reply.h"
 #include "conversations/conversations.h"
 #include "engine/base/stats.h"
 
@@ -65,6 +65,10 @@ void limit_outputs(common_params& params) {
     params.n_outputs_max_per_seq = limits.per_seq;
 }
 
+bool is_asleep(const server_context& server) {
+    return server.impl->moe_hooks.is_asleep();
+}
+
 ServerHooks::ServerHooks(server_context_impl& server) : server_(server), recovery_(server.queue_tasks) {
     server.queue_tasks.moe_recovery = &recovery_;
 }
@@ -74,6 +78,21 @@ ServerHooks::~ServerHooks() = default;
 bool ServerHooks::refuse(const std::string& cause) {
     if (server_.params_base.moe) server_.params_base.moe->failure = cause;
     SRV_ERR("%s\n", (load_failure_ = cause).c_str());
+    return false;
+}
+
+server_state_callback_t ServerHooks::watch_state(server_state_callback_t callback) {
+    return [this, callback = std::move(callback)](server_state state, json payload) {
+        asleep_ = state == SERVER_STATE_SLEEPING || (asleep_ && state != SERVER_STATE_READY);
+        if (callback) callback(state, std::move(payload));
+    };
+}
+
+bool ServerHooks::load_first(const std::function<bool()>& load_model) {
+    if (load(load_model)) return true;
+    const std::shared_ptr<Intent>& intent = server_.params_base.moe;
+    if (intent && !common_get_env(SERVER_ENV_ROUTER_PORT).empty())
+        server_.callback_state(SERVER_STATE_LOADING, {{"error", intent->failure}});
     return false;
 }
 
@@ -262,7 +281,7 @@ std::string ServerHooks::metrics() const {
     text += metric("prompt_tokens_left", "Tokens yet to compute of the prompts under way", parts_->batches.tokens_left);
     const Conversations::Counters& schedule = parts_->conversations.counters();
     text += metric("asides_total", "Times that a prompt's batch stepped aside for other requests", schedule.asides);
-    text += metric("turn_batches_total", "Batches of one reply, while others waited their turn", schedule.turn_batches);
+    text += metric("turn_batches_total", "Batches of one reply, while others waited their turn", schedule.solo_batches);
     text += metric("undrafted_batches_total", "Batches for which the draft was left out", schedule.undrafted_batches);
     const PromptStore* store = parts_->conversations.store();
     if (!store) return text;

@@ -4,6 +4,7 @@
 #include "bind/server/state/parked_slot.h"
 #include "bind/server/state/prompt_key.h"
 #include "bind/server/state/slot_state.h"
+#include "bind/upstream_size.h"
 #include "conversations/store/lineage.h"
 
 namespace moe {
@@ -20,6 +21,9 @@ inline bool is_plain(const server_context_impl& server, const server_task& task,
            !task.params.sampling.backend_sampling && are_lora_equal(adapters, params.lora_adapters) &&
            !lora_all_alora(adapters) && params.cont_batching && !params.ctx_shift && task.params.n_cache_reuse == 0;
 }
+
+MOE_ASSERT_SIZE(server_slot, 6144, "pause() and set_answer_aside() must keep all that a reply needs to go on");
+MOE_ASSERT_SIZE(server_prompt, 200, "finish_restore() must fill in all that a computed prompt has");
 
 class SlotSeat final : public Seat {
 public:
@@ -152,7 +156,6 @@ public:
     }
 
     std::string key() const override { return key_->name(prompt().lora, prompt().tokens.owner); }
-    std::string former_key() const override { return key_->former_name(prompt().lora); }
     // What was stored without a key stays with a server that has only one.
     std::string inherited_key() const override {
         const bool inherits = !prompt().tokens.owner.empty() && !server_has_several_owners(server_.params_base);

@@ -2,7 +2,7 @@
 //
 // `pymoe serve` and `pymoe plan` ask through PYMOE_PLAN. With `choose`, the server picks its own context, batches and
 // RAM tier. `print` picks them, writes the plan to stdout and exits; `pretend` does that for ONEBIT_MOE_MACHINE's GPUs.
-// `config` prints what config.ini gives. PYMOE_PLAN_MEMORY replaces the bytes of RAM that may be used.
+// `options` prints its options. PYMOE_PLAN_MEMORY replaces the bytes of RAM that may be used.
 // With PYMOE_ANNOUNCE, the server says where it serves once it does.
 //
 // A router gives each child PYMOE_PLAN_SHARE: the bytes that it may take of each pool, as a JSON object.
@@ -11,6 +11,8 @@
 #include "bind/llama/load_options.h"
 #include "engine/plan/plan.h"
 
+struct common_arg;
+
 namespace moe {
 
 struct Ledger;
@@ -18,6 +20,8 @@ struct Ledger;
 struct Intent {
     std::string plan, plan_memory, plan_share;  // those variables
     bool batch_is_open = false, micro_batch_is_open = false, models_max_is_given = false;
+    // If it is set, config.ini's entries go here and are not applied.
+    std::function<void(const common_arg&, const std::string& value)> take_configured = {};
 
     std::vector<std::optional<uint64_t>> margins = {};  // by GPU, where --fit-target gives one
     // Once a load has been planned.

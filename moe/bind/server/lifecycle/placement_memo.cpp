@@ -3,8 +3,8 @@
 #include <cinttypes>
 
 #include "bind/llama/calls.h"
-#include "bind/server/lifecycle/intent.h"
 #include "bind/server/json_fields.h"
+#include "bind/server/lifecycle/intent.h"
 #include "conversations/store/prompt_file.h"
 #include "platform/platform.h"
 

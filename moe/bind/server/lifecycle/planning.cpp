@@ -1,4 +1,5 @@
 #include "bind/server/lifecycle/planning.h"
+#include "bind/server/config/options.h"
 
 #include <algorithm>
 #include <iostream>
@@ -132,16 +133,27 @@ common_json describe_presets(const common_params& params) {
     return described;
 }
 
+// Nothing is to be served then, which the caller is told as that the arguments are refused.
+bool print_options(int argc, char** argv, common_params& params) {
+    try {
+        std::cout << '\n' << read_options(argc, argv, params).dump() << std::endl;
+    } catch (const std::exception& error) {
+        std::cerr << error.what() << std::endl;
+    }
+    return false;
+}
+
 }  // namespace
 
-bool parse_arguments(common_params& params, const std::function<bool()>& parse) {
+bool parse_arguments(int argc, char** argv, common_params& params) {
     const std::shared_ptr<Intent> intent = params.moe = std::make_shared<Intent>(intent_from(process_variables()));
+    if (intent->plan == "options") return print_options(argc, argv, params);
     const int usual_max = params.models_max;
     // --help shows the defaults, so they change only in what it rounds off.
     const size_t usual_margin = params.fit_params_target[0];
     for (size_t& margin : params.fit_params_target) ++margin;
     const auto parse_margins = [&] {
-        const bool parsed = parse();
+        const bool parsed = common_params_parse(argc, argv, params, LLAMA_EXAMPLE_SERVER);
         for (size_t& margin : params.fit_params_target) {
             intent->margins.push_back(margin == usual_margin + 1 ? std::nullopt : std::optional<uint64_t>(margin));
             margin = intent->margins.back().value_or(usual_margin);

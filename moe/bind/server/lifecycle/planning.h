@@ -1,7 +1,6 @@
 // Plans a load from llama-server's own parsed arguments.
 #pragma once
 
-#include <functional>
 #include <optional>
 
 #include "arg.h"
@@ -11,7 +10,7 @@
 namespace moe {
 
 // Gives the parameters their Intent, which says too which of the batch sizes the user leaves open.
-bool parse_arguments(common_params& params, const std::function<bool()>& parse);
+bool parse_arguments(int argc, char** argv, common_params& params);
 
 // Settles what is open, and says in their Intent how to load. Throws if the model cannot be served.
 void plan_server(common_params& params, const Settings& settings, const Log& on_failure);

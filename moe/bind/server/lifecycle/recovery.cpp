@@ -1,4 +1,3 @@
-// Compiled with -fno-access-control, for the queue's sleep.
 #include "bind/server/lifecycle/recovery.h"
 
 #include "bind/llama/calls.h"

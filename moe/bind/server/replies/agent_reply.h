@@ -1,10 +1,10 @@
 // The answer to one request, in the form that its client needs. Upstream's own routes are left as they are.
 #pragma once
 
-#include "bind/server/requests/agent_tools.h"
 #include "bind/server/replies/codex_compaction.h"
-#include "bind/server/requests/media.h"
 #include "bind/server/replies/text_completion.h"
+#include "bind/server/requests/agent_tools.h"
+#include "bind/server/requests/media.h"
 #include "server-http.h"
 #include "server-queue.h"
 
@@ -24,6 +24,8 @@ public:
     // The stream's text while there is no result to send.
     std::string opening(server_response_reader& reader);
     std::string heartbeat();
+    // An event of the Responses API that holds the response as it is before any output.
+    json response_event(const std::string& type, const char* status) const;
     // Null where upstream's own form is right.
     std::optional<std::string> failure(const json& error);
     // Takes a whole answer, or some of a stream's events.
@@ -34,7 +36,6 @@ private:
     void say_too_long(int tokens, int context, server_http_res& response);
     void name_stop_sequence(json& ending) const;
     json sign_of_life() const;
-    json response_event(const std::string& type, const char* status) const;
     void translate_response_event(json event, json& events);
     void translate_choice(json& choice);
 

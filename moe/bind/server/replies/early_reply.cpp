@@ -1,4 +1,3 @@
-// Compiled with -fno-access-control, for the events of an AgentReply.
 #include "bind/server/replies/early_reply.h"
 
 #include "bind/server/replies/agent_reply.h"

@@ -7,6 +7,7 @@
 #include "json.h"
 #include "server-http.h"
 
+struct server_context;
 struct server_routes;
 
 namespace moe {
@@ -18,5 +19,7 @@ using Guard = std::function<server_http_context::handler_t(server_http_context::
 
 // Call it before the routes are registered.
 void reply_while_loading(server_routes& routes, const Guard& guard, const AwaitedModel& awaited);
+// Whether a request would wait for the model to wake. inside/ defines it.
+bool is_asleep(const server_context& server);
 
 }  // namespace moe

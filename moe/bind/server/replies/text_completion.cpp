@@ -1,9 +1,9 @@
 #include "bind/server/replies/text_completion.h"
 
 #include "bind/server/json_fields.h"
+#include "bind/server/request_hooks.h"
 #include "bind/server/requests/quoter.h"
 #include "bind/server/requests/request_fields.h"
-#include "bind/server/request_hooks.h"
 
 namespace moe {
 namespace {

@@ -5,6 +5,7 @@
 #include "base64.hpp"
 #include "bind/server/memo.h"
 #include "common.h"
+#include "cpp-httplib/httplib.h"
 #include "unicode.h"
 
 namespace moe {
@@ -18,17 +19,6 @@ std::string from_base64(std::string data) {
     } catch (const base64_error&) {
         return given;
     }
-}
-
-std::string from_percent_escapes(const std::string& data) {
-    const auto is_digit = [&](size_t at) { return at < data.size() && std::isxdigit(uint8_t(data[at])); };
-    std::string bytes;
-    for (size_t at = 0; at < data.size(); ++at) {
-        const bool escape = data[at] == '%' && is_digit(at + 1) && is_digit(at + 2);
-        bytes += escape ? char(std::stoi(data.substr(at + 1, 2), nullptr, 16)) : data[at];
-        if (escape) at += 2;
-    }
-    return bytes;
 }
 
 // Takes each byte that is not UTF-8 for Latin-1.
@@ -57,7 +47,7 @@ AttachedFile::AttachedFile(const std::string& data, std::string type) : type_(st
     }
     const std::string header = data.substr(5, comma - 5), rest = data.substr(comma + 1);
     type_ = header.substr(0, header.find(';'));
-    bytes_ = string_ends_with(header, ";base64") ? from_base64(rest) : from_percent_escapes(rest);
+    bytes_ = string_ends_with(header, ";base64") ? from_base64(rest) : httplib::decode_uri_component(rest);
 }
 
 std::optional<std::string> AttachedFile::media_url() const {

@@ -1,7 +1,7 @@
 #include "bind/server/requests/attachments.h"
 
-#include "bind/server/requests/attached_file.h"
 #include "bind/server/memo.h"
+#include "bind/server/requests/attached_file.h"
 #include "common.h"
 
 namespace moe {

@@ -1,9 +1,12 @@
-// From a request's messages to its prompt, its grammar and its parser. Compiled with -fno-access-control.
-#include "bind/server/requests/quoter.h"
+// From a request's messages to its prompt, its grammar and its parser.
 #include "bind/server/request_hooks.h"
+#include "bind/server/requests/quoter.h"
 #include "bind/server/requests/tool_choice.h"
+#include "bind/upstream_size.h"
 
 namespace moe {
+
+MOE_ASSERT_SIZE(common_chat_session, 848, "open_session() must replace all that holds the prompt");
 
 common_chat_session open_session(const common_json& request, common_chat_templates_inputs& inputs,
                                  const common_chat_templates* templates, const llama_vocab* vocabulary,

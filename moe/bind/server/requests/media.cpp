@@ -1,7 +1,7 @@
 #include "bind/server/requests/media.h"
 
-#include "bind/server/requests/attachments.h"
 #include "bind/server/request_hooks.h"
+#include "bind/server/requests/attachments.h"
 
 namespace moe {
 namespace {

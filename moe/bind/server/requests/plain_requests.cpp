@@ -1,9 +1,9 @@
+#include "bind/server/memo.h"
+#include "bind/server/request_hooks.h"
 #include "bind/server/requests/agent_tools.h"
 #include "bind/server/requests/attachments.h"
 #include "bind/server/requests/limits.h"
-#include "bind/server/memo.h"
 #include "bind/server/requests/request_fields.h"
-#include "bind/server/request_hooks.h"
 #include "bind/server/requests/tool_choice.h"
 
 namespace moe {

@@ -1,9 +1,9 @@
 #include "bind/server/requests/request_fields.h"
 
 #include "bind/server/json_fields.h"
-#include "bind/server/requests/limits.h"
 #include "bind/server/memo.h"
 #include "bind/server/request_hooks.h"
+#include "bind/server/requests/limits.h"
 
 namespace moe {
 namespace {

@@ -1,7 +1,7 @@
 #include "../src/llama-grammar.h"
-#include "bind/server/requests/loose_schema.h"
 #include "bind/server/memo.h"
 #include "bind/server/request_hooks.h"
+#include "bind/server/requests/loose_schema.h"
 #include "bind/server/requests/template_trial.h"
 
 namespace moe {

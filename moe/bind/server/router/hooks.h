@@ -21,13 +21,18 @@ bool begin_sharing(server_models& router);
 bool shares_memory(const server_models& router);
 // Adds to a measuring child's variables.
 void begin_measuring(server_models& router, std::vector<std::string>& variables);
+// Before upstream counts the model as measured. It takes the lock.
 void measured(server_models& router, const std::string& name, const common_json& report);
-// Until all that this model's share depends on has been measured.
-void await_needs(server_models& router, std::unique_lock<std::mutex>& lock, const std::string& name);
+// Until all that this model's share depends on has been measured. It takes the lock.
+void await_needs(server_models& router, const std::string& name);
 // What the running models hold of its share, by pool.
 std::map<std::string, size_t> shortfall(server_models& router, const std::string& name);
-// The models not to unload for this one, since its share leaves them their room.
-std::set<std::string> spared_for(server_models& router, const std::string& name);
+// The models not to unload for the first in the queue, since its share leaves them their room.
+std::set<std::string> spared(server_models& router);
+// Upstream's pick_victim(), during which this model stands for the first in the queue.
+std::string pick_victim_for(server_models& router, std::unique_lock<std::mutex>& lock, const std::string& name);
+// Upstream's must_yield(), but false for a model that is spared.
+bool must_yield(server_models& router, std::unique_lock<std::mutex>& lock, const std::string& name);
 // Adds its share to the variables of a model that is about to start.
 void start_model(server_models& router, server_model_meta& model, std::vector<std::string>& variables);
 // For the model's entry in /models. It takes the lock.

@@ -1,4 +1,4 @@
-// Who holds how much of the memory. Compiled with -fno-access-control.
+// Who holds how much of the memory.
 #include "bind/server/config/hooks.h"
 #include "bind/server/lifecycle/intent.h"
 #include "bind/server/router/hooks.h"
@@ -19,6 +19,8 @@ struct Ledger {
 
     std::map<std::string, Needs> needs;
     std::map<std::string, PoolBytes> granted;  // held for as long as the model runs or sleeps
+
+    const std::string* room_for = nullptr;  // only within pick_victim_for(), which holds the lock
 };
 
 namespace {
@@ -102,6 +104,23 @@ std::optional<Share> share_of(const server_models& router, const std::string& na
     return divide_memory(to_divide(router), tenants, most > 0 ? most : SIZE_MAX).at(name);
 }
 
+std::set<std::string> spared_for(server_models& router, const std::string& name) {
+    std::set<std::string> spared;
+    const std::optional<Share> share = share_of(router, name);
+    if (!share) return spared;
+    PoolBytes left = to_divide(router);
+    for (auto& [pool, bytes] : left) bytes = minus(bytes, bytes_in(share->bytes, pool));
+    for (const std::string& other : share->beside) {
+        if (!router.mapping.at(other).meta.is_running()) continue;
+        const PoolBytes& held = ledger_of(router).granted[other];  // which may be from before the preset changed
+        const auto has_room = [&](const auto& pool) { return bytes_in(held, pool.first) <= pool.second; };
+        if (!std::all_of(left.begin(), left.end(), has_room)) continue;
+        for (auto& [pool, bytes] : left) bytes -= bytes_in(held, pool);
+        spared.insert(other);
+    }
+    return spared;
+}
+
 std::string sizes_in(const PoolBytes& pools) {
     std::vector<std::string> parts;
     for (const auto& [pool, bytes] : pools) {
@@ -141,7 +160,8 @@ void begin_measuring(server_models& router, std::vector<std::string>& variables)
 }
 
 void measured(server_models& router, const std::string& name, const json& report) {
-    if (!shares_memory(router)) return;
+    const std::lock_guard lock(router.mutex);
+    if (!shares_memory(router) || !router.mapping.count(name)) return;
     Ledger& ledger = ledger_of(router);
     ledger.needs.erase(name);
     if (report.contains("needs")) ledger.needs[name] = needs_from(report.at("needs"));
@@ -152,7 +172,8 @@ void measured(server_models& router, const std::string& name, const json& report
     if (ledger.renewing) ledger.budget_at_ms = ggml_time_ms();
 }
 
-void await_needs(server_models& router, std::unique_lock<std::mutex>& lock, const std::string& name) {
+void await_needs(server_models& router, const std::string& name) {
+    std::unique_lock lock(router.mutex);
     if (!shares_memory(router) || !router.mapping.count(name)) return;
     Ledger& ledger = ledger_of(router);
     server_model_memory_info& own = router.mapping.at(name).meta.memory;
@@ -179,21 +200,23 @@ std::map<std::string, size_t> shortfall(server_models& router, const std::string
     return missing;
 }
 
-std::set<std::string> spared_for(server_models& router, const std::string& name) {
-    std::set<std::string> spared;
-    const std::optional<Share> share = shares_memory(router) ? share_of(router, name) : std::nullopt;
-    if (!share) return spared;
-    PoolBytes left = to_divide(router);
-    for (auto& [pool, bytes] : left) bytes = minus(bytes, bytes_in(share->bytes, pool));
-    for (const std::string& other : share->beside) {
-        if (!router.mapping.at(other).meta.is_running()) continue;
-        const PoolBytes& held = ledger_of(router).granted[other];  // which may be from before the preset changed
-        const auto has_room = [&](const auto& pool) { return bytes_in(held, pool.first) <= pool.second; };
-        if (!std::all_of(left.begin(), left.end(), has_room)) continue;
-        for (auto& [pool, bytes] : left) bytes -= bytes_in(held, pool);
-        spared.insert(other);
-    }
-    return spared;
+std::set<std::string> spared(server_models& router) {
+    if (!shares_memory(router)) return {};
+    if (const std::string* name = ledger_of(router).room_for) return spared_for(router, *name);
+    const auto& queue = router.sched->queue;
+    return queue.empty() ? std::set<std::string>() : spared_for(router, queue.front().model_id);
+}
+
+std::string pick_victim_for(server_models& router, std::unique_lock<std::mutex>& lock, const std::string& name) {
+    if (!shares_memory(router)) return router.sched->pick_victim(lock);
+    const auto forget = [](Ledger* ledger) { ledger->room_for = nullptr; };
+    const std::unique_ptr<Ledger, decltype(forget)> asking(&ledger_of(router), forget);
+    asking->room_for = &name;
+    return router.sched->pick_victim(lock);
+}
+
+bool must_yield(server_models& router, std::unique_lock<std::mutex>& lock, const std::string& name) {
+    return router.sched->must_yield(lock, name) && !spared(router).count(name);
 }
 
 void start_model(server_models& router, server_model_meta& model, std::vector<std::string>& variables) {

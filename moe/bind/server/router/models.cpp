@@ -1,4 +1,4 @@
-// Finding a router's models. Compiled with -fno-access-control.
+// Finding a router's models.
 #include "bind/server/router/hooks.h"
 #include "platform/platform.h"
 #include "server-models.h"

@@ -67,8 +67,8 @@ std::string identify_files(const common_params& params) {
 
 PromptKey::PromptKey(const common_params& params, const llama_context& target, const llama_context* draft) {
     // Each revision mends a loss of a window's cells: in a long batch, and then at a draft or a parked full cache.
-    if (has_window(&target) || has_window(draft)) revisions_.push_back("window 2\n");
-    if (has_window(&target) && (draft || params.swa_full)) revisions_.push_back("window 3\n");
+    if (has_window(&target) || has_window(draft)) revision_ = "window 2\n";
+    if (has_window(&target) && (draft || params.swa_full)) revision_ = "window 3\n";
     common_ = format("%s\n", llama_build_info()) + describe_model(params.model) + describe_computation(target) +
               format("kv %d %d %d\n", params.cache_type_k, params.cache_type_v, params.swa_full);
     if (draft) {
@@ -93,15 +93,7 @@ PromptKey::PromptKey(const common_params& params, const llama_context& target, c
 }
 
 std::string PromptKey::name(const Adapters& adapters, const std::string& owner) const {
-    return name_with(adapters, revisions_.back() + (owner.empty() ? "" : "owner " + owner + "\n"));
-}
-
-std::string PromptKey::former_name(const Adapters& adapters) const {
-    return revisions_.size() > 1 ? name_with(adapters, revisions_.rbegin()[1]) : "";
-}
-
-std::string PromptKey::name_with(const Adapters& adapters, const std::string& more) const {
-    std::string text = common_ + more;
+    std::string text = common_ + revision_ + (owner.empty() ? "" : "owner " + owner + "\n");
     for (const auto& adapter : adapters) {
         if (adapter.scale != 0) text += adapter_files_.at(adapter.path) + format("scale %a\n", adapter.scale);
     }

@@ -21,14 +21,9 @@ public:
 
     // With these of the server's adapters, for the holder of one API key. The owner is empty without keys.
     std::string name(const Adapters& adapters, const std::string& owner) const;
-    // Of the folder in which an earlier version kept what is now computed otherwise. Empty if there is none.
-    std::string former_name(const Adapters& adapters) const;
 
 private:
-    std::string name_with(const Adapters& adapters, const std::string& more) const;
-
-    std::vector<std::string> revisions_ = {""};
-    std::string common_;
+    std::string common_, revision_;
     std::map<std::string, std::string> adapter_files_;
 };
 

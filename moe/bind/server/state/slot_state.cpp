@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "bind/upstream_size.h"
+
 namespace moe {
 namespace {
 
@@ -85,6 +87,9 @@ void SlotState::load(const common_prompt_checkpoint& checkpoint) const {
         throw Error("it does not fit this context");
     common_speculative_set_state(contexts_.speculation, slot_, checkpoint.data_spec);
 }
+
+MOE_ASSERT_SIZE(common_prompt_checkpoint, 96,
+                "payload_of(), checkpoint_of() and LongBatches must carry all of its data");
 
 std::string payload_of(const common_prompt_checkpoint& checkpoint) {
     std::string payload;

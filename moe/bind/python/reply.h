@@ -8,6 +8,8 @@ namespace moe {
 
 // The model's chat template, as a server without flags would use it.
 server_chat_params chat_format_of(const llama_model& model);
+// Renders a chat completion's body into the session, and returns the fields for its samplers. Throws if it is bad.
+json open_chat(const llama_model& model, const server_chat_params& format, json request, common_chat_session& session);
 
 class Reply {
 public:

@@ -7,9 +7,9 @@
 
 namespace moe {
 
-class TurnLock {
+class BlockingLock {
 public:
-    explicit TurnLock(Environment& environment) : freed_(environment.make_signal()) {}
+    explicit BlockingLock(Environment& environment) : freed_(environment.make_signal()) {}
 
     bool try_lock() { return !taken_.exchange(true); }
     void lock() {

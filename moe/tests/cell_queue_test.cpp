@@ -43,7 +43,7 @@ uint64_t run_day(int seed, Totals& totals) {
                                  "larger than the store", "too slow"})
             totals[line] += server->count_lines(line);
         totals["retries"] += server->retries, totals["purges"] += server->purges;
-        totals["asides"] += int(server->counters().asides), totals["turns"] += int(server->counters().turn_batches);
+        totals["asides"] += int(server->counters().asides), totals["solos"] += int(server->counters().solo_batches);
         totals["restored"] += options.store_bytes ? int(server->store().counters().restored_tokens) : 0;
         REQUIRE(server->count_lines("damaged") == 0);
         REQUIRE(server->longest_hook_ns <= 150 * kMillisecond);

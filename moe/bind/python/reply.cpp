@@ -1,4 +1,4 @@
-#include "bind/chat/reply.h"
+#include "bind/python/reply.h"
 
 #include "log.h"
 #include "server-schema.h"
@@ -20,15 +20,20 @@ server_chat_params chat_format_of(const llama_model& model) {
     server_chat_params format{};
     format.use_jinja = format.prefill_assistant = true;
     format.reasoning_format = COMMON_REASONING_FORMAT_DEEPSEEK;
+    format.chat_template_kwargs = {{"preserve_reasoning", "true"}};  // which upstream adds as it parses its flags
     format.tmpls = common_chat_templates_init(&model, "");
     format.enable_thinking = common_chat_templates_support_enable_thinking(format.tmpls.get());
     return format;
 }
 
+json open_chat(const llama_model& model, const server_chat_params& format, json request, common_chat_session& session) {
+    std::vector<raw_buffer> media;
+    return oaicompat_chat_params_parse(llama_model_get_vocab(&model), request, format, media, session);
+}
+
 Reply::Reply(const llama_model& model, const server_chat_params* format, json request)
     : vocabulary_(llama_model_get_vocab(&model)) {
-    std::vector<raw_buffer> media;
-    if (format) request = oaicompat_chat_params_parse(vocabulary_, request, *format, media, session_);
+    if (format) request = open_chat(model, *format, request, session_);
     task_params params = server_schema::eval_llama_cmpl_schema(vocabulary_, common_params(), {}, request);
     session_.apply_sampling(params.sampling);
     sampler_ = start_sampler(model, params.sampling);

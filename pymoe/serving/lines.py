@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from pymoe.api import stream
-from pymoe.errors import InputError
 from pymoe.native import libllama
 from pymoe.planning import budget
 from pymoe.serving import network
-from pymoe.serving.server_flags import given
+from pymoe.serving.options import Options
 from pymoe.system.folders import prompts_folder
 from pymoe.terminal.display import printable, size
 
@@ -24,25 +23,14 @@ def describe(plan: budget.Plan, settings: stream.Stream, automatic: bool) -> str
     )
 
 
-def kv_hint(plan: budget.Plan, flags: list[str], variables: Mapping[str, str]) -> list[str]:
-    if plan.resident or plan.memory.kv / 2 < (WORTH_A_HINT - 1) * plan.memory.slots:
-        return []
-    try:
-        slots = budget.ask([*flags, "-ctk", "q8_0", "-ctv", "q8_0"], variables)["slots"]
-    except InputError:  # not every model's heads can be quantized
-        return []
-    hint = f"-ctk q8_0 -ctv q8_0 would leave room for {slots} experts, at some cost in accuracy"
-    return [hint] if slots >= WORTH_A_HINT * plan.slots else []
-
-
 def context_hint(plan: budget.Plan) -> list[str]:
     cost = f"with this context a conversation takes {plan.context_cost:.2f} times as long as with -c 32768"
     return [cost] if plan.context_cost >= WORTH_MENTIONING else []
 
 
-def draft_hint(plan: budget.Plan, flags: list[str]) -> list[str]:
+def draft_hint(plan: budget.Plan, options: Options) -> list[str]:
     """For a model that has an MTP head."""
-    if not plan.fits or plan.draft_gain < WORTH_A_HINT or given(flags, "SPEC_TYPE", "--spec-type") is not None:
+    if not plan.fits or plan.draft_gain < WORTH_A_HINT or options["--spec-type"] is not None:
         return []
     return [
         f"--spec-type draft-mtp --spec-draft-n-max {plan.drafted} should answer about {plan.draft_gain:.1f} times "

@@ -1,7 +1,9 @@
-#include "bind/chat/exports.h"
+#include "bind/python/exports.h"
 
 #include "bind/api/guarded.h"
-#include "bind/server/requests/quoter.h"
+#include "bind/llama/quote_mark.h"
+#include "bind/server/config/options.h"
+#include "bind/server/config/repository.h"
 
 using namespace moe;
 
@@ -19,8 +21,25 @@ std::string text_of(const common_chat_msg& message, bool goes_on) {
 
 }  // namespace
 
-const char* pymoe_reply_error() {
+const char* pymoe_server_error() {
     return last_error().c_str();
+}
+
+const char* pymoe_describe_flags() {
+    return guarded([] { return describe_flags().dump(); });
+}
+
+const char* pymoe_choose_files(const char* const* names, const char* tag, const char* file) {
+    return guarded([&] {
+        std::vector<std::string> listing;
+        while (*names) listing.push_back(*names++);
+        const RepositoryChoice choice = choose_files(listing, tag, file);
+        return json{{"shards", choice.shards}, {"projector", choice.projector}, {"mtp", choice.mtp}}.dump();
+    });
+}
+
+int pymoe_is_model_file(const char* name) {
+    return is_model_file(name);
 }
 
 const char* pymoe_chat_format_open(const llama_model* model, server_chat_params** format) {
@@ -34,13 +53,12 @@ void pymoe_chat_format_free(server_chat_params* format) {
     delete format;
 }
 
-const char* pymoe_quote_texts(const llama_model* model, const char* request) {
+const char* pymoe_chat_render(const llama_model* model, const server_chat_params* format, const char* request) {
     return guarded([&] {
-        const char* source = llama_model_chat_template(model, nullptr);
-        const Quoter quoter(llama_model_get_vocab(model), source ? source : "");
-        json quoted = json::parse(request);
-        for (json& text : quoted.at("texts")) text = quoter.quoted(text);
-        return safe_json_to_str(quoted);
+        common_chat_session session;
+        open_chat(*model, *format, json::parse(request), session);
+        const std::string prompt = session.prompt().str();
+        return safe_json_to_str(json{{"marked", prompt}, {"plain", without_quote_marks(prompt)}});
     });
 }
 

@@ -1,18 +1,24 @@
-// What pymoe/api/native_reply.py calls. Each that can fail returns JSON, or null with the cause in pymoe_reply_error().
+// What pymoe/native/server_library.py calls. Each that can fail returns JSON, or null with the cause in the first.
 #pragma once
 
-#include "bind/chat/reply.h"
+#include "bind/python/reply.h"
 
 extern "C" {
 
-const char* pymoe_reply_error();
+const char* pymoe_server_error();
+
+// As config/options.h has it.
+const char* pymoe_describe_flags();
+// As config/repository.h has it. `names` ends with a null.
+const char* pymoe_choose_files(const char* const* names, const char* tag, const char* file);
+int pymoe_is_model_file(const char* name);
 
 // Returns what the template can do.
 const char* pymoe_chat_format_open(const llama_model* model, server_chat_params** format);
 void pymoe_chat_format_free(server_chat_params* format);
 
-// Returns the request, with the control tokens in each of its "texts" marked as text.
-const char* pymoe_quote_texts(const llama_model* model, const char* request);
+// Returns the prompt as `plain`, and as `marked` where its messages quote control tokens.
+const char* pymoe_chat_render(const llama_model* model, const server_chat_params* format, const char* request);
 
 // Returns the prompt, with such marks.
 const char* pymoe_reply_open(const llama_model* model, const server_chat_params* format, const char* request,

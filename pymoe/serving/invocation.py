@@ -1,0 +1,103 @@
+"""What the user has asked of `serve` or `plan`, read and checked once."""
+
+import argparse
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from typing import Any
+
+from pymoe.api import stream
+from pymoe.errors import InputError
+from pymoe.serving.options import Options, grouped, known_flags, name_of, spelled, takes, with_values
+from pymoe.system.folders import cache_folder
+from pymoe.terminal import redact
+from pymoe.terminal.arguments import Parser
+
+MOST_PROMPT_STORE = 32 << 30
+# By the field of a Stream. llama-server takes them too, as do its presets and config.ini.
+SETTING_FLAGS = {
+    "slots": "--moe-slots",
+    "ram": "--moe-ram",
+    "subst": "--moe-subst",
+    "prefetch": "--moe-prefetch",
+    "mirrors": "--moe-mirror",
+    "prompt_store": "--prompt-store",
+}
+
+
+def separate(argv: Sequence[str], own_flags: Mapping[str, argparse.Action]) -> tuple[list[str], list[str]]:
+    """The command's own words, and llama-server's. argparse would read -md as our -m, and -ctk as our -c."""
+    own: list[str] = []
+    passed: list[str] = []
+    words, after_unknown = iter(argv), False
+    for word in words:
+        flag, equals, value = word.partition("=")
+        flag = spelled(flag)
+        if word == "--":
+            continue
+        if not word.startswith("-") or re.fullmatch(r"-[\d.]+", word):
+            (passed if after_unknown else own).append(word)
+            continue
+        after_unknown = False
+        if flag in own_flags and own_flags[flag].nargs != 0:
+            own.append("=".join([flag, value] if equals else with_values(flag, words, 1)))
+        elif flag in own_flags or (word[:2] in own_flags and word[2:].isdigit()):
+            own.append(word)
+        elif equals and takes(flag) == 1:  # a form that llama-server would refuse
+            passed += [flag, value]
+        else:
+            passed += with_values(flag if redact.FLAG.fullmatch(flag) else word, words, takes(word))
+            after_unknown = name_of(word) is None  # so that the flag is refused, and not its value
+    return own, passed
+
+
+def parse(parser: Parser, command: str, argv: Sequence[str]) -> argparse.Namespace:
+    """For `serve` and `plan`. llama-server's flags are in `passed`."""
+    own, passed = separate(argv, parser.flags_of(command))
+    if command == "plan" and name_of("-m") in (name_of(group[0]) for group in grouped(passed)):
+        raise InputError("plan takes its models without -m")
+    args, left = parser.parse_known_args(own, argparse.Namespace(passed=passed))
+    if left:
+        advice = ". Name the model with -m" if command == "serve" and args.model is None else ""
+        parser.error(f"unrecognized arguments: {' '.join(left)}{advice}")
+    return args
+
+
+def refusal_of(flag: str) -> str:
+    nearest = get_close_matches(flag, [*known_flags(), "--dry-run", "--json"], 1, 0.8)
+    return f"invalid argument: {flag}. " + (f"Did you mean {nearest[0]}?" if nearest else "See llama-server --help")
+
+
+def default_prompt_store() -> str:
+    nearest = next(folder for folder in (cache_folder(), *cache_folder().absolute().parents) if folder.is_dir())
+    return f"{min(MOST_PROMPT_STORE, shutil.disk_usage(nearest).free // 10) >> 20}M"
+
+
+@dataclass(frozen=True)
+class Invocation:
+    passed: list[str]  # the flags for llama-server
+    options: Options
+    settings: stream.Stream  # from the flags, else the variables, else config.ini
+    flagged: tuple[str, ...]  # the fields of `settings` that flags gave
+
+    @classmethod
+    def read(cls, args: argparse.Namespace, **imposed: Any) -> "Invocation":
+        """`imposed` are settings that the command itself decides, unless they are None."""
+        options = Options(args.passed)
+        if options.unknown:
+            raise InputError(refusal_of(options.unknown[0]))
+        options.require_sizes()
+        flagged, configured = {}, {}
+        for field, flag in SETTING_FLAGS.items():
+            if (value := getattr(args, flag[2:].replace("-", "_"), None)) is not None:
+                flagged[field] = value
+            elif options[flag] and not os.environ.get(f"ONEBIT_MOE_{field.upper()}"):
+                configured[field] = options[flag]
+        imposed = {field: value for field, value in imposed.items() if value is not None}
+        settings = stream.from_environment(**configured | flagged | imposed)
+        if settings.prompt_store is None:
+            settings = replace(settings, prompt_store=default_prompt_store())
+        return cls(args.passed, options, settings, tuple(flagged))

@@ -1,0 +1,108 @@
+"""From what `serve` was asked to the llama-server command that it becomes."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pymoe.api.stream import Stream
+from pymoe.errors import Error, InputError
+from pymoe.models import lookup
+from pymoe.native import libllama
+from pymoe.planning import budget
+from pymoe.serving import lines, model_flags, network
+from pymoe.serving.invocation import SETTING_FLAGS, Invocation
+from pymoe.serving.options import grouped, name_of
+from pymoe.terminal.display import printable, size
+
+
+@dataclass(frozen=True)
+class ServerCommand:
+    flags: list[str]
+    variables: dict[str, str]
+    reasons: list[str]  # what was decided, for the user
+    address: Mapping[str, Any]  # where it will listen
+    plan: budget.Plan | None = None  # a router has none
+    missing: list[str] = field(default_factory=list)  # a line for each model of a preset whose file is absent
+
+
+def decide(asked: Invocation, model: str | None, file: str | None) -> ServerCommand:
+    """Downloads the model if need be. The hub's token and the drive's rate go into this process's environment."""
+    options, settings = asked.options, asked.settings
+    options.require_backends(settings.device)
+    if token := options["--hf-token"]:
+        os.environ["HF_TOKEN"] = token  # and not in the flags, which a router logs and serves
+    users = [word for group in grouped(asked.passed) if name_of(group[0]) != name_of("-hft") for word in group]
+    users = ["--host", "127.0.0.1", *users] if options["--host"] is None else users
+    ours, fetched = model_flags.fetch(options, model, file)
+    ours.append("--metrics")
+    if fetched and options["--rpc"]:
+        os.environ.update(network.drive_variable(fetched.path, settings))
+    answer = budget.ask_measured(ours + users, settings.variables())
+    return for_model(asked, fetched, answer, ours, users) if fetched else for_router(asked, answer, ours, users)
+
+
+def is_automatic(settings: Stream) -> bool:
+    return libllama.call("check_variables", libllama.variable_list(settings.variables()))["auto"]
+
+
+def for_router(asked: Invocation, answer: dict[str, Any], ours: list[str], users: list[str]) -> ServerCommand:
+    presets, variables = answer["presets"], asked.settings.variables()
+    if presets["has_key"] and not answer["server"]["has_key"]:
+        raise InputError("an api-key in a preset protects nothing: give it to serve, or in the config file")
+    # Only a preset, or --models-max, says that some models belong together.
+    singly = is_automatic(asked.settings) and asked.options["--models-max"] is None and len(presets["models"]) < 2
+    # A router's flags come before its presets, and its variables after them.
+    above = [word for name in asked.flagged for word in (SETTING_FLAGS[name], variables[f"ONEBIT_MOE_{name.upper()}"])]
+    return ServerCommand(
+        [*ours, *(["--models-max", "1"] if singly else []), *above, *users],
+        variables | {"PYMOE_PLAN": "choose"},
+        lines.router_lines(presets, singly),
+        answer["server"],
+        missing=list(map(printable, presets["missing"])),
+    )
+
+
+def for_model(
+    asked: Invocation, fetched: lookup.Fetched, answer: dict[str, Any], ours: list[str], users: list[str]
+) -> ServerCommand:
+    plan, settings, automatic = budget.Plan.of(answer), asked.settings, is_automatic(asked.settings)
+    require_room(plan, automatic)
+    chosen = {"-c": plan.total_context, "-ub": plan.batch, "-b": plan.pass_tokens}
+    sizes = [word for flag, value in chosen.items() if asked.options[flag] is None for word in (flag, str(value))]
+    flags = [*ours, *sizes, *users]
+    hints = kv_hint(plan, flags, settings) if automatic and answer["server"]["plain_kv"] else []
+    if fetched.mtp or lookup.inspect(fetched.path).has_mtp_head:
+        hints += lines.draft_hint(plan, asked.options)
+    if settings.ram is None and plan.tier_bytes:
+        settings = replace(settings, ram=f"{plan.tier_bytes + plan.idle_tier_bytes >> 20}M")
+    reasons = [
+        lines.describe(plan, settings, automatic),
+        *filter(None, [plan.split]),
+        *lines.context_hint(plan),
+        *hints,
+    ]
+    return ServerCommand(flags, settings.variables(), reasons, answer["server"], plan)
+
+
+def require_room(plan: budget.Plan, automatic: bool) -> None:
+    """Slots that the user has sized may take from the margins that a plan leaves."""
+    for pool in plan.pools if plan.experts and not plan.fits else ():
+        needed = pool.used_bytes if automatic else pool.slot_bytes
+        if needed > pool.room_bytes or (automatic and pool.expert_bytes):
+            advice = "--ctx-size, --ubatch-size or --cache-ram" if automatic else "--moe-slots"
+            raise Error(
+                f"there is no memory left for experts: {pool.device} has {size(max(0, pool.room_bytes))} to use, and "
+                f"these settings take {size(needed)} of it. Lower {advice}, or use a smaller quant"
+            )
+
+
+def kv_hint(plan: budget.Plan, flags: list[str], settings: Stream) -> list[str]:
+    if plan.resident or plan.memory.kv / 2 < (lines.WORTH_A_HINT - 1) * plan.memory.slots:
+        return []
+    try:
+        slots = budget.ask([*flags, "-ctk", "q8_0", "-ctv", "q8_0"], settings.variables())["slots"]
+    except InputError:  # not every model's heads can be quantized
+        return []
+    hint = f"-ctk q8_0 -ctv q8_0 would leave room for {slots} experts, at some cost in accuracy"
+    return [hint] if slots >= lines.WORTH_A_HINT * plan.slots else []
