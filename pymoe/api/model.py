@@ -244,7 +244,8 @@ class Model:
         With `reuse`, what the prompt shares with the previous generation is not run again, as in a chat.
         `samplers` are llama-server's, such as `top_k`, `min_p` and `repeat_penalty`.
         """
-        return self._text(prompt, max_tokens, Ending(), temperature, seed, reuse, stop=stop, top_p=top_p, **samplers)
+        samplers |= {"temperature": temperature, "top_p": top_p, "seed": seed}
+        return self._text(prompt, max_tokens, Ending(), reuse, stop, **samplers)
 
     def chat(
         self,
@@ -284,14 +285,11 @@ class Model:
         prompt: str | Sequence[int],
         most: int,
         ending: Ending,
-        temperature: float = 0,
-        seed: int | None = 0,
         reuse: bool = False,
         stop: str | Sequence[str] | None = None,
-        top_p: float = 1,
         **samplers: Any,
     ) -> Generator[str, None, None]:
-        body, stops = sampling_body(self.vocabulary_size, temperature, top_p, seed, **samplers), stop_strings(stop)
+        body, stops = sampling_body(self.vocabulary_size, **samplers), stop_strings(stop)
         with self._open():
             sampler = NativeReply(self._model, body)
         return text_until(stops, map(self._piece, self._start(prompt, most, ending, sampler, reuse)))

@@ -18,6 +18,17 @@ def prompt_of(count, seed):
     return [1, *words(count - 1, seed)]
 
 
+def alternate(server, talks, turns):
+    """Each conversation in turn goes on, and finds all that it has said still there."""
+    for turn in range(turns):
+        talk = talks[turn % len(talks)]
+        known = len(talk) - 1 if turn >= len(talks) else 0
+        talk += words(3, turn)
+        reply = ask(server, talk, 1)
+        talk += reply.tokens
+        assert reply.reused >= known
+
+
 @pytest.fixture
 def store(tmp_path):
     return tmp_path / "cache/pymoe/prompts"
@@ -27,12 +38,7 @@ def store(tmp_path):
 def test_two_conversations_that_take_turns_on_one_seat_keep_their_prefixes(model, request):
     talks = [prompt_of(500, 0) + words(400, seed) for seed in (1, 2)]
     with Server(flags_for(request.getfixturevalue(model)), ON) as server:
-        for turn in range(40):
-            known = len(talks[turn % 2]) - 1 if turn > 1 else 0
-            talks[turn % 2] += words(3, turn)
-            reply = ask(server, talks[turn % 2], 1)
-            talks[turn % 2] += reply.tokens
-            assert reply.reused >= known
+        alternate(server, talks, 40)
     assert not complaints(server)
 
 
@@ -40,12 +46,7 @@ def test_windows_are_restored_beside_another_seats(windowed):
     """Their ring is shared, and full of the others' old cells."""
     talks = [prompt_of(500, seed) for seed in range(3)]
     with Server(flags_for(windowed, "-np", 2, "-kvu"), ON) as server:
-        for turn in range(9):
-            known = len(talks[turn % 3]) - 1 if turn > 2 else 0
-            talks[turn % 3] += words(3, turn)
-            reply = ask(server, talks[turn % 3], 1)
-            talks[turn % 3] += reply.tokens
-            assert reply.reused >= known
+        alternate(server, talks, 9)
     assert not complaints(server)
 
 

@@ -6,7 +6,6 @@ from pymoe.errors import InputError
 from pymoe.lab.bench.lineup import Contender
 from pymoe.lab.bench.workload import Workload
 from pymoe.native import backends
-from pymoe.serving.options import Options
 
 MOST_DIVISOR = 16
 NO_BUS = ("", "auto", "cpu", "none")
@@ -20,10 +19,9 @@ def variables(work: Workload) -> dict[str, str]:
 def objection(work: Workload, contender: Contender) -> str | None:
     if (own := contender.device or work.device) == "CPU":
         return "it runs on the CPU, which has no bus to narrow"
-    options = Options(contender.flags)
-    if options["--rpc"]:
+    if contender.options["--rpc"]:
         return "its workers are other programs, which keep their whole bus"
-    named = [own, contender.setting("device"), *options.devices()]
+    named = [own, contender.setting("device"), *contender.options.devices()]
     others = [name for name in named if name.lower() not in NO_BUS and not backends.is_cuda(name)]
     return f"it uses {others[0]}, and only CUDA's bus can be narrowed" if others else None
 

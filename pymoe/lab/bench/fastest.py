@@ -7,14 +7,13 @@ from pymoe.lab.bench import model
 from pymoe.lab.bench.lineup import Contender
 from pymoe.lab.bench.workload import Workload, shorten
 from pymoe.native import backends, libllama
-from pymoe.serving.options import Options
 
 TRIAL_DECODE = 48
 
 
 def choices(work: Workload, contender: Contender) -> list[str]:
     """Empty unless there is a choice, and neither the user nor pymoe itself has made it."""
-    named = contender.device or Options(contender.flags)["--device"] is not None
+    named = contender.device or contender.options["--device"] is not None
     found = [] if contender.streamed or named else libllama.backends_of_card(work.device)
     if work.bus_divisor > 1:
         found = list(filter(backends.is_cuda, found))

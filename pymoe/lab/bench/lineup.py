@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any
 
 from pymoe.api.stream import Stream
@@ -36,6 +37,11 @@ class Contender:
     vram: int | None = None  # what is left of the card for it; None is all
     plain_variables: dict[str, str] | None = None  # if it is `pymoe serve`: those that it has when nothing is tuned
     device: str | None = None  # a peer's own back end for the card; None is the workload's
+
+    @cached_property
+    def options(self) -> Options:
+        """Kept, since reading them starts a process."""
+        return Options(self.flags)
 
     def setting(self, name: str) -> str:
         return self.variables.get(f"ONEBIT_MOE_{name.upper()}", "").strip()

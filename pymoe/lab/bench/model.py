@@ -25,7 +25,6 @@ from pymoe.lab.bench.workload import (
     whole_text,
 )
 from pymoe.native import libllama
-from pymoe.serving.options import Options
 
 QUIET_S = 1.5  # an idle server starts to fill its memory after a second
 
@@ -124,7 +123,7 @@ class Entrant:
 
     @property
     def micro_batch(self) -> int | None:
-        own = Options(self.contender.flags).number("--ubatch-size")
+        own = self.contender.options.number("--ubatch-size")
         return self.plan.get("batch") or own or self.work.batch
 
     def rest(self) -> None:

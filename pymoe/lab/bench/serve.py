@@ -11,7 +11,6 @@ from pymoe.lab.bench.lineup import Contender
 from pymoe.lab.bench.server import Server
 from pymoe.lab.bench.workload import Figures, Workload
 from pymoe.native import libllama
-from pymoe.serving.options import Options
 from pymoe.terminal.display import size
 
 COMMAND = (sys.executable, "-m", "pymoe", "serve", "--json")
@@ -43,7 +42,7 @@ def start(work: Workload, contender: Contender, machine: Mapping[str, str]) -> t
     """The server and its plan. With flags or settings it keeps plain serve's context, or it could win by less."""
     flags, plain = [*plain_flags(work), *contender.flags], contender.plain_variables or {}
     tuned = contender.flags or contender.variables != plain
-    if tuned and Options(contender.flags)["--ctx-size"] is None:
+    if tuned and contender.options["--ctx-size"] is None:
         flags += ["-c", str(plain_context(work, {**plain, **machine}))]
     server = Server(flags, {**contender.variables, **machine}, COMMAND)
     plan = plan_in(server.log())
